@@ -1,0 +1,101 @@
+//! The parts of a request, each refused as a problem if it is wrong.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    body::Bytes,
+    extract::{FromRequest, FromRequestParts, Request},
+};
+use http::{StatusCode, Uri, header::AUTHORIZATION, request::Parts};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Body as _;
+use lockkeeper_config::{Document, Problems};
+use lockkeeper_control::{Caller, Control, Error, Input};
+use lockkeeper_policy::Size;
+use serde::de::DeserializeOwned;
+
+use crate::{
+    Api,
+    problem::{Problem, Result},
+};
+
+const LARGEST_BODY: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A caller who has proved to be `Role`, and what they can call. It stands first in each route, so
+/// that nothing of a stranger's request is read.
+pub(crate) struct As<Role>(pub Role, pub Arc<Control>);
+
+impl<Role: TryFrom<Caller, Error = Error>> FromRequestParts<Arc<Api>> for As<Role> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, api: &Arc<Api>) -> Result<Self> {
+        let header =
+            request.headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        let (_, token) = header
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
+            .ok_or(Error::Unauthenticated)?;
+        Ok(Self(api.control.authenticate(token.trim_ascii()).await?.try_into()?, api.control.clone()))
+    }
+}
+
+pub(crate) struct Path<T>(pub T);
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, state: &S) -> Result<Self> {
+        let path = axum::extract::Path::from_request_parts(request, state).await;
+        Ok(Self(path.map_err(|rejection| invalid(rejection.body_text()))?.0))
+    }
+}
+
+/// A parameter with no value counts as omitted, as a form sends it.
+pub(crate) struct Query<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self> {
+        let has_value = |pair: &&str| pair.split_once('=').is_some_and(|(_, value)| !value.is_empty());
+        let given: Vec<_> = request.uri.query().unwrap_or_default().split('&').filter(has_value).collect();
+        let uri: Uri = format!("/?{}", given.join("&")).parse().map_err(invalid)?;
+        let query = axum::extract::Query::try_from_uri(&uri);
+        Ok(Self(query.map_err(|rejection| invalid(rejection.body_text()))?.0))
+    }
+}
+
+/// A JSON body, whatever its `Content-Type` says.
+pub(crate) struct Body<T>(pub T);
+
+impl<T: Input, S: Sync> FromRequest<S> for Body<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let mut document = Document::from_json(&read_body(request.into_body(), LARGEST_BODY).await?)?;
+        document.normalise_rules(T::RULES)?;
+        Ok(Self(document.decode()?))
+    }
+}
+
+pub(crate) async fn read_body(body: axum::body::Body, limit: usize) -> Result<Bytes> {
+    let too_large = || {
+        let detail = format!("the body is larger than {}", Size(limit as u64));
+        Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", detail)
+    };
+    if body.size_hint().lower() > limit as u64 {
+        return Err(too_large());
+    }
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, limit).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(_)) => Err(invalid("the body ended early")),
+        Err(_) => {
+            Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "body_too_slow", "the body took more than 30s"))
+        }
+    }
+}
+
+pub(crate) fn invalid(message: impl std::fmt::Display) -> Problem {
+    Problems::from(lockkeeper_config::Problem::new(message)).into()
+}

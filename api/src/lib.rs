@@ -1,0 +1,20 @@
+//! The REST API. Each route authenticates, calls one function of `control`, and renders the result.
+
+mod extract;
+mod problem;
+mod routes;
+mod server;
+
+use std::sync::Arc;
+
+use lockkeeper_control::Control;
+use prometheus_client::registry::Registry;
+
+pub use server::serve;
+
+pub struct Api {
+    pub control: Arc<Control>,
+    pub metrics: Registry,
+    /// What keeps this replica from taking traffic. Empty when it is ready.
+    pub unready: Box<dyn Fn() -> Vec<&'static str> + Send + Sync>,
+}

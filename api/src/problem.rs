@@ -1,0 +1,91 @@
+//! Errors as RFC 9457 problems.
+
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use http::{
+    HeaderValue, StatusCode,
+    header::{CONTENT_TYPE, WWW_AUTHENTICATE},
+};
+use lockkeeper_config::Problems;
+use lockkeeper_control::Error;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+/// However many lines are wrong, a reply names no more than this.
+const MOST_ERRORS: usize = 100;
+
+pub(crate) type Result<T> = std::result::Result<T, Problem>;
+
+#[derive(Debug, Serialize, ToSchema)]
+pub(crate) struct Problem {
+    #[serde(rename = "type")]
+    kind: &'static str,
+    title: &'static str,
+    status: u16,
+    /// Stable, for programs.
+    code: &'static str,
+    /// What went wrong and what to do, for people.
+    detail: String,
+    /// Each mistake in the input, with its `line` or `field` and a `message`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<Object>, required = false)]
+    errors: Vec<lockkeeper_config::Problem>,
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, code: &'static str, detail: impl ToString) -> Self {
+        let title = status.canonical_reason().unwrap_or_default();
+        Self {
+            kind: "about:blank",
+            title,
+            status: status.as_u16(),
+            code,
+            detail: detail.to_string(),
+            errors: Vec::new(),
+        }
+    }
+}
+
+impl From<Problems> for Problem {
+    fn from(mut problems: Problems) -> Self {
+        problems.0.truncate(MOST_ERRORS);
+        let problem = Self::new(StatusCode::BAD_REQUEST, "invalid_input", &problems);
+        Self { errors: problems.0, ..problem }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let (status, code) = match error {
+            Error::Invalid(problems) => return problems.into(),
+            Error::Store(_) | Error::Certificate(_) => {
+                tracing::error!(%error, "an API request failed");
+                let detail = "this could not be done just now; try again, and see the server's log";
+                return Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", detail);
+            }
+            Error::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+            Error::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
+            Error::Suspended => (StatusCode::FORBIDDEN, "org_suspended"),
+            Error::NotEntitled(_) => (StatusCode::FORBIDDEN, "not_entitled"),
+            Error::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
+            Error::NameTaken => (StatusCode::CONFLICT, "name_taken"),
+            Error::SessionInactive(_) => (StatusCode::CONFLICT, "session_inactive"),
+            Error::Stale => (StatusCode::PRECONDITION_FAILED, "stale_version"),
+            Error::QuotaReached(_) => (StatusCode::TOO_MANY_REQUESTS, "quota_reached"),
+        };
+        Self::new(status, code, error)
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut response = (status, [(CONTENT_TYPE, "application/problem+json")], Json(self)).into_response();
+        if status == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}

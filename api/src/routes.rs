@@ -1,0 +1,94 @@
+//! Every route, and the OpenAPI document that is made from the same table.
+
+mod addresses;
+mod audit;
+mod health;
+mod keys;
+mod orgs;
+mod policy;
+mod secrets;
+mod sessions;
+
+use std::sync::Arc;
+
+use axum::{Json, Router, middleware::map_response, response::Response, routing::get};
+use http::{HeaderValue, StatusCode, header};
+use utoipa::{
+    OpenApi,
+    openapi::{
+        Content, Ref, ResponseBuilder,
+        security::{Http, HttpAuthScheme, SecurityScheme},
+    },
+};
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::{Api, problem::Problem};
+
+type Routes = OpenApiRouter<Arc<Api>>;
+type Created<T> = (StatusCode, Json<T>);
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Lockkeeper", description = "Each route's tag names the key that it takes.", license(name = "Apache-2.0")),
+    security(("key" = [])),
+    components(schemas(Problem, lockkeeper_audit::Order)),
+)]
+struct Document;
+
+pub(crate) fn router(api: Arc<Api>) -> Router {
+    let groups = [
+        orgs::routes,
+        keys::routes,
+        addresses::routes,
+        policy::routes,
+        secrets::routes,
+        sessions::routes,
+        audit::routes,
+        health::routes,
+    ];
+    let routes =
+        groups.into_iter().fold(Routes::with_openapi(Document::openapi()), |all, group| all.merge(group()));
+    let (router, mut document) = routes.split_for_parts();
+    add_what_all_routes_share(&mut document);
+    let no_route = "there is no such route; /v1/openapi.json lists them";
+    router
+        .route("/v1/openapi.json", get(async move || Json(document)))
+        .fallback(async move || Problem::new(StatusCode::NOT_FOUND, "not_found", no_route))
+        .method_not_allowed_fallback(async move || {
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", no_route)
+        })
+        .layer(map_response(keep_private))
+        .with_state(api)
+}
+
+fn add_what_all_routes_share(document: &mut utoipa::openapi::OpenApi) {
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("key", bearer);
+    let problem = ResponseBuilder::new()
+        .description("The request was not carried out")
+        .content("application/problem+json", Content::new(Some(Ref::from_schema_name("Problem"))))
+        .build();
+    for path in document.paths.paths.values_mut() {
+        for operation in [&mut path.get, &mut path.put, &mut path.post, &mut path.patch, &mut path.delete]
+            .into_iter()
+            .flatten()
+        {
+            operation.responses.responses.insert("default".into(), problem.clone().into());
+        }
+    }
+}
+
+/// Replies hold keys and users' text, so none is cached or taken for a page.
+async fn keep_private(mut response: Response) -> Response {
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+fn created<T>(body: T) -> Created<T> {
+    (StatusCode::CREATED, Json(body))
+}
+
+fn done((): ()) -> StatusCode {
+    StatusCode::NO_CONTENT
+}

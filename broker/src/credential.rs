@@ -1,0 +1,166 @@
+//! The only module that reads a secret's value.
+
+use std::fmt;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::{HeaderName, HeaderValue, Uri, request};
+use lockkeeper_policy::{Denial, Placement};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use secrecy::{ExposeSecret, SecretSlice};
+use serde::{Deserialize, Deserializer, de::Error as _};
+
+use crate::needles::Needles;
+
+const LONGEST_VALUE: usize = 8192;
+const ALL_BUT_UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// A value as an admin supplies it: printable ASCII, so that it can stand in a header.
+#[derive(Debug)]
+pub struct SecretValue(pub SecretSlice<u8>);
+
+impl<'de> Deserialize<'de> for SecretValue {
+    /// No message here quotes what it was given.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)
+            .map_err(|_| D::Error::custom("write the value as text, in quotes"))?;
+        // A pasted key often brings its line ending along.
+        let value = text.trim_ascii();
+        if !(1..=LONGEST_VALUE).contains(&value.len())
+            || !value.bytes().all(|byte| (b' '..=b'~').contains(&byte))
+        {
+            let advice = format!("a value is 1 to {LONGEST_VALUE} printable ASCII characters, on one line");
+            return Err(D::Error::custom(advice));
+        }
+        Ok(Self(value.as_bytes().to_vec().into()))
+    }
+}
+
+/// An opened secret. It can be put on a request and looked for in a reply, and not be read.
+pub struct Credential {
+    name: String,
+    rendered: Rendered,
+    pub(crate) needles: Needles,
+}
+
+enum Rendered {
+    Header(HeaderName, HeaderValue),
+    Query { name: String, pair: String },
+}
+
+impl Credential {
+    #[expect(clippy::disallowed_methods, reason = "the only reader of a secret's value")]
+    pub(crate) fn new(name: &str, placement: &Placement, value: &SecretSlice<u8>) -> Option<Self> {
+        let value = std::str::from_utf8(value.expose_secret()).ok()?;
+        // Each text from which the value could be had, were an origin to send it back.
+        let mut texts = vec![value.as_bytes().to_vec()];
+        let header = |name: &str, value: String| {
+            let mut value = HeaderValue::try_from(value).ok()?;
+            value.set_sensitive(true);
+            Some(Rendered::Header(name.parse().ok()?, value))
+        };
+        let rendered = match placement {
+            Placement::Basic { header: name, username } => {
+                let encoded = BASE64_STANDARD.encode(format!("{username}:{value}"));
+                texts.push(encoded.clone().into());
+                header(name, format!("Basic {encoded}"))?
+            }
+            // The value is `user:password`, or that in base64 already.
+            Placement::Header { header: name, format } if format.eq_ignore_ascii_case("Basic {}") => {
+                let encoded =
+                    if value.contains(':') { BASE64_STANDARD.encode(value) } else { value.to_owned() };
+                let pair = BASE64_STANDARD.decode(&encoded).unwrap_or_default();
+                // Some APIs take the key as the user name, with no password or a fixed one.
+                texts.extend(pair.splitn(2, |byte| *byte == b':').reduce(likelier_key).map(<[u8]>::to_vec));
+                texts.push(encoded.clone().into());
+                header(name, format!("Basic {encoded}"))?
+            }
+            Placement::Header { header: name, format } => header(name, format.replacen("{}", value, 1))?,
+            Placement::Query { query } => {
+                let encoded = percent_encode(value.as_bytes(), ALL_BUT_UNRESERVED).to_string();
+                let pair = format!("{}={encoded}", percent_encode(query.as_bytes(), ALL_BUT_UNRESERVED));
+                texts.push(encoded.into());
+                Rendered::Query { name: query.clone(), pair }
+            }
+        };
+        Some(Self { name: name.to_owned(), rendered, needles: Needles::new(&texts) })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the two would overwrite each other.
+    pub fn shares_place_with(&self, other: &Self) -> bool {
+        match (&self.rendered, &other.rendered) {
+            (Rendered::Header(ours, _), Rendered::Header(theirs, _)) => ours == theirs,
+            (Rendered::Query { name: ours, .. }, Rendered::Query { name: theirs, .. }) => ours == theirs,
+            _ => false,
+        }
+    }
+
+    /// Replaces whatever the sandbox put in the credential's place.
+    pub fn set_on(&self, request: &mut request::Parts) -> Result<(), Denial> {
+        match &self.rendered {
+            Rendered::Header(name, value) => drop(request.headers.insert(name, value.clone())),
+            Rendered::Query { name, pair } => {
+                let is_other = |pair: &&str| {
+                    !pair.is_empty()
+                        && !percent_decode_str(pair.split('=').next().unwrap_or(pair)).eq(name.bytes())
+                };
+                let others = request.uri.query().unwrap_or_default().split('&').filter(is_other);
+                let query = others.chain([pair.as_str()]).collect::<Vec<_>>().join("&");
+                let too_long = || Denial::BadRequest("the URL is too long to take the credential".into());
+                let mut parts = request.uri.clone().into_parts();
+                parts.path_and_query =
+                    Some(format!("{}?{query}", request.uri.path()).parse().map_err(|_| too_long())?);
+                request.uri = Uri::from_parts(parts).map_err(|_| too_long())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn likelier_key<'a>(user: &'a [u8], password: &'a [u8]) -> &'a [u8] {
+    if password.len() < 2 || password == b"x-oauth-basic" || password == b"api_token" {
+        user
+    } else {
+        password
+    }
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credential").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sent(placement: serde_json::Value, value: &str, uri: &str) -> (String, Vec<String>) {
+        let placement = serde_json::from_value(placement).unwrap();
+        let credential = Credential::new("api", &placement, &value.as_bytes().to_vec().into()).unwrap();
+        let request = http::Request::get(uri).header("authorization", "one").header("Authorization", "two");
+        let mut head = request.body(()).unwrap().into_parts().0;
+        credential.set_on(&mut head).unwrap();
+        assert!(!format!("{credential:?} {:?}", head.headers).contains(value));
+        let values = head.headers.get_all("authorization").iter();
+        (head.uri.to_string(), values.map(|value| value.to_str().unwrap().to_owned()).collect())
+    }
+
+    #[test]
+    fn a_credential_replaces_all_that_stood_in_its_place() {
+        use serde_json::json;
+        let header = |format| json!({"header": "Authorization", "format": format});
+        assert_eq!(sent(header("Bearer {}"), "k3y", "/").1, ["Bearer k3y"]);
+        assert_eq!(sent(header("Basic {}"), "git:k3y", "/").1, ["Basic Z2l0OmszeQ=="]);
+        assert_eq!(sent(header("Basic {}"), "Z2l0OmszeQ==", "/").1, ["Basic Z2l0OmszeQ=="]);
+        assert_eq!(
+            sent(json!({"header": "Authorization", "username": "git"}), "k3y", "/").1,
+            ["Basic Z2l0OmszeQ=="]
+        );
+        let query = json!({"query": "key"});
+        assert_eq!(sent(query, "k&3 y", "/a%2Fb?key=1&q=%20&%6Bey=2&key").0, "/a%2Fb?q=%20&key=k%263%20y");
+    }
+}

@@ -1,0 +1,160 @@
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+use lockkeeper_policy::Placement;
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+
+const SECRET: &str = r#"sk-Zq/8+w=%41\"&~?>>>k9Vt3"#;
+
+fn credential(placement: Placement, secret: &str) -> Arc<Credential> {
+    Arc::new(Credential::new("api", &placement, &secret.as_bytes().to_vec().into()).unwrap())
+}
+
+fn bearer(secret: &str) -> Arc<Credential> {
+    credential(Placement::Header { header: "authorization".into(), format: "Bearer {}".into() }, secret)
+}
+
+fn stream<'a>(credential: &Arc<Credential>, pieces: impl IntoIterator<Item = &'a [u8]>) -> (String, bool) {
+    let mut scrubber = Scrubber::new([credential.clone()]);
+    let mut out: Vec<u8> =
+        pieces.into_iter().flat_map(|piece| scrubber.feed(piece.to_vec().into())).collect();
+    out.extend(scrubber.release());
+    (String::from_utf8(out).unwrap(), scrubber.echoed().count() == 1)
+}
+
+fn each(text: &str, write: impl Fn(u8) -> String) -> String {
+    text.bytes().map(write).collect()
+}
+
+fn percent(text: &str) -> String {
+    percent_encoding::percent_encode(text.as_bytes(), percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
+fn json(text: &str) -> String {
+    let quoted = serde_json::to_string(text).unwrap();
+    quoted.strip_prefix('"').unwrap().strip_suffix('"').unwrap().to_owned()
+}
+
+#[test]
+fn every_spelling_is_masked_wherever_the_stream_is_split() {
+    let credential = bearer(SECRET);
+    for spelling in [
+        SECRET.to_owned(),
+        SECRET.to_lowercase(),
+        percent(SECRET),
+        percent(&percent(SECRET)),
+        percent(SECRET).replace("%2F", "/").replace("%2B", "%2b"),
+        each(SECRET, |byte| format!("%{byte:02x}")),
+        json(SECRET),
+        json(SECRET).replace('/', "\\/").replace('&', "\\u0026").replace('+', "\\u002B"),
+        json(&json(SECRET).replace('/', "\\/")),
+        each(SECRET, |byte| format!("\\u{byte:04x}")),
+        SECRET
+            .replace('&', "&amp;")
+            .replace('"', "&#034;")
+            .replace('>', "&gt;")
+            .replace('+', "&#43;")
+            .replace('/', "&#x2F;"),
+        each(SECRET, |byte| format!("{byte:02X}")),
+    ] {
+        let text = format!("<{spelling}>");
+        let masked = format!("<{}>", "*".repeat(spelling.len()));
+        assert_eq!(stream(&credential, [text.as_bytes()]), (masked, true), "{spelling}");
+
+        let halves = (0..text.len()).map(|at| <[_; 2]>::from(text.as_bytes().split_at(at)).to_vec());
+        for pieces in halves.chain([text.as_bytes().chunks(1).collect()]) {
+            let (out, seen) = stream(&credential, pieces);
+            // Three characters and most of a fourth's escape may have gone ahead.
+            let ahead = if spelling == SECRET { 3 } else { 23 };
+            let (kept, rest) = out.split_once('*').unwrap();
+            assert!(seen && text.starts_with(kept) && kept.len() <= 1 + ahead, "{out}");
+            assert_eq!((rest.trim_start_matches('*'), out.len()), (">", text.len()));
+        }
+    }
+}
+
+#[test]
+fn base64_is_masked_at_each_alignment_in_each_dress() {
+    let credential = bearer(SECRET);
+    for before in ["", "a", "ab", "Authorization: Bearer "] {
+        let plain = format!("{before}{SECRET} and more");
+        let standard = BASE64_STANDARD.encode(&plain);
+        let wrapped = |line_break| {
+            standard
+                .as_bytes()
+                .chunks(16)
+                .map(|line| str::from_utf8(line).unwrap())
+                .collect::<Vec<_>>()
+                .join(line_break)
+        };
+        for text in [
+            standard.clone(),
+            BASE64_URL_SAFE_NO_PAD.encode(&plain),
+            percent(&standard),
+            standard.replace('/', "\\/"),
+            wrapped("\r\n"),
+            json(&wrapped("\n")),
+        ] {
+            let (out, seen) = stream(&credential, [text.as_bytes()]);
+            assert!(seen && out.matches('*').count() >= SECRET.len() * 4 / 3 - 1, "{text} became {out}");
+        }
+    }
+}
+
+#[test]
+fn a_basic_credential_is_masked_as_sent_as_decoded_and_encoded_again() {
+    let by_user = Placement::Basic { header: "authorization".into(), username: "git".into() };
+    let by_format = Placement::Header { header: "authorization".into(), format: "Basic {}".into() };
+    let sent = BASE64_STANDARD.encode("git:t0ken-t0ken");
+    for credential in [credential(by_user, "t0ken-t0ken"), credential(by_format, &sent)] {
+        assert_eq!(stream(&credential, [sent.as_bytes()]).0, "*".repeat(sent.len()));
+        assert_eq!(stream(&credential, [&b"git, t0ken-t0ken"[..]]).0, "git, ***********");
+        assert!(stream(&credential, [BASE64_STANDARD.encode(format!("Basic {sent}")).as_bytes()]).1);
+    }
+}
+
+#[test]
+fn a_message_that_ends_like_a_secrets_start_is_not_held_back() {
+    let mut scrubber = Scrubber::new([bearer(SECRET)]);
+    for piece in ["data: yes\n\n", "pings", "100%", "ask-", "data: sk-Zq\n\n", "data: c2stWnEv\n\n"] {
+        assert_eq!(scrubber.feed(piece.into()), piece);
+    }
+    assert_eq!(scrubber.echoed().count(), 0);
+}
+
+#[test]
+fn a_secret_split_over_two_messages_loses_its_second_part() {
+    let mut scrubber = Scrubber::new([bearer("abcdefghijklmnop")]);
+    assert_eq!(scrubber.feed("x abcdefgh".into()), "x ");
+    assert_eq!(scrubber.release(), "abcdefgh");
+    assert_eq!(scrubber.feed("ijklmnop y".into()), "******** y");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 300, rng_seed: RngSeed::Fixed(0x10c4), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    /// Two letters, so that secrets overlap themselves and texts keep almost matching.
+    #[test]
+    fn masks_fall_where_a_plain_search_finds_the_secret(
+        secret in "[yz]{4,8}",
+        text in "[yz]{0,60}",
+        piece in 1..20usize,
+    ) {
+        let covered = |skip: usize| -> String {
+            let starts_at = |start: usize| text.as_bytes()[start..].starts_with(secret.as_bytes());
+            let is_covered = |at: usize| (0..=at).any(|start| starts_at(start) && (skip..secret.len()).contains(&(at - start)));
+            text.char_indices().map(|(at, c)| if is_covered(at) { '*' } else { c }).collect()
+        };
+        let credential = bearer(&secret);
+
+        prop_assert_eq!(stream(&credential, [text.as_bytes()]).0, covered(0));
+        let (out, _) = stream(&credential, text.as_bytes().chunks(piece));
+        prop_assert_eq!(out.len(), text.len());
+        let (most, least) = (covered(0), covered(secret.len() / 4));
+        for ((got, most), least) in out.chars().zip(most.chars()).zip(least.chars()) {
+            prop_assert!(got == most || got == least, "{}", out);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! One organisation's certificate authority.
+
+use std::{
+    num::NonZeroU32,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use lockkeeper_policy::{Host, OrgId};
+use quick_cache::sync::Cache;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose, SerialNumber,
+};
+use ring::rand::SystemRandom;
+use rustls::{ServerConfig, pki_types::PrivateKeyDer, server::NoServerSessionStorage};
+use secrecy::{ExposeSecret, SecretSlice};
+use time::OffsetDateTime;
+
+use crate::{CertError, provider};
+
+const DAY: Duration = Duration::from_secs(86_400);
+const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3653);
+const LEAF_LIFE: Duration = DAY.saturating_mul(7);
+const LEAVES_KEPT: usize = 1024;
+const MINTS: Quota =
+    Quota::per_second(NonZeroU32::new(50).unwrap()).allow_burst(NonZeroU32::new(500).unwrap());
+
+pub struct NewAuthority {
+    pub certificate_pem: String,
+    /// PKCS #8.
+    pub key: SecretSlice<u8>,
+}
+
+/// Mints leaves for one organisation, and keeps them to itself.
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    /// Shared by this organisation's leaves, and never stored.
+    leaf_key: KeyPair,
+    leaves: Cache<Host, (Instant, Arc<ServerConfig>)>,
+    mints: DefaultDirectRateLimiter,
+}
+
+impl Authority {
+    pub fn generate(org: &OrgId) -> Result<NewAuthority, CertError> {
+        let key = KeyPair::generate()?;
+        let certificate_pem = authority_params(org)?.self_signed(&key)?.pem();
+        Ok(NewAuthority { certificate_pem, key: key.serialize_der().into() })
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "the only reader of an authority's key")]
+    pub fn open(org: &OrgId, key: &SecretSlice<u8>) -> Result<Self, CertError> {
+        Ok(Self {
+            issuer: Issuer::new(authority_params(org)?, KeyPair::try_from(key.expose_secret())?),
+            leaf_key: KeyPair::generate()?,
+            leaves: Cache::new(LEAVES_KEPT),
+            mints: RateLimiter::direct(MINTS),
+        })
+    }
+
+    /// How to answer a sandbox's TLS handshake as `host`, and as nothing else.
+    pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>, CertError> {
+        if let Some((_, config)) = self.leaves.get(host).filter(|(minted, _)| minted.elapsed() < DAY) {
+            return Ok(config);
+        }
+        self.mints.check().map_err(|_| CertError::TooMany)?;
+        let key = PrivateKeyDer::Pkcs8(self.leaf_key.serialize_der().into());
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(vec![self.mint(host)?.into()], key)?;
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        // Resuming would save one signature, and cost a table of sessions for every leaf.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        let config = Arc::new(config);
+        self.leaves.insert(host.clone(), (Instant::now(), config.clone()));
+        Ok(config)
+    }
+
+    fn mint(&self, host: &Host) -> Result<rcgen::Certificate, CertError> {
+        // A common name has at most 64 characters. Clients go by the alternative name.
+        let common_name = Some(host.as_str()).filter(|name| name.len() <= 64).unwrap_or("Lockkeeper leaf");
+        let mut params = params(vec![host.as_str().to_owned()], common_name, LEAF_LIFE)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        Ok(params.signed_by(&self.leaf_key, &self.issuer)?)
+    }
+}
+
+/// Leaves name their issuer from this, so the subject must stay as stored certificates have it.
+fn authority_params(org: &OrgId) -> Result<CertificateParams, CertError> {
+    let mut params = params(Vec::new(), &format!("Lockkeeper CA {org}"), AUTHORITY_LIFE)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
+}
+
+/// Sets what strict verifiers demand and rcgen leaves out.
+fn params(names: Vec<String>, common_name: &str, life: Duration) -> Result<CertificateParams, CertError> {
+    let mut serial: [u8; 16] =
+        ring::rand::generate(&SystemRandom::new()).map_err(|_| rcgen::Error::RingUnspecified)?.expose();
+    serial[0] = serial[0] & 0x7f | 0x40;
+    let mut params = CertificateParams::new(names)?;
+    params.serial_number = Some(SerialNumber::from_slice(&serial));
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    // A sandbox restored from a snapshot may be behind the times.
+    params.not_before = OffsetDateTime::now_utc() - DAY * 2;
+    params.not_after = OffsetDateTime::now_utc() + life;
+    params.use_authority_key_identifier_extension = true;
+    Ok(params)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leaves_are_kept_and_minting_is_limited_per_organisation() {
+        let open = |id: &str| {
+            let org = OrgId::from(id.to_owned());
+            Authority::open(&org, &Authority::generate(&org).unwrap().key).unwrap()
+        };
+        let host = |n: u32| Host::parse(&format!("h{n}.test")).unwrap();
+        let (flooding, quiet) = (open("org_a"), open("org_b"));
+        let first = flooding.server_config(&host(0)).unwrap();
+
+        let refusal = (1..100_000).find_map(|n| flooding.server_config(&host(n)).err());
+
+        assert!(matches!(refusal, Some(CertError::TooMany)));
+        let (once, again) = (quiet.server_config(&host(0)).unwrap(), quiet.server_config(&host(0)).unwrap());
+        assert!(Arc::ptr_eq(&once, &again) && !Arc::ptr_eq(&once, &first));
+    }
+}

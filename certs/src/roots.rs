@@ -1,0 +1,61 @@
+//! The roots that origins are verified against.
+
+use std::{path::PathBuf, sync::Arc};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::{
+    ClientConfig, RootCertStore,
+    client::Resumption,
+    pki_types::{CertificateDer, pem::PemObject},
+};
+
+use crate::{CertError, provider};
+
+/// The system's roots and the operator's.
+pub struct Roots {
+    store: Arc<RootCertStore>,
+    certificates: Vec<CertificateDer<'static>>,
+}
+
+impl Roots {
+    pub fn load(extra_files: &[PathBuf]) -> Result<Self, CertError> {
+        let mut certificates = rustls_native_certs::load_native_certs().certs;
+        if certificates.is_empty() {
+            tracing::warn!("the system has no root certificates, so public origins cannot be verified");
+        }
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(certificates.iter().cloned());
+        for path in extra_files {
+            let fault = |cause: &dyn std::fmt::Display| CertError::File(path.clone(), cause.to_string());
+            let found: Vec<_> = CertificateDer::pem_file_iter(path)
+                .and_then(Iterator::collect)
+                .map_err(|error| fault(&error))?;
+            if found.is_empty() {
+                return Err(fault(&"it holds no certificate"));
+            }
+            found.iter().try_for_each(|root| store.add(root.clone())).map_err(|error| fault(&error))?;
+            certificates.extend(found);
+        }
+        Ok(Self { store: Arc::new(store), certificates })
+    }
+
+    /// There is no configuration that skips verification.
+    pub fn client_config(&self) -> Result<ClientConfig, CertError> {
+        let mut config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(self.store.clone())
+            .with_no_client_auth();
+        // A ticket from one organisation's connection would tie it to another's.
+        config.resumption = Resumption::disabled();
+        Ok(config)
+    }
+
+    /// Every root as PEM. Most clients' trust variables replace the system's roots, so a sandbox needs them all.
+    pub fn to_pem(&self) -> String {
+        let block = |der: &CertificateDer<'_>| {
+            let lines: Vec<_> = der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
+            format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+        };
+        self.certificates.iter().map(block).collect()
+    }
+}

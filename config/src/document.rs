@@ -1,0 +1,177 @@
+//! A YAML or JSON document that remembers the line of each of its values.
+
+use std::{collections::HashMap, fmt};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
+};
+use serde_json::{Map, Value};
+use serde_saphyr::Spanned;
+
+use crate::{MAX_DOCUMENT_BYTES, Problem, Problems};
+
+pub struct Document {
+    pub(crate) value: Value,
+    /// By field, such as `egress.allow[2]`.
+    lines: HashMap<String, u64>,
+}
+
+impl Document {
+    /// Reads YAML, of which JSON is a part. A key with no value counts as omitted.
+    pub fn from_yaml(text: &str) -> Result<Self, Problems> {
+        let options = serde_saphyr::options! {
+            strict_booleans: true,
+            with_snippet: false,
+            budget: serde_saphyr::budget! {
+                max_depth: 16,
+                max_nodes: 1_000_000,
+                max_events: 2_000_000,
+                max_total_scalar_bytes: MAX_DOCUMENT_BYTES,
+            },
+        };
+        let root: Node =
+            serde_saphyr::from_str_with_options(text, options).map_err(|e| syntax_problem(text, &e))?;
+        let mut lines = HashMap::new();
+        let mut problems = Vec::new();
+        let value = match root.flatten("", &mut lines, &mut problems) {
+            Value::Null => Value::Object(Map::new()),
+            value => value,
+        };
+        Problems::unless_empty(problems)?;
+        Ok(Self { value, lines })
+    }
+
+    /// Reads an API body. Its problems name fields, not lines.
+    pub fn from_json(bytes: &[u8]) -> Result<Self, Problems> {
+        match serde_json::from_slice(bytes) {
+            Ok(value @ Value::Object(_)) => Ok(Self { value, lines: HashMap::new() }),
+            Ok(_) => Err(Problem::new("the body must be a JSON object").into()),
+            Err(error) => Err(Problem::new(format!("the body is not JSON: {error}")).into()),
+        }
+    }
+
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Problems> {
+        serde_path_to_error::deserialize(&self.value)
+            .map_err(|error| self.problem(&error.path().to_string(), plain_words(error.inner())).into())
+    }
+
+    /// A problem with `field`, on the line of that field or of the nearest one around it.
+    pub(crate) fn problem(&self, field: &str, message: impl fmt::Display) -> Problem {
+        let mut around = std::iter::successors(Some(field), |field| Some(field.rsplit_once(['.', '['])?.0));
+        Problem {
+            line: around.find_map(|field| self.lines.get(field)).copied(),
+            field: Some(field.to_owned()).filter(|field| field != "." && !field.is_empty()),
+            message: message.to_string(),
+        }
+    }
+}
+
+/// serde names Rust's types, which mean nothing to the reader.
+pub(crate) fn plain_words(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    let Some((found, expected)) = message.rsplit_once(", expected ") else { return message };
+    let expected = match expected {
+        "u16" => "a whole number up to 65535",
+        "u32" | "u64" => "a whole number, 0 or more",
+        "a nonzero u32" => "a whole number, 1 or more",
+        "a sequence" => "a list, such as [a, b]",
+        "a boolean" => "true or false",
+        "a string" => "text, in quotes",
+        _ if expected.starts_with("struct ") || expected == "a map" => {
+            "keys and values, such as {key: value}"
+        }
+        _ => expected,
+    };
+    format!("{found}, expected {expected}")
+}
+
+fn syntax_problem(text: &str, error: &serde_saphyr::Error) -> Problem {
+    let line = error.location().map(|location| location.line());
+    let written = line.and_then(|line| text.lines().nth(usize::try_from(line).ok()?.checked_sub(1)?));
+    let code = written.and_then(|written| written.split(" #").next()).unwrap_or_default();
+    // YAML takes a leading star for an alias, and says so in terms that help nobody.
+    let message = match code.split([' ', '\t', '[', ']', '{', '}', ',']).find(|word| word.starts_with('*')) {
+        Some(word) => format!("YAML needs quotes around a leading star; quote it: \"{word}\""),
+        None => format!("this is not valid YAML or JSON: {error}"),
+    };
+    Problem { line, field: None, message }
+}
+
+enum Node {
+    Scalar(Value),
+    List(Vec<Spanned<Node>>),
+    Keys(Vec<(Spanned<String>, Node)>),
+}
+
+impl Node {
+    fn flatten(self, field: &str, lines: &mut HashMap<String, u64>, problems: &mut Vec<Problem>) -> Value {
+        match self {
+            Self::Scalar(value) => value,
+            Self::List(items) => (items.into_iter().enumerate())
+                .map(|(at, item)| {
+                    let field = format!("{field}[{at}]");
+                    let value = item.value.flatten(&field, lines, problems);
+                    lines.insert(field, item.referenced.line());
+                    value
+                })
+                .collect(),
+            Self::Keys(entries) => {
+                let mut map = Map::new();
+                for (key, node) in entries {
+                    let (line, key) = (key.referenced.line(), key.value);
+                    let inner = if field.is_empty() { key.clone() } else { format!("{field}.{key}") };
+                    match node.flatten(&inner, lines, problems) {
+                        // In a list's entry an omitted key means "all", the opposite of an empty one.
+                        Value::Null if field.ends_with(']') => problems.push(Problem {
+                            line: Some(line),
+                            ..Problem::in_field(&inner, "this has no value; give it one or remove it")
+                        }),
+                        Value::Null => {}
+                        value => drop(map.insert(key, value)),
+                    }
+                    lines.insert(inner, line);
+                }
+                Value::Object(map)
+            }
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(AnyNode)
+    }
+}
+
+struct AnyNode;
+
+macro_rules! scalars {
+    ($($visit:ident: $type:ty),+) => {$(
+        fn $visit<E>(self, value: $type) -> Result<Node, E> {
+            Ok(Node::Scalar(value.into()))
+        }
+    )+};
+}
+
+impl<'de> Visitor<'de> for AnyNode {
+    type Value = Node;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E>(self) -> Result<Node, E> {
+        Ok(Node::Scalar(Value::Null))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Node::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Node::Keys)
+    }
+}

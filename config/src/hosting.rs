@@ -1,0 +1,82 @@
+//! Wildcards that take in hosts which strangers control.
+
+use lockkeeper_policy::{HostPattern, Reach};
+
+/// Domains with customers' hosts below them that the Public Suffix List lists only in part, or not at all.
+const HOSTING_PARENTS: [&str; 24] = [
+    "aliyuncs.com",
+    "amazonaws.com",
+    "amazonaws.com.cn",
+    "amazoncognito.com",
+    "appdomain.cloud",
+    "atlassian.net",
+    "auth0.com",
+    "azure.com",
+    "azurecr.io",
+    "backblazeb2.com",
+    "cloudflarestorage.com",
+    "digitaloceanspaces.com",
+    "force.com",
+    "googleusercontent.com",
+    "jfrog.io",
+    "linodeobjects.com",
+    "nip.io",
+    "okta.com",
+    "on.aws",
+    "oraclecloud.com",
+    "sharepoint.com",
+    "sslip.io",
+    "windows.net",
+    "zendesk.com",
+];
+
+/// Who can have a name that a pattern matches.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Holders {
+    /// Whoever owns the domain.
+    Owner,
+    /// Any customer of a hosting service, as under `github.io`.
+    Customers,
+    /// Anyone who registers a domain, as under `co.uk`.
+    Everyone,
+}
+
+pub(crate) fn holders(pattern: &HostPattern) -> Holders {
+    if *pattern.reach() == Reach::Exact {
+        return Holders::Owner;
+    }
+    let base = pattern.base().as_str();
+    // One label down, so that the list's own wildcards (`*.ck`) are seen too.
+    let below = format!("any.{base}");
+    let suffix = psl::suffix(below.as_bytes()).filter(|suffix| suffix.as_bytes().len() >= base.len());
+    let is_under =
+        |parent| base.strip_suffix(parent).is_some_and(|rest: &str| rest.is_empty() || rest.ends_with('.'));
+    match suffix.and_then(|suffix| suffix.typ()) {
+        Some(psl::Type::Icann) => Holders::Everyone,
+        Some(psl::Type::Private) => Holders::Customers,
+        // A service's own zones, such as `s3.amazonaws.com`, are as open as their parent.
+        None if HOSTING_PARENTS.into_iter().any(is_under) => Holders::Customers,
+        None => Holders::Owner,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wildcard_is_judged_by_who_can_get_a_name_under_it() {
+        for (patterns, expected) in [
+            ("*.com *.co.uk .uk *.ck api-*.co.uk", Holders::Everyone),
+            (
+                "*.github.io .amazonaws.com *.s3.amazonaws.com *.blob.core.windows.net a-*.vercel.app",
+                Holders::Customers,
+            ),
+            ("*.example.org *.example.co.uk acme.github.io *.acme.github.io *.a.test", Holders::Owner),
+        ] {
+            for pattern in patterns.split(' ') {
+                assert_eq!(holders(&pattern.parse().unwrap()), expected, "{pattern}");
+            }
+        }
+    }
+}

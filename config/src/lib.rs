@@ -1,0 +1,31 @@
+//! Reads what people write: settings, policy files, pasted lists and API bodies.
+//!
+//! Every reader reports where a mistake stands and what to write instead.
+
+mod document;
+mod hosting;
+mod list;
+mod policy;
+mod problem;
+mod rules;
+mod settings;
+
+pub use document::Document;
+pub use list::read_rules;
+pub use policy::{Form, ReadPolicy, read_policy, read_policy_document};
+pub use problem::{Problem, Problems};
+pub use rules::ListKind;
+pub use settings::{Listen, Log, LogFormat, Network, Sandbox, Settings, Timeouts};
+
+/// The most that a settings file, a policy or a list may weigh.
+pub const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+
+/// Reads a UTF-8 file of at most [`MAX_DOCUMENT_BYTES`].
+pub fn read_text(source: impl std::io::Read) -> Result<String, Problems> {
+    let limited = source.take(MAX_DOCUMENT_BYTES as u64 + 1);
+    match std::io::read_to_string(limited) {
+        Ok(text) if text.len() > MAX_DOCUMENT_BYTES => Err(Problem::new("this is larger than 16 MiB").into()),
+        Ok(text) => Ok(text),
+        Err(error) => Err(Problem::new(format!("cannot be read as UTF-8 text: {error}")).into()),
+    }
+}

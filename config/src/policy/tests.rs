@@ -1,0 +1,209 @@
+use super::*;
+
+fn allowed(text: &str) -> Vec<String> {
+    read_policy(text).unwrap().policy.egress.allow.iter().map(ToString::to_string).collect()
+}
+
+fn errors(text: &str) -> String {
+    read_policy(text).unwrap_err().to_string()
+}
+
+fn warnings(text: &str) -> String {
+    Problems(read_policy(text).unwrap().warnings).to_string()
+}
+
+#[test]
+fn a_list_reads_the_same_however_it_was_typed_or_saved() {
+    for text in [
+        "a.test\n*.b.test\n",
+        "*.b.test\na.test\na.test",
+        "https://a.test\nhttps://*.b.test/",
+        "A.Test.\n*.B.TEST.",
+        "a.test/, *.b.test,",
+        "a.test;*.b.test",
+        "a.test\t*.b.test",
+        "a.test\r*.b.test\r",
+        "\u{feff}# ours\r\n\r\n  a.test  # note: old\r\n,,\r\n*.b.test\r\n",
+        "Allowed domains\na.test\n*.b.test",
+        "Domains:\n- a.test\n- *.b.test",
+        "\"host\"\n\"a.test\"\n\"*.b.test\"",
+        "---\n- a.test\n- \"*.b.test\"",
+        "[\"a.test\", \"*.b.test\"]",
+        "a.test\u{a0}*.b.test x.b.test *.x.b.test a.test:443",
+        "egress:\n  mode: Allowlist\n  allow:\n    - HTTPS://A.TEST/\n    -\n    - \"*.b.test\"\n  deny:\n",
+        "\u{feff}{\r\n\t\"egress\": {\"mode\": \"allowlist\", \"allow\": [\"a.test\", {\"host\": \"*.b.test\"}]}\r\n}",
+    ] {
+        assert_eq!(allowed(text), ["a.test", "*.b.test"], "{text:?}");
+        assert_eq!(read_policy(text).unwrap().policy.egress.mode, Mode::Allowlist);
+    }
+}
+
+#[test]
+fn rules_merge_only_where_nothing_is_lost() {
+    assert_eq!(allowed("a.test .a.test"), [".a.test"]);
+    assert_eq!(allowed(".a.test a.test"), [".a.test"]);
+    assert_eq!(allowed(".a.test db.a.test:5432"), [".a.test", "db.a.test:5432"]);
+    assert_eq!(
+        allowed(".a.test\n{host: a.test, inspect: true}"),
+        ["{host: \"a.test\", inspect: true}", ".a.test"]
+    );
+    assert_eq!(allowed("[2606:2800::1]:443\n2606:2800::2"), ["[2606:2800::1]:443", "[2606:2800::2]"]);
+    assert_eq!(allowed("bücher.test xn--bcher-kva.test"), ["xn--bcher-kva.test"]);
+}
+
+#[test]
+fn a_list_with_no_entries_allows_nothing() {
+    for text in ["", "\n\n", "# a.test\n", "egress:\n  mode: allowlist\n  allow:\n  # - a.test\n"] {
+        let read = read_policy(text).unwrap();
+        assert_eq!((read.policy.egress.mode, read.policy.egress.allow.len()), (Mode::Allowlist, 0));
+        assert!(warnings(text).contains("everything is refused"));
+    }
+}
+
+#[test]
+fn every_bad_line_is_named_with_what_to_write() {
+    let text =
+        "a.test\n*a.test\n^a\\.test$\n*\n*.co.uk\nb.test for builds\n10.0.0.0/8\nssh://c.test\n* d.test";
+    let expected = [
+        (2, "write *.a.test"),
+        (3, "write a.test"),
+        (4, "mode: open"),
+        (5, "*.example.co.uk"),
+        (6, "start a note with #"),
+        (7, "deny_ranges"),
+        (8, "c.test:PORT"),
+        (9, "must name a domain"),
+    ];
+    let problems = read_policy(text).unwrap_err().0;
+    assert_eq!(problems.len(), expected.len());
+    for (problem, (line, advice)) in problems.iter().zip(expected) {
+        assert_eq!(problem.line, Some(line));
+        assert!(problem.message.contains(advice), "{problem}");
+    }
+}
+
+#[test]
+fn a_path_is_never_dropped_and_the_advice_can_be_pasted() {
+    let message = errors("https://a.test/feeds/rates?day=1");
+    let advice = r#"{host: "a.test", paths: ["/feeds/rates", "/feeds/rates/**"]}"#;
+    assert!(message.contains(advice), "{message}");
+    assert_eq!(allowed(advice), [advice]);
+}
+
+#[test]
+fn a_pasted_password_is_not_repeated() {
+    let message = errors("https://user:hunter2@a.test");
+    assert!(message.contains("no user name") && !message.contains("hunter2"), "{message}");
+}
+
+#[test]
+fn doubtful_rules_are_kept_with_a_warning() {
+    assert!(warnings("a.test\n*.github.io").starts_with("line 2: anyone can host under github.io"));
+    assert!(warnings("*.amazonaws.com").contains("anyone can host"));
+    assert!(warnings("10.0.0.1").contains("private_hosts"));
+    assert!(
+        warnings("{host: x.a.test, methods: [GET]}\n*.a.test")
+            .contains("since *.a.test allows every request")
+    );
+    assert!(warnings("egress: {allow: [a.test]}").contains("the mode is off"));
+    assert_eq!(warnings("a.test *.b.test"), "");
+}
+
+#[test]
+fn off_means_off_and_a_bare_star_is_explained() {
+    for text in ["egress:\n  mode: off\n", "{\"egress\": {\"mode\": false}}"] {
+        assert_eq!(read_policy(text).unwrap().policy.egress.mode, Mode::Off);
+    }
+    for text in ["egress:\n  allow:\n    - *.a.test\n", "egress:\n  mode: open\n  deny: [b.test, *.a.test]\n"]
+    {
+        assert_eq!(errors(text), "line 3: YAML needs quotes around a leading star; quote it: \"*.a.test\"");
+    }
+}
+
+#[test]
+fn a_mistake_in_a_document_names_its_line_and_field() {
+    for (text, expected) in [
+        (
+            "egress:\n  mode: allowed\n",
+            "line 2: egress.mode: \"allowed\" is not known here; write one of: off, allowlist, open",
+        ),
+        (
+            "egress:\n  mode: open\n  alow: [a.test]\n",
+            "line 3: egress.alow: unknown field `alow`, expected one of `mode`",
+        ),
+        (
+            "egress:\n  allow: a.test\n",
+            "line 2: egress.allow: invalid type: string \"a.test\", expected a list",
+        ),
+        ("egress:\n  allow:\n    - a.test\n    - a.test:0\n", "line 4: egress.allow[1]: a.test:0: a port is"),
+        (
+            "egress:\n  allow:\n    - {host: a.test, methods: []}\n",
+            "line 3: egress.allow[0]: a.test: list 1 to 100 methods",
+        ),
+        (
+            "egress:\n  allow:\n    - host: a.test\n      paths:\n",
+            "line 4: egress.allow[0].paths: this has no value",
+        ),
+        (
+            "egress:\n  deny:\n    - {host: a.test, methods: [PUT]}\n",
+            "line 3: egress.deny[0]: a.test: a deny rule names",
+        ),
+        ("limits:\n  upload: lots\n", "line 2: limits.upload: \"lots\" is not a size"),
+        (
+            "limits:\n  connections: 0\n",
+            "line 2: limits.connections: invalid value: integer `0`, expected a whole number, 1 or more",
+        ),
+        (
+            "sessions: {idle: 121m}\n",
+            "line 1: sessions.idle: 121m is out of range; write an idle time from 1m to 120m",
+        ),
+        ("egress: {mode: off}\negress: {mode: open}\n", "line 2: this is not valid YAML or JSON"),
+    ] {
+        assert!(errors(text).starts_with(expected), "{}", errors(text));
+    }
+}
+
+#[test]
+fn a_whole_top_level_domain_can_be_denied() {
+    let read = read_policy("egress: {mode: open, deny: ['.zip', 'a.zip:22']}").unwrap();
+    assert_eq!(read.policy.egress.deny, [".zip".parse().unwrap()]);
+}
+
+#[test]
+fn mcp_servers_are_open_unless_a_mode_says_otherwise() {
+    for (text, mode) in [
+        ("{}", Mode::Open),
+        ("mcp: {egress: {deny: [a.test]}}", Mode::Open),
+        ("mcp: {egress: {mode: off}}", Mode::Off),
+    ] {
+        assert_eq!(read_policy(text).unwrap().policy.mcp.egress.mode, mode);
+    }
+}
+
+#[test]
+fn what_is_written_out_reads_back_the_same() {
+    let text = "
+egress:
+  mode: allowlist
+  allow: ['*.a.test', 'db.test:5432', {host: b.test, methods: [get], paths: ['/x/**']}]
+limits: {upload: 1000, idle: 1500ms}
+tools: {rules: [{match: '*_files_share', action: off}]}
+after_private_read: {network: off}";
+    let policy = read_policy(text).unwrap().policy;
+    assert_eq!(read_policy(&serde_json::to_string(&policy).unwrap()).unwrap().policy, policy);
+    assert_eq!(read_policy(&serde_saphyr::to_string(&policy).unwrap()).unwrap().policy, policy);
+}
+
+#[test]
+fn input_past_a_limit_is_refused() {
+    let list = |count| (0..count).map(|n| format!("h{n}.test\n")).collect::<String>();
+    assert!(
+        errors(&list(crate::rules::MAX_RULES + 1))
+            .starts_with("line 100001: a list holds at most 100000 rules")
+    );
+    let bomb = (1..12).fold("k0: &k0 [x, x]\n".to_owned(), |text, n| {
+        format!("{text}k{n}: &k{n} [{}]\n", vec![format!("*k{}", n - 1); 9].join(", "))
+    });
+    assert!(read_policy(&bomb).is_err());
+    assert!(errors(&format!("egress: {}", "[".repeat(200))).contains("not valid YAML"));
+}

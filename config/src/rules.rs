@@ -1,0 +1,197 @@
+//! Checks, warns about and merges one list of rules, wherever it was written.
+
+use std::collections::HashMap;
+
+use lockkeeper_policy::{Reach, Rule, address::classify};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    Document, Problem, Problems,
+    document::plain_words,
+    hosting::{Holders, holders},
+};
+
+/// The most rules in one list.
+pub(crate) const MAX_RULES: usize = 100_000;
+/// The most rules in one list that share a fixed domain, since those are tried one by one.
+const MAX_RULES_PER_DOMAIN: usize = 1_000;
+/// The most path patterns in one list, since each is compiled.
+const MAX_PATHS: usize = 2_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ListKind {
+    Allow,
+    Deny,
+    /// The hosts that a secret may be sent to.
+    Secret,
+}
+
+/// An entry as it was written. The message of `place` is filled in when there is something to say.
+pub(crate) struct Written {
+    pub place: Problem,
+    pub value: Value,
+}
+
+#[derive(Default)]
+pub(crate) struct Findings {
+    pub errors: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+impl Document {
+    /// Checks the list of rules at each field, and leaves it merged and in canonical form.
+    /// Gives the warnings, or every error.
+    pub fn normalise_rules(&mut self, lists: &[(&str, ListKind)]) -> Result<Vec<Problem>, Problems> {
+        let mut findings = Findings::default();
+        for (field, kind) in lists {
+            let pointer = format!("/{}", field.replace('.', "/"));
+            let Some(Value::Array(items)) = self.value.pointer_mut(&pointer) else { continue };
+            let written = (std::mem::take(items).into_iter().enumerate())
+                .filter(|(_, value)| !value.is_null())
+                .map(|(at, value)| Written { place: self.problem(&format!("{field}[{at}]"), ""), value })
+                .collect();
+            let rules = findings.read(written, *kind);
+            if let (Some(list), Ok(rules)) = (self.value.pointer_mut(&pointer), serde_json::to_value(rules)) {
+                *list = rules;
+            }
+        }
+        findings.finish()
+    }
+}
+
+impl Findings {
+    pub fn read(&mut self, entries: Vec<Written>, kind: ListKind) -> Vec<Rule> {
+        if let Some(problem) = past_a_limit(&entries) {
+            self.errors.push(problem);
+            return Vec::new();
+        }
+        let mut rules = Vec::new();
+        for Written { place, value } in entries {
+            let say = |message: String| Problem { message, ..place.clone() };
+            match Rule::deserialize(&value).map_err(|e| plain_words(&e)).and_then(|rule| accept(rule, kind)) {
+                Ok(rule) => {
+                    self.warnings.extend(doubt(&rule, kind).map(say));
+                    rules.push((rule, place));
+                }
+                Err(message) => self.errors.push(say(format!("{}: {message}", shorten(&value)))),
+            }
+        }
+
+        let by_domain = by_domain(rules.iter().map(|(rule, _)| rule));
+        if let Some((domain, _)) = by_domain.iter().find(|(_, rules)| rules.len() > MAX_RULES_PER_DOMAIN) {
+            self.errors
+                .push(Problem::new(format!("more than {MAX_RULES_PER_DOMAIN} rules are about {domain}")));
+            return Vec::new();
+        }
+        for (rule, place) in rules.iter().filter(|(rule, _)| rule.is_restricted()) {
+            let voids = |other: &&Rule| !other.is_restricted() && covers(other, rule, kind);
+            if let Some(wider) = around(&by_domain, rule).find(voids) {
+                let message =
+                    format!("its methods and paths restrict nothing, since {wider} allows every request");
+                self.warnings.push(Problem { message, ..place.clone() });
+            }
+        }
+        merge(rules.into_iter().map(|(rule, _)| rule).collect(), kind)
+    }
+
+    pub fn finish(mut self) -> Result<Vec<Problem>, Problems> {
+        self.warnings.sort_by_key(|warning| warning.line);
+        Problems::unless_empty(self.errors).map(|()| self.warnings)
+    }
+}
+
+/// Sorts by domain, and drops each plain rule that says nothing more than another does.
+fn merge(mut rules: Vec<Rule>, kind: ListKind) -> Vec<Rule> {
+    rules.sort();
+    rules.dedup();
+    let by_domain = by_domain(rules.iter());
+    let is_needed = |rule: &&Rule| {
+        !rule.is_plain()
+            || !around(&by_domain, rule)
+                .any(|other| other != *rule && other.is_plain() && covers(other, rule, kind))
+    };
+    rules.iter().filter(is_needed).cloned().collect()
+}
+
+fn past_a_limit(entries: &[Written]) -> Option<Problem> {
+    let at = |entry: &Written, message| Problem { message, ..entry.place.clone() };
+    if let Some(entry) = entries.get(MAX_RULES) {
+        return Some(at(entry, format!("a list holds at most {MAX_RULES} rules; use wildcards")));
+    }
+    let mut paths = 0;
+    let entry = entries.iter().find(|entry| {
+        paths += entry.value.get("paths").and_then(Value::as_array).map_or(0, Vec::len);
+        paths > MAX_PATHS
+    });
+    entry.map(|entry| at(entry, format!("a list holds at most {MAX_PATHS} paths; use wildcards")))
+}
+
+fn accept(rule: Rule, kind: ListKind) -> Result<Rule, String> {
+    let base = rule.host.base();
+    match (kind, holders(&rule.host)) {
+        (ListKind::Deny, _) if !rule.is_plain() => Err(
+            "a deny rule names a host and at most a port; to limit methods or paths, write them in an allow rule".into(),
+        ),
+        (ListKind::Allow | ListKind::Secret, Holders::Everyone) => {
+            Err(format!("anyone can register a name under {base}; write a domain, such as *.example.{base}"))
+        }
+        (ListKind::Secret, Holders::Customers) => Err(format!(
+            "anyone can host under {base} and would be sent the secret; write the exact host, such as name.{base}"
+        )),
+        _ => Ok(rule),
+    }
+}
+
+fn doubt(rule: &Rule, kind: ListKind) -> Option<String> {
+    let base = rule.host.base();
+    if kind == ListKind::Deny {
+        None
+    } else if holders(&rule.host) == Holders::Customers {
+        Some(format!(
+            "anyone can host under {base}, so {} lets data out to anyone; prefer exact names",
+            rule.host
+        ))
+    } else if base.ip().and_then(classify).is_some()
+        || base.is_cluster_name() && (*rule.host.reach() == Reach::Exact || base.as_str().contains('.'))
+    {
+        Some(format!(
+            "{} is private, and stays refused unless the operator lists it in private_hosts",
+            rule.host
+        ))
+    } else {
+        None
+    }
+}
+
+fn covers(wide: &Rule, narrow: &Rule, kind: ListKind) -> bool {
+    let ports = match (wide.port, narrow.port) {
+        (None, Some(port)) => kind == ListKind::Deny || wide.allows_port(port),
+        (wide, narrow) => wide == narrow,
+    };
+    ports && wide.host.covers(&narrow.host)
+}
+
+type ByDomain<'a> = HashMap<&'a str, Vec<&'a Rule>>;
+
+fn by_domain<'a>(rules: impl Iterator<Item = &'a Rule>) -> ByDomain<'a> {
+    let mut map = ByDomain::new();
+    rules.for_each(|rule| map.entry(rule.host.base().as_str()).or_default().push(rule));
+    map
+}
+
+/// The rules about `rule`'s domain or one above it: the only ones that can cover it.
+fn around<'a>(by_domain: &'a ByDomain<'a>, rule: &'a Rule) -> impl Iterator<Item = &'a Rule> {
+    std::iter::successors(Some(rule.host.base().as_str()), |name| Some(name.split_once('.')?.1))
+        .filter_map(|domain| by_domain.get(domain))
+        .flatten()
+        .copied()
+}
+
+/// The entry, short enough to quote and without a pasted password.
+fn shorten(value: &Value) -> String {
+    let entry = value.get("host").unwrap_or(value);
+    let text = entry.as_str().map_or_else(|| entry.to_string(), str::to_owned);
+    let text = text.rsplit('@').next().unwrap_or_default();
+    text.chars().take(80).map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect()
+}

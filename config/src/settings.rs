@@ -1,0 +1,259 @@
+//! The operator's settings file.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+use ipnet::{IpNet, Ipv6Net};
+use lockkeeper_policy::{
+    Host, Span, Target,
+    address::{self, AddressGuard, PrivateHost},
+};
+use serde::{Deserialize, Deserializer, de::Error as _};
+use url::Url;
+
+use crate::{Document, Problems};
+
+/// Has no `Debug`, since `database_url` may hold a password.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub data_dir: Option<PathBuf>,
+    pub database_url: Option<String>,
+    pub public_url: Option<Url>,
+    pub listen: Listen,
+    pub sandbox: Sandbox,
+    pub network: Network,
+    pub timeouts: Timeouts,
+    pub log: Log,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listen {
+    #[serde(deserialize_with = "listen_address")]
+    pub proxy: SocketAddr,
+    #[serde(deserialize_with = "listen_address")]
+    pub api: SocketAddr,
+}
+
+impl Default for Listen {
+    fn default() -> Self {
+        Self { proxy: ([127, 0, 0, 1], 3128).into(), api: ([127, 0, 0, 1], 3129).into() }
+    }
+}
+
+/// How things look from inside a sandbox.
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandbox {
+    /// Absent: where the proxy listens.
+    pub proxy_url: Option<Url>,
+    pub ca_bundle_path: String,
+}
+
+impl Default for Sandbox {
+    fn default() -> Self {
+        Self { proxy_url: None, ca_bundle_path: "/etc/lockkeeper/ca.pem".into() }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Network {
+    /// Empty: the system's name servers.
+    #[serde(deserialize_with = "name_servers")]
+    pub dns_servers: Vec<SocketAddr>,
+    pub extra_ca_files: Vec<PathBuf>,
+    #[serde(deserialize_with = "address::ranges")]
+    pub deny_ranges: Vec<IpNet>,
+    pub nat64_prefixes: Vec<Ipv6Net>,
+    pub private_hosts: Vec<PrivateHost>,
+}
+
+/// The waits that belong to the replica. Idle time and duration belong to each policy.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeouts {
+    /// For a new connection's request head, and for a TLS handshake with a sandbox.
+    pub head: Span,
+    /// For the next request on a kept-alive connection.
+    pub keep_alive: Span,
+    pub lookup: Span,
+    /// For a connection to an origin, and again for its TLS handshake.
+    pub connect: Span,
+    /// For open requests and tunnels to finish after SIGTERM.
+    pub drain: Span,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            head: Span::seconds(10),
+            keep_alive: Span::seconds(30),
+            lookup: Span::seconds(5),
+            connect: Span::seconds(10),
+            drain: Span::seconds(8),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub format: LogFormat,
+    pub debug: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    #[serde(alias = "JSON")]
+    Json,
+}
+
+impl Settings {
+    /// Reads the settings. Relative paths in them start from `folder`, where the file stands.
+    pub fn read(text: &str, folder: &Path) -> Result<Self, Problems> {
+        let document = Document::from_yaml(text)?;
+        let mut settings: Self = document.decode()?;
+        let problems =
+            settings.mistakes().into_iter().map(|(field, advice)| document.problem(&field, advice));
+        Problems::unless_empty(problems.collect())?;
+        for path in settings.data_dir.iter_mut().chain(&mut settings.network.extra_ca_files) {
+            *path = folder.join(&*path);
+        }
+        Ok(settings)
+    }
+
+    /// The guard as these settings describe it. It knows nothing yet of the machine.
+    pub fn address_guard(&self) -> AddressGuard {
+        let public_url = self.public_url.as_ref().and_then(|url| {
+            Some(Target { host: Host::parse(url.host_str()?).ok()?, port: url.port_or_known_default()? })
+        });
+        AddressGuard {
+            deny_ranges: self.network.deny_ranges.clone(),
+            nat64_prefixes: self.network.nat64_prefixes.clone(),
+            private_hosts: self.network.private_hosts.clone(),
+            public_url,
+            ..AddressGuard::default()
+        }
+    }
+
+    fn mistakes(&self) -> Vec<(String, &'static str)> {
+        let mut mistakes = Vec::new();
+        let mut require = |holds: bool, field: &str, advice| {
+            if !holds {
+                mistakes.push((field.to_owned(), advice));
+            }
+        };
+        let is_postgres = |url: &String| {
+            Url::parse(url).is_ok_and(|url| ["postgres", "postgresql"].contains(&url.scheme()))
+        };
+        require(
+            self.database_url.as_ref().is_none_or(is_postgres),
+            "database_url",
+            "write postgres://USER@HOST/DATABASE, or leave it out to use SQLite",
+        );
+        require(
+            self.public_url.as_ref().is_none_or(|url| ["http", "https"].contains(&url.scheme())),
+            "public_url",
+            "write an http:// or https:// URL",
+        );
+        require(
+            self.sandbox.proxy_url.as_ref().is_none_or(|url| url.scheme() == "http"),
+            "sandbox.proxy_url",
+            "write http://HOST:PORT",
+        );
+        require(
+            self.listen.proxy != self.listen.api || self.listen.api.port() == 0,
+            "listen.api",
+            "give the API and the proxy different ports",
+        );
+        for (at, prefix) in self.network.nat64_prefixes.iter().enumerate() {
+            let advice = "write a /96 prefix; close one of another length with deny_ranges";
+            require(prefix.prefix_len() == 96, &format!("network.nat64_prefixes[{at}]"), advice);
+        }
+        for (at, entry) in self.network.private_hosts.iter().enumerate() {
+            let field = |key| format!("network.private_hosts[{at}].{key}");
+            require(
+                !entry.ranges.is_empty(),
+                &field("ranges"),
+                "list the ranges that the host may resolve to",
+            );
+            let is_loopback =
+                |range: &IpNet| range.network().is_loopback() && range.broadcast().is_loopback();
+            require(
+                !entry.plain_http || entry.ranges.iter().all(is_loopback),
+                &field("plain_http"),
+                "this needs every range to be loopback, such as 127.0.0.1/32",
+            );
+        }
+        mistakes
+    }
+}
+
+fn listen_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    let written = serde_json::Value::deserialize(deserializer)?;
+    let address = written.as_str().and_then(|text| text.parse().ok());
+    address.ok_or_else(|| {
+        D::Error::custom(format!("{written} is not an address and port; write one such as 127.0.0.1:3128"))
+    })
+}
+
+fn name_servers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<SocketAddr>, D::Error> {
+    let server = |text: &String| {
+        text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| (ip, 53).into())).map_err(|_| {
+            D::Error::custom(format!("{text:?} is not an address; write one such as 192.0.2.53:53"))
+        })
+    };
+    Vec::<String>::deserialize(deserializer)?.iter().map(server).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Settings, String> {
+        Settings::read(text, Path::new("/etc/lockkeeper")).map_err(|problems| problems.to_string())
+    }
+
+    #[test]
+    fn every_key_is_optional_and_paths_start_at_the_file() {
+        assert_eq!(read("# nothing yet\n").unwrap().listen.proxy.port(), 3128);
+        let text = "network: {extra_ca_files: [root.pem], dns_servers: [192.0.2.53], deny_ranges: ['::ffff:8.8.8.0/120']}";
+        let network = read(text).unwrap().network;
+        assert_eq!(network.extra_ca_files, [Path::new("/etc/lockkeeper/root.pem")]);
+        assert_eq!(network.dns_servers, ["192.0.2.53:53".parse().unwrap()]);
+        assert_eq!(network.deny_ranges, ["8.8.8.0/24".parse().unwrap()]);
+    }
+
+    #[test]
+    fn a_wrong_setting_names_its_line_its_key_and_what_to_write() {
+        for (text, expected) in [
+            (
+                "listen:\n  prox: 127.0.0.1:1\n",
+                "line 2: listen.prox: unknown field `prox`, expected `proxy` or `api`",
+            ),
+            (
+                "listen:\n  proxy: 3128\n",
+                "line 2: listen.proxy: 3128 is not an address and port; write one such as",
+            ),
+            (
+                "network:\n  deny_ranges: [10.0.0.0/33]\n",
+                "line 2: network.deny_ranges: \"10.0.0.0/33\" is not a range",
+            ),
+            ("\ndatabase_url: mysql://u:hunter2@db\n", "line 2: database_url: write postgres://"),
+            (
+                "network:\n  private_hosts:\n    - {host: a.test, ranges: [127.0.0.0/7], plain_http: true}\n",
+                "line 3: network.private_hosts[0].plain_http: this needs every range to be loopback",
+            ),
+        ] {
+            let message = read(text).err().unwrap();
+            assert!(message.starts_with(expected) && !message.contains("hunter2"), "{message}");
+        }
+    }
+}

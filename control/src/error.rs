@@ -1,0 +1,41 @@
+//! Why an administrative request was not carried out. Nothing has changed after any of these.
+
+use lockkeeper_config::{Problem, Problems};
+use lockkeeper_policy::Entitlement;
+use lockkeeper_store::StoreError;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("send a key as `Authorization: Bearer KEY`; this one is missing, unknown, expired or revoked")]
+    Unauthenticated,
+    #[error("this needs {0}")]
+    Forbidden(&'static str),
+    #[error("the organisation is suspended; the operator can lift that")]
+    Suspended,
+    #[error("the organisation lacks the `{0}` entitlement; the operator can grant it")]
+    NotEntitled(Entitlement),
+    #[error("there is no such {0}")]
+    NotFound(&'static str),
+    #[error(transparent)]
+    Invalid(#[from] Problems),
+    #[error("an organisation with this name exists already")]
+    NameTaken,
+    #[error("the session is {0}")]
+    SessionInactive(&'static str),
+    #[error("the policy has changed since it was read; read it again, and make the change there")]
+    Stale,
+    #[error("{0}")]
+    QuotaReached(String),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Certificate(#[from] lockkeeper_certs::CertError),
+}
+
+impl Error {
+    pub fn in_field(field: impl Into<String>, message: impl std::fmt::Display) -> Self {
+        Self::Invalid(Problem::in_field(field, message).into())
+    }
+}

@@ -1,0 +1,76 @@
+//! The changes that time makes.
+//!
+//! Each is checked again inside its transaction, so it does no harm if several replicas try it.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use lockkeeper_live::Session;
+use lockkeeper_policy::{Author, SessionState};
+use tokio::time::sleep;
+
+use crate::{Control, Error, Result, now};
+
+const DAY: Duration = Duration::from_secs(86_400);
+/// A replica that is further behind than this reads everything again.
+const CHANGES_KEPT: Duration = DAY;
+const EXPIRED_KEYS_KEPT: Duration = DAY;
+const ENDED_SESSIONS_KEPT: Duration = DAY.saturating_mul(30);
+
+impl Control {
+    /// Does its rounds for as long as it is awaited.
+    pub async fn keep_house(&self) {
+        for second in (0..3600).cycle() {
+            let report = |job, outcome: Result<()>| {
+                if let Err(error) = outcome {
+                    tracing::warn!(%error, "the janitor could not {job}");
+                }
+            };
+            if second % 5 == 0 {
+                report("save usage", self.live.save_usage().await.map_err(Error::from));
+                report("empty the outbox", self.trail.recover().await.map_err(Error::from));
+            }
+            report("expire sessions", self.expire(now()).await);
+            if second == 60 {
+                report("prune", self.prune(now()).await);
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Rests idle sessions, ends old ones, and releases addresses whose time is up at `now`.
+    pub async fn expire(&self, now: Timestamp) -> Result<()> {
+        // Whatever is not found has been dealt with meanwhile.
+        let unless_gone = |outcome| if let Err(Error::NotFound(_)) = outcome { Ok(()) } else { outcome };
+        for ip in self.live.expired_addresses(now) {
+            let has_expired =
+                |row: &lockkeeper_store::AddressRow| row.expires_at.is_some_and(|expiry| expiry <= now);
+            unless_gone(self.release_if(ip, &Author::Janitor, "expired", has_expired).await)?;
+        }
+        for session in self.live.overdue_sessions(now) {
+            unless_gone(self.expire_session(&session, now).await)?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the rows that nothing needs any more at `now`.
+    pub async fn prune(&self, now: Timestamp) -> Result<()> {
+        self.store.prune_changes(now - CHANGES_KEPT).await?;
+        self.store.prune_keys(now - EXPIRED_KEYS_KEPT).await?;
+        self.store.prune_sessions(now - ENDED_SESSIONS_KEPT).await?;
+        Ok(self.store.prune_secrets().await?)
+    }
+
+    async fn expire_session(&self, session: &Session, now: Timestamp) -> Result<()> {
+        let (change, row) = self.begin_on_session(&session.org.id, session.id.as_str()).await?;
+        // It may be at work on another replica.
+        session.note_activity(row.active_at);
+        match session.due(now).filter(|_| row.state != SessionState::Ended) {
+            Some(state) => {
+                let cause = if state == SessionState::Ended { "max_age" } else { "idle" };
+                self.move_session(change, row, state, &Author::Janitor, Some(cause)).await
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Administration. Each function takes proof of the caller's role, and finds the organisation there.
+
+mod addresses;
+mod caller;
+mod error;
+mod janitor;
+mod keys;
+mod orgs;
+mod page;
+mod policy;
+mod sandbox;
+mod secrets;
+mod sessions;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use lockkeeper_audit::{Found, Search, Trail};
+use lockkeeper_config::ListKind;
+use lockkeeper_live::Live;
+use lockkeeper_policy::{Author, Kind, Record};
+use lockkeeper_store::{Change, OrgRow, Store, Subject, TokenHash, Vault};
+
+pub use addresses::{AddressView, NewAddress};
+pub use caller::{Admin, Auditor, Caller, Operator, Overseer, Service};
+pub use error::{Error, Result};
+pub use keys::{CreatedKey, KeyView, NewKey};
+pub use orgs::{CreatedOrg, NewOrg, OrgChange, OrgView};
+pub use page::{Page, Paging};
+pub use policy::Versioned;
+pub use sandbox::{SandboxSetup, trust_variables};
+pub use secrets::{NewSecret, SecretView};
+pub use sessions::{CreatedSession, NewSession, SessionChange, SessionView};
+
+pub struct Control {
+    pub store: Arc<Store>,
+    pub vault: Arc<Vault>,
+    pub live: Arc<Live>,
+    pub trail: Arc<Trail>,
+    pub operator_key: TokenHash,
+    pub sandbox: SandboxSetup,
+}
+
+/// A request's body.
+pub trait Input: serde::de::DeserializeOwned {
+    /// Where it holds lists of rules, which are read as a policy's are.
+    const RULES: &[(&str, ListKind)] = &[];
+}
+
+impl Control {
+    pub async fn search_trail(&self, auditor: &Auditor, search: &Search) -> Result<Found> {
+        Ok(self.trail.search(&auditor.0.org, search).await?)
+    }
+
+    /// Begins a change that a suspended organisation may not make. Taking access away is never such a change.
+    async fn begin(&self, tenant: &caller::Tenant) -> Result<(Change, OrgRow)> {
+        let mut change = self.store.change(&tenant.org).await?;
+        let org = change.org().await?.ok_or(Error::Unauthenticated)?;
+        if org.standing.suspended {
+            return Err(Error::Suspended);
+        }
+        Ok((change, org))
+    }
+
+    /// When this returns, the change is on disk and this replica's proxy acts on it.
+    async fn commit(&self, change: Change, subject: Subject, record: Record<'_>) -> Result<()> {
+        self.trail.publish(change.commit(subject, record).await?);
+        // The change stands either way. A replica that cannot follow the log soon stops serving.
+        if let Err(error) = self.live.apply_changes().await {
+            tracing::error!(%error, "a change is committed but not yet applied");
+        }
+        Ok(())
+    }
+}
+
+/// To the millisecond, which is what the store keeps.
+fn now() -> Timestamp {
+    let now = Timestamp::now();
+    Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
+}
+
+fn record(kind: Kind, by: &Author) -> Record<'_> {
+    Record { by: Some(by), ..Record::new(now(), kind) }
+}
+
+/// A value as compact JSON, cut to a length that a record can carry.
+fn summary(value: &impl serde::Serialize) -> String {
+    let mut text = serde_json::to_string(value).unwrap_or_default();
+    if text.len() > 2000 {
+        text.truncate(text.floor_char_boundary(2000));
+        text.push('…');
+    }
+    text
+}

@@ -1,0 +1,198 @@
+//! The operator's work on organisations.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use lockkeeper_certs::Authority;
+use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Quotas, Role, check_text};
+use lockkeeper_store::{Change, OrgRow, Place, Standing, StoreError, Subject, Token, random_id};
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Control, Error, Input, NewKey, Operator, Page, Paging, Result, keys, now, record, summary};
+
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewOrg {
+    /// Unique, in any letter case.
+    pub name: String,
+    /// All of them if omitted.
+    pub entitlements: Option<BTreeSet<Entitlement>>,
+    pub quotas: Option<Quotas>,
+}
+
+/// What is omitted stays as it is.
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OrgChange {
+    pub suspended: Option<bool>,
+    pub entitlements: Option<BTreeSet<Entitlement>>,
+    #[serde(default)]
+    pub quotas: QuotaChange,
+}
+
+/// A null lifts that quota.
+#[derive(Debug, Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct QuotaChange {
+    #[serde(deserialize_with = "given")]
+    pub sessions: Option<Option<u32>>,
+    #[serde(deserialize_with = "given")]
+    pub connections: Option<Option<u32>>,
+    #[serde(deserialize_with = "given")]
+    pub requests_per_second: Option<Option<u32>>,
+}
+
+fn given<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<Option<u32>>, D::Error> {
+    Option::deserialize(deserializer).map(Some)
+}
+
+impl Input for NewOrg {}
+impl Input for OrgChange {}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct OrgView {
+    pub id: OrgId,
+    pub name: String,
+    pub suspended: bool,
+    pub entitlements: BTreeSet<Entitlement>,
+    pub quotas: Quotas,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct CreatedOrg {
+    #[serde(flatten)]
+    pub org: OrgView,
+    /// Shown only here.
+    #[schema(value_type = String)]
+    pub admin_key: Token,
+    /// Shown only here.
+    #[schema(value_type = String)]
+    pub service_key: Token,
+}
+
+impl Control {
+    pub async fn create_org(&self, _: &Operator, new: NewOrg) -> Result<CreatedOrg> {
+        let (mut change, row) = self.insert_org(new).await?;
+        let mut first_key = async |role| {
+            let key = keys::insert(&mut change, NewKey { name: None, role, expires_in: None }).await?;
+            change
+                .also(&row.id, Subject::Key, keys::describe(Kind::KeyCreated, &Author::Operator, &key.view))
+                .await?;
+            Result::Ok(key.key)
+        };
+        let (admin_key, service_key) = (first_key(Role::Admin).await?, first_key(Role::Service).await?);
+        self.commit_org(change, Kind::OrgCreated, &row).await?;
+        Ok(CreatedOrg { org: row.into(), admin_key, service_key })
+    }
+
+    /// Gives a database that has never been changed an organisation called `name`, with no keys. True if it did.
+    pub async fn create_first_org(&self, name: &str) -> Result<bool> {
+        if self.store.last_change().await? > 0 {
+            return Ok(false);
+        }
+        match self.insert_org(NewOrg { name: name.into(), entitlements: None, quotas: None }).await {
+            Ok((change, row)) => self.commit_org(change, Kind::OrgCreated, &row).await.map(|()| true),
+            // Another replica started at the same moment.
+            Err(Error::NameTaken) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn orgs(&self, _: &Operator, paging: &Paging) -> Result<Page<OrgView>> {
+        let rows = self.store.orgs(paging.window()?).await?;
+        paging.page(rows.into_iter().map(OrgView::from), |org| org.id.to_string())
+    }
+
+    pub async fn org(&self, _: &Operator, id_or_name: &str) -> Result<OrgView> {
+        self.find_org(id_or_name).await.map(OrgView::from)
+    }
+
+    pub async fn change_org(&self, _: &Operator, id_or_name: &str, wanted: OrgChange) -> Result<OrgView> {
+        let (mut change, mut row) = self.begin_for_operator(id_or_name).await?;
+        let Standing { suspended, entitlements, quotas } = row.standing;
+        row.standing = Standing {
+            suspended: wanted.suspended.unwrap_or(suspended),
+            entitlements: wanted.entitlements.unwrap_or(entitlements),
+            quotas: Quotas {
+                sessions: wanted.quotas.sessions.unwrap_or(quotas.sessions),
+                connections: wanted.quotas.connections.unwrap_or(quotas.connections),
+                requests_per_second: wanted.quotas.requests_per_second.unwrap_or(quotas.requests_per_second),
+            },
+        };
+        change.set_standing(&row.standing).await?;
+        self.commit_org(change, Kind::OrgChanged, &row).await?;
+        Ok(row.into())
+    }
+
+    pub async fn delete_org(&self, _: &Operator, id_or_name: &str) -> Result<()> {
+        let (mut change, row) = self.begin_for_operator(id_or_name).await?;
+        change.delete_org().await?;
+        self.commit_org(change, Kind::OrgDeleted, &row).await?;
+        tracing::info!(org = %row.id, name = row.name, "organisation deleted");
+        self.erase_deleted().await;
+        Ok(())
+    }
+
+    pub(crate) async fn erase_deleted(&self) {
+        if let Err(error) = self.store.erase_deleted().await {
+            tracing::warn!(%error, "deleted values stay in the write-ahead log until it is next reused");
+        }
+    }
+
+    pub(crate) async fn find_org(&self, id_or_name: &str) -> Result<OrgRow> {
+        self.store.find_org(id_or_name).await?.ok_or(Error::NotFound("organisation"))
+    }
+
+    pub(crate) async fn begin_for_operator(&self, id_or_name: &str) -> Result<(Change, OrgRow)> {
+        let mut change = self.store.change(&self.find_org(id_or_name).await?.id).await?;
+        let row = change.org().await?.ok_or(Error::NotFound("organisation"))?;
+        Ok((change, row))
+    }
+
+    async fn insert_org(&self, new: NewOrg) -> Result<(Change, OrgRow)> {
+        let name = new.name.trim();
+        check_text(name, 100).map_err(|invalid| Error::in_field("name", invalid))?;
+        if name.to_lowercase().starts_with(OrgId::PREFIX)
+            && name.len() == random_id::<String>(OrgId::PREFIX).len()
+        {
+            return Err(Error::in_field("name", "this looks like an organisation's id; choose another name"));
+        }
+        let id = random_id(OrgId::PREFIX);
+        let authority = Authority::generate(&id)?;
+        let row = OrgRow {
+            name: name.to_owned(),
+            standing: Standing {
+                suspended: false,
+                entitlements: new.entitlements.unwrap_or_else(|| Entitlement::ALL.iter().copied().collect()),
+                quotas: new.quotas.unwrap_or_default(),
+            },
+            ca_pem: authority.certificate_pem,
+            ca_key: self.vault.seal(&authority.key, &id, Place::AuthorityKey).map_err(StoreError::from)?,
+            created_at: now(),
+            id,
+        };
+        let mut change = self.store.change(&row.id).await?;
+        if change.insert_org(&row).await? { Ok((change, row)) } else { Err(Error::NameTaken) }
+    }
+
+    async fn commit_org(&self, change: Change, kind: Kind, row: &OrgRow) -> Result<()> {
+        let Standing { suspended, entitlements, quotas } = &row.standing;
+        let detail = [
+            ("name", row.name.clone()),
+            ("suspended", suspended.to_string()),
+            ("entitlements", summary(entitlements)),
+            ("quotas", summary(quotas)),
+        ];
+        self.commit(change, Subject::Org, record(kind, &Author::Operator).with_detail(detail)).await
+    }
+}
+
+impl From<OrgRow> for OrgView {
+    fn from(OrgRow { id, name, standing, created_at, .. }: OrgRow) -> Self {
+        let Standing { suspended, entitlements, quotas } = standing;
+        Self { id, name, suspended, entitlements, quotas, created_at }
+    }
+}

@@ -1,0 +1,76 @@
+//! The environment that makes a sandbox's clients use the proxy and trust its authority.
+
+use std::collections::BTreeMap;
+
+use lockkeeper_policy::{Invalid, SessionId, invalid};
+use lockkeeper_store::{SecretRow, Token};
+
+const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY"];
+/// The sandbox's own loopback is its own business.
+const FIXED: [(&str, &str); 3] = [
+    ("no_proxy", "localhost,127.0.0.1,::1"),
+    ("NO_PROXY", "localhost,127.0.0.1,::1"),
+    ("NODE_USE_ENV_PROXY", "1"),
+];
+const TRUST_VARIABLES: [&str; 10] = [
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "DENO_CERT",
+    "GIT_SSL_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+
+/// How things look from inside a sandbox.
+pub struct SandboxSetup {
+    /// `host:port`.
+    pub proxy_authority: String,
+    pub ca_bundle_path: String,
+    /// The public and the operator's roots, as PEM.
+    pub roots: String,
+}
+
+/// The variables that hold the path of a session's `ca_bundle`.
+pub fn trust_variables() -> impl Iterator<Item = &'static str> {
+    TRUST_VARIABLES.into_iter()
+}
+
+impl SandboxSetup {
+    pub(crate) fn env(
+        &self,
+        session: &SessionId,
+        token: &Token,
+        granted: &[SecretRow],
+    ) -> BTreeMap<String, String> {
+        let proxy = format!("http://{session}:{}@{}", token.as_str(), self.proxy_authority);
+        let placeholder = |secret: &SecretRow| {
+            Some((secret.binding.env.clone()?, format!("lockkeeper-placeholder-{}", secret.name)))
+        };
+        (PROXY_VARIABLES.into_iter().map(|name| (name, proxy.as_str())))
+            .chain(FIXED)
+            .chain(trust_variables().map(|name| (name, self.ca_bundle_path.as_str())))
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .chain(granted.iter().filter_map(placeholder))
+            .collect()
+    }
+}
+
+pub(crate) fn check_variable(name: &str) -> Result<(), Invalid> {
+    let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.len() <= 100
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if !is_name {
+        invalid!("write a variable's name, such as API_KEY");
+    }
+    if PROXY_VARIABLES.contains(&name)
+        || TRUST_VARIABLES.contains(&name)
+        || FIXED.iter().any(|(fixed, _)| *fixed == name)
+    {
+        invalid!("a session's env uses {name} already; choose another name");
+    }
+    Ok(())
+}

@@ -1,0 +1,247 @@
+//! A session's life: opened, narrowed, rested, resumed and ended.
+
+mod forms;
+
+use lockkeeper_policy::{Author, Entitlement, Grant, Kind, OrgId, SessionId, SessionSpec, SessionState};
+use lockkeeper_store::{Change, OrgRow, OrgStore, SecretRow, SessionRow, Subject, Token, Usage, random_id};
+
+pub use forms::{CreatedSession, NewSession, SessionChange, SessionView};
+
+use crate::{Control, Error, Overseer, Page, Paging, Result, Service, now, record, summary};
+
+const MOST_RESTRICTIONS: usize = 64;
+const ENDED: Error = Error::SessionInactive("ended, and cannot be changed or resumed; open a new one");
+
+impl Control {
+    pub async fn create_session(&self, service: &Service, new: NewSession) -> Result<CreatedSession> {
+        let spec = new.into_spec()?;
+        let (mut change, org) = self.begin(&service.0).await?;
+        let granted = check_grants(&mut change, &org, &spec).await?;
+        check_quota(&mut change, &org).await?;
+
+        let (sandbox_token, worker_token, created_at) =
+            (Token::generate("lks_"), Token::generate("lkw_"), now());
+        let row = SessionRow {
+            id: random_id(SessionId::PREFIX),
+            org: org.id,
+            state: SessionState::Active,
+            spec,
+            sandbox_hash: sandbox_token.hash(),
+            created_at,
+            active_at: created_at,
+            ended_at: None,
+            usage: Usage::default(),
+        };
+        change.insert_session(&row, &worker_token.hash()).await?;
+        let SessionSpec { grants, restrictions, private, .. } = &row.spec;
+        let detail = [
+            (!grants.is_empty()).then(|| ("grants", summary(grants))),
+            restrictions.first().map(|restriction| ("restrict", summary(restriction))),
+            private.then(|| ("private", true.to_string())),
+        ];
+        self.commit_session(
+            change,
+            &row,
+            Kind::SessionCreated,
+            &service.0.author,
+            detail.into_iter().flatten(),
+        )
+        .await?;
+        Ok(CreatedSession {
+            env: self.sandbox.env(&row.id, &sandbox_token, &granted),
+            session: SessionView::new(row, Vec::new(), 0),
+            sandbox_token,
+            worker_token,
+            ca_bundle: format!("{}{}", self.sandbox.roots, org.ca_pem),
+            ca_pem: org.ca_pem,
+        })
+    }
+
+    pub async fn session(&self, overseer: &Overseer, id: &str) -> Result<SessionView> {
+        self.view_session(&overseer.0.org, id).await
+    }
+
+    pub async fn sessions(
+        &self,
+        overseer: &Overseer,
+        state: Option<SessionState>,
+        paging: &Paging,
+    ) -> Result<Page<SessionView>> {
+        let _usage = self.live.hold_usage().await;
+        let mut rows = self.store.of(&overseer.0.org).await?;
+        let mut views = Vec::new();
+        for row in rows.sessions(state, paging.window()?).await? {
+            views.push(self.complete_view(&mut rows, row).await?);
+        }
+        paging.page(views, |session| session.id.to_string())
+    }
+
+    /// Only ever narrows, so a suspended organisation may do it too.
+    pub async fn restrict_session(
+        &self,
+        service: &Service,
+        id: &str,
+        wanted: SessionChange,
+    ) -> Result<SessionView> {
+        let (mut change, mut row) = self.begin_on_session(&service.0.org, id).await?;
+        if row.state == SessionState::Ended {
+            return Err(ENDED);
+        }
+        if wanted.private == Some(false) && row.spec.private {
+            return Err(Error::in_field(
+                "private",
+                "a session that holds private data stays private; open a new one",
+            ));
+        }
+        let restriction = wanted.restrict.filter(|restriction| !row.spec.restrictions.contains(restriction));
+        let becomes_private = wanted.private == Some(true) && !row.spec.private;
+        if restriction.is_some() && row.spec.restrictions.len() >= MOST_RESTRICTIONS {
+            return Err(Error::QuotaReached(format!(
+                "a session takes at most {MOST_RESTRICTIONS} restrictions"
+            )));
+        }
+        let detail = [
+            restriction.as_ref().map(|restriction| ("restrict", summary(restriction))),
+            becomes_private.then(|| ("private", true.to_string())),
+        ];
+        if detail.iter().all(Option::is_none) {
+            drop(change);
+        } else {
+            row.spec.restrictions.extend(restriction);
+            row.spec.private |= becomes_private;
+            change.update_session(&row).await?;
+            self.commit_session(
+                change,
+                &row,
+                Kind::SessionRestricted,
+                &service.0.author,
+                detail.into_iter().flatten(),
+            )
+            .await?;
+        }
+        self.view_session(&service.0.org, id).await
+    }
+
+    pub async fn rest_session(&self, service: &Service, id: &str) -> Result<SessionView> {
+        let (change, row) = self.begin_on_session(&service.0.org, id).await?;
+        self.move_session(change, row, SessionState::Resting, &service.0.author, None).await?;
+        self.view_session(&service.0.org, id).await
+    }
+
+    pub async fn resume_session(&self, service: &Service, id: &str) -> Result<SessionView> {
+        let (mut change, org) = self.begin(&service.0).await?;
+        let row = change.session(id).await?.ok_or(Error::NotFound("session"))?;
+        if row.state == SessionState::Resting {
+            check_quota(&mut change, &org).await?;
+        }
+        self.move_session(change, row, SessionState::Active, &service.0.author, None).await?;
+        self.view_session(&service.0.org, id).await
+    }
+
+    pub async fn end_session(&self, overseer: &Overseer, id: &str) -> Result<()> {
+        let (change, row) = self.begin_on_session(&overseer.0.org, id).await?;
+        self.move_session(change, row, SessionState::Ended, &overseer.0.author, None).await
+    }
+
+    pub(crate) async fn begin_on_session(&self, org: &OrgId, id: &str) -> Result<(Change, SessionRow)> {
+        let mut change = self.store.change(org).await?;
+        let row = change.session(id).await?.ok_or(Error::NotFound("session"))?;
+        Ok((change, row))
+    }
+
+    /// Does nothing to a session that is in that state already.
+    pub(crate) async fn move_session(
+        &self,
+        mut change: Change,
+        mut row: SessionRow,
+        state: SessionState,
+        by: &Author,
+        cause: Option<&str>,
+    ) -> Result<()> {
+        let kind = match (row.state, state) {
+            (from, to) if from == to => return Ok(()),
+            (SessionState::Ended, _) => return Err(ENDED),
+            (_, SessionState::Active) => {
+                row.active_at = now();
+                Kind::SessionResumed
+            }
+            (_, SessionState::Resting) => Kind::SessionRested,
+            (_, SessionState::Ended) => {
+                row.ended_at = Some(now());
+                Kind::SessionEnded
+            }
+        };
+        row.state = state;
+        change.update_session(&row).await?;
+        for address in change.addresses_of(&row.id).await? {
+            self.release(&mut change, &address, by, state.as_str()).await?;
+        }
+        self.commit_session(change, &row, kind, by, cause.map(|cause| ("cause", cause.to_owned()))).await
+    }
+
+    pub(crate) async fn commit_session(
+        &self,
+        change: Change,
+        row: &SessionRow,
+        kind: Kind,
+        by: &Author,
+        detail: impl IntoIterator<Item = (&'static str, String)>,
+    ) -> Result<()> {
+        let record = record(kind, by)
+            .of_session(&row.id, &row.spec)
+            .with_detail(detail.into_iter().map(|(key, value)| (key as &str, value)));
+        self.commit(change, Subject::Session(row.id.clone()), record).await
+    }
+
+    async fn view_session(&self, org: &OrgId, id: &str) -> Result<SessionView> {
+        let _usage = self.live.hold_usage().await;
+        let mut rows = self.store.of(org).await?;
+        let row = rows.session(id).await?.ok_or(Error::NotFound("session"))?;
+        self.complete_view(&mut rows, row).await
+    }
+
+    /// Adds what this replica knows and has not yet stored.
+    async fn complete_view(&self, rows: &mut OrgStore, mut row: SessionRow) -> Result<SessionView> {
+        let addresses = rows.addresses_of(&row.id).await?.into_iter().map(|address| address.ip).collect();
+        let live = self.live.session(row.id.as_str());
+        if let Some(live) = &live {
+            row.usage = row.usage.plus(live.unsaved_usage());
+            row.active_at = row.active_at.max(live.active_at());
+        }
+        Ok(SessionView::new(row, addresses, live.map_or(0, |live| live.open_connections())))
+    }
+}
+
+/// Gives the secrets that the grants name.
+async fn check_grants(change: &mut Change, org: &OrgRow, spec: &SessionSpec) -> Result<Vec<SecretRow>> {
+    let require =
+        |needed| org.standing.entitlements.contains(&needed).then_some(()).ok_or(Error::NotEntitled(needed));
+    require(Entitlement::Sandbox).or_else(|refusal| require(Entitlement::Connectors).map_err(|_| refusal))?;
+    let mut secrets = Vec::new();
+    for (at, grant) in spec.grants.iter().enumerate() {
+        let missing = || {
+            Error::in_field(
+                format!("grants[{at}]"),
+                format!("{grant} does not exist; an admin can set it up"),
+            )
+        };
+        // A grant of either kind is used from a sandbox.
+        require(Entitlement::Sandbox)?;
+        match grant {
+            Grant::Secret(name) => secrets.push(change.secret(name).await?.ok_or_else(missing)?),
+            Grant::Connector(_) => return require(Entitlement::Connectors).and(Err(missing())),
+        }
+    }
+    Ok(secrets)
+}
+
+async fn check_quota(change: &mut Change, org: &OrgRow) -> Result<()> {
+    match org.standing.quotas.sessions {
+        Some(quota) if change.count_active_sessions().await? >= quota.into() => {
+            Err(Error::QuotaReached(format!(
+                "the organisation's quota of {quota} active sessions is in use; rest or end one, or ask the operator"
+            )))
+        }
+        _ => Ok(()),
+    }
+}

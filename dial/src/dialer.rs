@@ -1,0 +1,101 @@
+//! The replica's way out, and each organisation's part of it.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+};
+
+use arc_swap::ArcSwap;
+use lockkeeper_policy::{
+    Allowed, Denial, Share, Span, Stock, Timer,
+    address::{AddressGuard, Requester},
+};
+use rustls::ClientConfig;
+
+use crate::{
+    Route,
+    resolver::{NameServers, Resolver},
+    transport::Tls,
+};
+
+pub struct Options {
+    pub guard: AddressGuard,
+    /// Empty: the system's.
+    pub name_servers: Vec<SocketAddr>,
+    pub tls: ClientConfig,
+    pub lookup_timeout: Span,
+    pub connect_timeout: Span,
+    /// How many idle connections to origins the replica may keep.
+    pub idle_connections: usize,
+}
+
+pub struct Dialer {
+    guard: ArcSwap<AddressGuard>,
+    name_servers: NameServers,
+    pub(crate) tls: Tls,
+    lookup_timeout: Span,
+    pub(crate) connect_timeout: Span,
+    idle: Arc<Stock>,
+}
+
+impl Dialer {
+    pub fn new(options: Options) -> io::Result<Arc<Self>> {
+        let dialer = Self {
+            guard: ArcSwap::from_pointee(options.guard),
+            name_servers: NameServers::new(&options.name_servers)?,
+            tls: Tls::new(options.tls),
+            lookup_timeout: options.lookup_timeout,
+            connect_timeout: options.connect_timeout,
+            idle: Stock::new(options.idle_connections),
+        };
+        dialer.read_own_addresses()?;
+        Ok(Arc::new(dialer))
+    }
+
+    /// Interfaces come and go, so this is called again now and then.
+    pub fn read_own_addresses(&self) -> io::Result<()> {
+        let own_addresses = if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect();
+        self.guard.store(Arc::new(AddressGuard { own_addresses, ..AddressGuard::clone(&self.guard.load()) }));
+        Ok(())
+    }
+
+    pub fn for_org(self: &Arc<Self>, requester: Requester) -> OrgDialer {
+        OrgDialer { shared: self.clone(), requester, resolver: OnceLock::new(), idle: self.idle.share() }
+    }
+}
+
+/// Has a resolver of its own, so that one organisation's slow names hold up no other's.
+pub struct OrgDialer {
+    pub(crate) shared: Arc<Dialer>,
+    requester: Requester,
+    resolver: OnceLock<Box<Resolver>>,
+    pub(crate) idle: Arc<Share>,
+}
+
+impl OrgDialer {
+    /// Looks the name up, and keeps the addresses that the guard clears.
+    pub async fn route(&self, allowed: &Allowed) -> Result<Route, Denial> {
+        let target = allowed.target();
+        self.shared.guard.load().check_name(&self.requester, target).map_err(Denial::PrivateAddress)?;
+        let resolver = || self.resolver.get_or_init(|| Box::new(Resolver::new(&self.shared.name_servers)));
+        let answers = match target.host.ip().map(|ip| [ip].into()).or_else(|| resolver().cached(&target.host))
+        {
+            Some(answers) => answers,
+            None => {
+                let limit = self.shared.lookup_timeout;
+                Box::pin(tokio::time::timeout(limit.duration(), resolver().look_up(&target.host)))
+                    .await
+                    .map_err(|_| Denial::TimeLimit(Timer::Lookup, limit))?
+                    .ok_or_else(|| Denial::DnsFailed(target.host.clone()))?
+            }
+        };
+        Route::clear(
+            &self.shared.guard.load(),
+            &self.requester,
+            allowed,
+            &answers,
+            self.shared.connect_timeout,
+        )
+    }
+}

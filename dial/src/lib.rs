@@ -1,0 +1,15 @@
+//! The one way out: resolve once, clear each address, and connect only to a cleared one.
+
+mod body;
+mod dialer;
+mod link;
+mod pool;
+mod resolver;
+mod socket;
+mod transport;
+
+pub use body::{Body, BoxError};
+pub use dialer::{Dialer, Options, OrgDialer};
+pub use link::{Protocol, request_own_api};
+pub use pool::{Failure, HeadStart, Lease, Pool, Upstream};
+pub use socket::{Connected, Route};

@@ -1,0 +1,100 @@
+//! The only module that opens outbound sockets.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use lockkeeper_policy::{
+    Allowed, Denial, Span, Timer,
+    address::{AddressGuard, Requester},
+};
+use tokio::{net::TcpStream, time::timeout};
+
+/// How long an attempt runs alone before the next address is tried beside it (RFC 8305, section 5).
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
+
+/// One or more addresses that the guard cleared for a target that policy allowed.
+#[derive(Debug)]
+pub struct Route {
+    first: SocketAddr,
+    others: Vec<SocketAddr>,
+    limit: Span,
+}
+
+#[derive(Debug)]
+pub struct Connected {
+    pub stream: TcpStream,
+    pub address: IpAddr,
+}
+
+impl Route {
+    /// Keeps the good addresses of a name that also has refused ones.
+    pub(crate) fn clear(
+        guard: &AddressGuard,
+        requester: &Requester,
+        allowed: &Allowed,
+        answers: &[IpAddr],
+        limit: Span,
+    ) -> Result<Self, Denial> {
+        let mut refusal = None;
+        let mut cleared = answers.iter().filter_map(|answer| {
+            guard.check_address(requester, allowed.target(), *answer).map_err(|why| refusal = Some(why)).ok()
+        });
+        match cleared.next() {
+            Some(first) => Ok(Self { first, others: cleared.collect(), limit }),
+            None => Err(refusal
+                .map_or_else(|| Denial::DnsFailed(allowed.target().host.clone()), Denial::PrivateAddress)),
+        }
+    }
+
+    /// The address that is tried first.
+    pub fn first(&self) -> IpAddr {
+        self.first.ip()
+    }
+
+    pub async fn connect(self) -> Result<Connected, Denial> {
+        let attempts = async {
+            if self.others.is_empty() { open(self.first).await } else { Box::pin(self.race()).await }
+        };
+        match timeout(self.limit.duration(), attempts).await {
+            Ok(Ok(connected)) => Ok(connected),
+            Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                Err(Denial::UpstreamFailed("refused the connection"))
+            }
+            Ok(Err(_)) => Err(Denial::UpstreamFailed("cannot be reached")),
+            Err(_) => Err(Denial::TimeLimit(Timer::Connect, self.limit)),
+        }
+    }
+
+    async fn race(&self) -> io::Result<Connected> {
+        let mut waiting = self.others.iter();
+        let mut running: FuturesUnordered<_> = [open(self.first)].into_iter().collect();
+        loop {
+            let failure = match timeout(ATTEMPT_DELAY, running.next()).await {
+                Ok(Some(Ok(connected))) => return Ok(connected),
+                Ok(Some(Err(error))) => error,
+                Ok(None) | Err(_) => io::ErrorKind::TimedOut.into(),
+            };
+            running.extend(waiting.next().copied().map(open));
+            if running.is_empty() {
+                return Err(failure);
+            }
+        }
+    }
+}
+
+#[expect(clippy::disallowed_methods, reason = "the only connection to a host that someone else chose")]
+async fn open(cleared: SocketAddr) -> io::Result<Connected> {
+    let stream = TcpStream::connect(cleared).await?;
+    stream.set_nodelay(true)?;
+    Ok(Connected { stream, address: cleared.ip() })
+}
+
+/// For the command line alone, which reaches the API wherever the person at the keyboard says it is.
+#[expect(clippy::disallowed_methods, reason = "no organisation, sandbox or remote server chose this host")]
+pub(crate) async fn open_own_api(host: &str, port: u16) -> io::Result<TcpStream> {
+    TcpStream::connect((host, port)).await
+}

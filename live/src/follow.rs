@@ -1,0 +1,247 @@
+//! Following the change log.
+//!
+//! An entry only names what changed, and the rows are read as they are now. So applying one twice,
+//! or late, does no harm.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use lockkeeper_policy::{OrgId, SessionId, SessionState};
+use lockkeeper_store::{AddressRow, PolicyRow, Result, SessionRow, StoreError, Subject, Window};
+use tokio::{
+    sync::{Mutex, Notify, watch},
+    time::{sleep, timeout},
+};
+
+use crate::{
+    Live, Org, Session,
+    org::{CompiledPolicy, OrgView},
+    session::SessionView,
+    upkeep::ENDED_SESSIONS_KEPT,
+};
+
+const POLL_EVERY: Duration = Duration::from_millis(200);
+/// However many unknown tokens arrive, the store is asked no more often than this.
+const POLL_AT_MOST_EVERY: Duration = Duration::from_millis(20);
+const ADDRESSES_TRUSTED_FOR: Duration = Duration::from_secs(5);
+const TOKENS_TRUSTED_FOR: Duration = Duration::from_secs(60);
+const PAGE: u32 = 1000;
+
+pub(crate) struct Follower {
+    /// The number of the last change applied; `None` before the first full read.
+    applied: Mutex<Option<i64>>,
+    origin: Instant,
+    /// When the last reading that reached the log's end began, in microseconds from `origin`.
+    current_as_of: AtomicU64,
+    finished: watch::Sender<()>,
+    wanted: Notify,
+}
+
+impl Follower {
+    pub fn new() -> Self {
+        Self {
+            applied: Mutex::new(None),
+            origin: Instant::now(),
+            current_as_of: AtomicU64::new(0),
+            finished: watch::Sender::new(()),
+            wanted: Notify::new(),
+        }
+    }
+
+    pub fn is_trusted(&self, now: Instant, by_address: bool) -> bool {
+        now < self.current_as_of() + if by_address { ADDRESSES_TRUSTED_FOR } else { TOKENS_TRUSTED_FOR }
+    }
+
+    fn current_as_of(&self) -> Instant {
+        self.origin + Duration::from_micros(self.current_as_of.load(SeqCst))
+    }
+}
+
+impl Live {
+    /// Polls the log for as long as it is awaited.
+    pub async fn follow(&self) {
+        let mut failing = false;
+        loop {
+            let outcome = self.apply_changes().await;
+            match &outcome {
+                Err(error) if !failing => tracing::error!(%error, "cannot read the change log"),
+                Ok(()) if failing => tracing::info!("reading the change log again"),
+                _ => {}
+            }
+            failing = outcome.is_err();
+            sleep(POLL_AT_MOST_EVERY).await;
+            timeout(POLL_EVERY, self.follower.wanted.notified()).await.ok();
+        }
+    }
+
+    /// Waits, for at most a second, until all that was committed before this call has been applied.
+    /// Callers share one reading.
+    pub async fn catch_up(&self) {
+        let (asked, mut finished) = (Instant::now(), self.follower.finished.subscribe());
+        self.follower.wanted.notify_one();
+        let caught_up = finished.wait_for(|()| self.follower.current_as_of() >= asked);
+        timeout(Duration::from_secs(1), caught_up).await.ok();
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.follower.is_trusted(Instant::now(), true)
+    }
+
+    /// Reads the log to its end, and applies it.
+    pub async fn apply_changes(&self) -> Result<()> {
+        let mut applied = self.follower.applied.lock().await;
+        let mut number = match *applied {
+            Some(number) => number,
+            None => self.read_everything().await?,
+        };
+        loop {
+            let began = self.follower.origin.elapsed();
+            let entries = self.store.changes_after(number, PAGE).await?;
+            if entries.first().is_some_and(|first| first.number != number + 1) {
+                // The entries that we missed have been pruned.
+                number = self.read_everything().await?;
+                continue;
+            }
+            for entry in &entries {
+                match &entry.subject {
+                    Subject::Org => self.read_org(&entry.org).await?,
+                    Subject::Session(id) => self.read_session(&entry.org, id).await?,
+                    Subject::Key => {}
+                }
+                number = entry.number;
+            }
+            *applied = Some(number);
+            if entries.len() < PAGE as usize {
+                self.follower.current_as_of.store(began.as_micros() as u64, SeqCst);
+                self.follower.finished.send_replace(());
+                return Ok(());
+            }
+        }
+    }
+
+    /// Gives the number of a change that is sure to be included.
+    async fn read_everything(&self) -> Result<i64> {
+        let number = self.store.last_change().await?;
+
+        let mut orgs: HashSet<OrgId> = self.orgs.pin().keys().cloned().collect();
+        let mut after: Option<OrgId> = None;
+        loop {
+            let page =
+                self.store.orgs(Window { after: after.as_ref().map(OrgId::as_str), limit: PAGE }).await?;
+            let Some(last) = page.last() else { break };
+            after = Some(last.id.clone());
+            orgs.extend(page.into_iter().map(|row| row.id));
+        }
+        for id in &orgs {
+            self.read_org(id).await?;
+        }
+
+        let mut addresses: HashMap<SessionId, Vec<AddressRow>> = HashMap::new();
+        for row in self.store.addresses().await? {
+            addresses.entry(row.session.clone()).or_default().push(row);
+        }
+        let mut unseen: HashMap<SessionId, OrgId> = self
+            .sessions
+            .pin()
+            .values()
+            .map(|session| (session.id.clone(), session.org.id.clone()))
+            .collect();
+        let (ended_since, mut after) = (Timestamp::now() - ENDED_SESSIONS_KEPT, None::<SessionId>);
+        loop {
+            let window = Window { after: after.as_ref().map(SessionId::as_str), limit: PAGE };
+            let page = self.store.current_sessions(ended_since, window).await?;
+            let Some(last) = page.last() else { break };
+            after = Some(last.id.clone());
+            for row in page {
+                unseen.remove(&row.id);
+                let addresses = addresses.remove(&row.id).unwrap_or_default();
+                self.put_session(row, &addresses);
+            }
+        }
+        for (id, org) in &unseen {
+            self.read_session(org, id).await?;
+        }
+        Ok(number)
+    }
+
+    async fn read_org(&self, id: &OrgId) -> Result<()> {
+        let mut rows = self.store.of(id).await?;
+        let known = self.orgs.pin().get(id).cloned();
+        let Some(row) = rows.org().await? else {
+            known.inspect(|org| self.remove_org(org));
+            return Ok(());
+        };
+        let before = known.as_ref().map(|org| org.view.load_full());
+        let version = rows.policy_version().await?;
+        let policy = match before.as_ref().filter(|before| before.policy.version == version) {
+            Some(before) => before.policy.clone(),
+            None => CompiledPolicy::new(&match rows.policy().await {
+                Err(StoreError::Unreadable(error)) => {
+                    tracing::error!(org = %id, %error, "the stored policy cannot be read, so egress is off");
+                    PolicyRow { version, ..PolicyRow::default() }
+                }
+                read => read?,
+            }),
+        };
+        let view = OrgView::new(row.standing.clone(), policy, rows.secrets().await?, before.as_deref());
+        match known {
+            Some(org) => org.view.store(Arc::new(view)),
+            None => drop(self.orgs.pin().insert(id.clone(), Arc::new(Org::new(self, row, view)))),
+        }
+        self.wake(|session| session.org.id == *id);
+        Ok(())
+    }
+
+    fn remove_org(&self, org: &Arc<Org>) {
+        let gone = OrgView { deleted: true, secrets: Default::default(), ..OrgView::clone(&org.view.load()) };
+        org.view.store(Arc::new(gone));
+        self.orgs.pin().remove(&org.id);
+        self.sessions.pin().retain(|_, session| session.org.id != org.id);
+        self.addresses.pin().retain(|_, holder| holder.session.org.id != org.id);
+        self.wake(|session| session.org.id == org.id);
+    }
+
+    async fn read_session(&self, org: &OrgId, id: &SessionId) -> Result<()> {
+        let mut rows = self.store.of(org).await?;
+        match rows.session(id.as_str()).await? {
+            Some(row) => self.put_session(row, &rows.addresses_of(id).await?),
+            // Only a session that ended long ago, or whose organisation is gone, has no row.
+            None => drop(self.sessions.pin().remove(id).map(|session| self.end_missing(session))),
+        }
+        Ok(())
+    }
+
+    fn end_missing(&self, session: &Arc<Session>) {
+        let before = session.view.load_full();
+        let (spec, restrictions, addresses) = (before.spec.clone(), Vec::new(), Vec::new());
+        let ended = SessionView { state: SessionState::Ended, ended_at: None, spec, restrictions, addresses };
+        session.view.store(Arc::new(ended));
+        self.rebind(session, &before.addresses, &[]);
+        session.wake();
+    }
+
+    fn put_session(&self, row: SessionRow, addresses: &[AddressRow]) {
+        let Some(org) = self.orgs.pin().get(&row.org).cloned() else { return };
+        let ips = addresses.iter().map(|address| address.ip).collect();
+        let Some(session) = self.session(row.id.as_str()) else {
+            let session = Arc::new(Session::new(org, row, ips));
+            self.rebind(&session, &[], addresses);
+            self.sessions.pin().insert(session.id.clone(), session);
+            return;
+        };
+        if row.state != SessionState::Active {
+            session.pool.clear();
+        }
+        session.note_activity(row.active_at);
+        let before = session.view.swap(Arc::new(SessionView::new(row, ips)));
+        self.rebind(&session, &before.addresses, addresses);
+        session.wake();
+    }
+}

@@ -1,0 +1,86 @@
+//! What a replica holds in memory, kept in step with the store's change log.
+//!
+//! The proxy reads only this, without locks, and never waits for the database.
+
+mod follow;
+mod identity;
+mod lobby;
+mod org;
+mod seat;
+mod session;
+mod terms;
+mod upkeep;
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc};
+
+use lockkeeper_dial::Dialer;
+use lockkeeper_policy::{OrgId, SessionId, Stock};
+use lockkeeper_store::{Store, StoreError, Vault};
+use parking_lot::Mutex;
+
+pub use identity::{Credentials, Identity, Peer, Stranger};
+pub use lobby::{Lobby, Waiting};
+pub use lockkeeper_store::SecretRow;
+pub use org::Org;
+pub use seat::Seat;
+pub use session::{Direction, Session};
+pub use terms::Terms;
+
+type Map<K, V> = papaya::HashMap<K, V, foldhash::fast::RandomState>;
+
+pub struct Live {
+    store: Arc<Store>,
+    vault: Arc<Vault>,
+    dialer: Arc<Dialer>,
+    seats: Arc<Stock>,
+    orgs: Map<OrgId, Arc<Org>>,
+    sessions: Map<SessionId, Arc<Session>>,
+    addresses: Map<IpAddr, identity::Holder>,
+    /// The sessions with open connections, kept connections or unsaved usage. Nothing else is ever walked
+    /// when something changes.
+    busy: Mutex<HashMap<SessionId, Arc<Session>>>,
+    follower: follow::Follower,
+    saving_usage: tokio::sync::Mutex<()>,
+}
+
+impl Live {
+    /// Reads everything from the store. `connections` is how many the replica can hold for sandboxes.
+    pub async fn load(
+        store: Arc<Store>,
+        vault: Arc<Vault>,
+        dialer: Arc<Dialer>,
+        connections: usize,
+    ) -> Result<Arc<Self>, StoreError> {
+        let live = Self {
+            store,
+            vault,
+            dialer,
+            seats: Stock::new(connections),
+            orgs: Map::default(),
+            sessions: Map::default(),
+            addresses: Map::default(),
+            busy: Mutex::default(),
+            follower: follow::Follower::new(),
+            saving_usage: tokio::sync::Mutex::default(),
+        };
+        live.apply_changes().await?;
+        Ok(Arc::new(live))
+    }
+
+    pub fn session(&self, id: &str) -> Option<Arc<Session>> {
+        self.sessions.pin().get(id).cloned()
+    }
+
+    pub fn open_connections(&self) -> usize {
+        self.seats.taken()
+    }
+
+    /// Has each connection of the chosen sessions judge itself again.
+    pub fn wake(&self, chosen: impl Fn(&Session) -> bool) {
+        self.busy_sessions().iter().filter(|session| chosen(session)).for_each(|session| session.wake());
+    }
+
+    fn busy_sessions(&self) -> Vec<Arc<Session>> {
+        self.busy.lock().values().cloned().collect()
+    }
+}

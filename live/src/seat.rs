@@ -1,0 +1,70 @@
+//! Counting a sandbox's open connections against every limit on them.
+
+use std::{net::IpAddr, sync::Arc};
+
+use foldhash::HashMap;
+use jiff::Timestamp;
+use lockkeeper_policy::{Denial, Held};
+
+use crate::{Live, Session};
+
+/// One open connection. While it is held, changes to its session reach [`Session::changed`].
+pub struct Seat {
+    session: Arc<Session>,
+    source: IpAddr,
+    _replica: Held,
+}
+
+#[derive(Default)]
+pub(crate) struct Seats {
+    pub open: usize,
+    pub by_source: HashMap<IpAddr, usize>,
+    /// Whether the session is in the busy list.
+    pub listed: bool,
+}
+
+impl Live {
+    pub fn take_seat(&self, session: &Arc<Session>, source: IpAddr) -> Result<Seat, Denial> {
+        let terms = session.terms();
+        let mut seats = session.seats.lock();
+        if seats.open >= terms.limits().connections.get() as usize {
+            return Err(Denial::RateLimited(
+                "this session has as many connections open as limits.connections allows",
+            ));
+        }
+        let share = &session.org.seats;
+        let held = share
+            .take()
+            .ok_or(Denial::RateLimited("the proxy has no more connections for this organisation"))?;
+        if terms.quotas().connections.is_some_and(|quota| share.held() > quota as usize) {
+            return Err(Denial::RateLimited(
+                "the organisation has as many connections open as its quota allows",
+            ));
+        }
+        seats.open += 1;
+        *seats.by_source.entry(source).or_default() += 1;
+        if !std::mem::replace(&mut seats.listed, true) {
+            self.busy.lock().insert(session.id.clone(), session.clone());
+        }
+        Ok(Seat { session: session.clone(), source, _replica: held })
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.session.note_activity(Timestamp::now());
+        let mut seats = self.session.seats.lock();
+        seats.open -= 1;
+        match seats.by_source.get_mut(&self.source) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(seats.by_source.remove(&self.source)),
+        }
+    }
+}
+
+impl Session {
+    /// On this replica.
+    pub fn open_connections(&self) -> usize {
+        self.seats.lock().open
+    }
+}

@@ -1,0 +1,150 @@
+//! One session in memory, and its counters.
+
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use lockkeeper_dial::Pool;
+use lockkeeper_policy::{Cap, Rulebook, SessionId, SessionSpec, SessionState};
+use lockkeeper_store::{SessionRow, TokenHash, Usage};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, futures::Notified};
+
+use crate::{Org, seat::Seats};
+
+pub struct Session {
+    pub id: SessionId,
+    pub org: Arc<Org>,
+    pub pool: Arc<Pool>,
+    pub(crate) token: TokenHash,
+    pub(crate) created_at: Timestamp,
+    pub(crate) view: ArcSwap<SessionView>,
+    pub(crate) seats: Mutex<Seats>,
+    /// What the store has been told of the counters below.
+    pub(crate) saved: Mutex<(Usage, Timestamp)>,
+    requests: AtomicU64,
+    bytes_up: AtomicU64,
+    bytes_down: AtomicU64,
+    active_at: AtomicI64,
+    changed: Notify,
+}
+
+/// All that a change can alter about a session. It is replaced whole.
+pub(crate) struct SessionView {
+    pub state: SessionState,
+    pub ended_at: Option<Timestamp>,
+    pub spec: Arc<SessionSpec>,
+    pub restrictions: Vec<Rulebook>,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Up,
+    Down,
+}
+
+impl Direction {
+    /// The cap on one request or tunnel, and the cap on the session.
+    pub fn caps(self) -> [Cap; 2] {
+        match self {
+            Self::Up => [Cap::Upload, Cap::SessionUpload],
+            Self::Down => [Cap::Download, Cap::SessionDownload],
+        }
+    }
+}
+
+impl SessionView {
+    pub fn new(row: SessionRow, addresses: Vec<IpAddr>) -> Self {
+        let narrowing = row.spec.restrictions.iter().filter_map(|restriction| restriction.egress.as_ref());
+        let restrictions = narrowing.map(Rulebook::of_restriction).collect();
+        Self { state: row.state, ended_at: row.ended_at, spec: Arc::new(row.spec), restrictions, addresses }
+    }
+}
+
+impl Session {
+    pub(crate) fn new(org: Arc<Org>, row: SessionRow, addresses: Vec<IpAddr>) -> Self {
+        Self {
+            id: row.id.clone(),
+            pool: Pool::new(org.dialer.clone()),
+            org,
+            token: row.sandbox_hash,
+            created_at: row.created_at,
+            seats: Mutex::default(),
+            saved: Mutex::new((row.usage, row.active_at)),
+            requests: row.usage.requests.into(),
+            bytes_up: row.usage.bytes_up.into(),
+            bytes_down: row.usage.bytes_down.into(),
+            active_at: row.active_at.as_millisecond().into(),
+            changed: Notify::new(),
+            view: ArcSwap::from_pointee(SessionView::new(row, addresses)),
+        }
+    }
+
+    pub fn spec(&self) -> Arc<SessionSpec> {
+        self.view.load().spec.clone()
+    }
+
+    /// Completes when something may have changed for this session. Make it before looking, so that
+    /// no change falls between the look and the wait.
+    pub fn changed(&self) -> Notified<'_> {
+        self.changed.notified()
+    }
+
+    pub fn wake(&self) {
+        self.changed.notify_waiters();
+    }
+
+    pub fn used(&self, direction: Direction) -> u64 {
+        self.counter(direction).load(Relaxed)
+    }
+
+    /// Takes up to `wanted` bytes from a budget of `cap`, and says how many. Parallel connections
+    /// together never get more than the cap.
+    pub fn spend(&self, direction: Direction, wanted: u64, cap: u64) -> u64 {
+        let granted = |used: u64| wanted.min(cap.saturating_sub(used));
+        let (Ok(before) | Err(before)) =
+            self.counter(direction).fetch_update(Relaxed, Relaxed, |used| Some(used + granted(used)));
+        granted(before)
+    }
+
+    pub fn count_request(&self) {
+        self.requests.fetch_add(1, Relaxed);
+    }
+
+    fn usage(&self) -> Usage {
+        let requests = self.requests.load(Relaxed);
+        Usage { requests, bytes_up: self.used(Direction::Up), bytes_down: self.used(Direction::Down) }
+    }
+
+    /// What has been used here and is not yet in the store.
+    pub fn unsaved_usage(&self) -> Usage {
+        let ((saved, _), now) = (*self.saved.lock(), self.usage());
+        Usage {
+            requests: now.requests - saved.requests,
+            bytes_up: now.bytes_up - saved.bytes_up,
+            bytes_down: now.bytes_down - saved.bytes_down,
+        }
+    }
+
+    pub fn note_activity(&self, at: Timestamp) {
+        self.active_at.fetch_max(at.as_millisecond(), Relaxed);
+    }
+
+    pub fn active_at(&self) -> Timestamp {
+        Timestamp::from_millisecond(self.active_at.load(Relaxed)).unwrap_or(self.created_at)
+    }
+
+    fn counter(&self, direction: Direction) -> &AtomicU64 {
+        match direction {
+            Direction::Up => &self.bytes_up,
+            Direction::Down => &self.bytes_down,
+        }
+    }
+}

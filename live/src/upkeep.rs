@@ -1,0 +1,96 @@
+//! What a replica does to its own memory every second, and what it tells the janitor.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use lockkeeper_policy::{SessionState, SessionTimes};
+use lockkeeper_store::{Result, Usage};
+
+use crate::{Live, Session};
+
+/// For this long an ended session's token is told `session_inactive`. After that it is just unknown.
+pub(crate) const ENDED_SESSIONS_KEPT: Duration = Duration::from_secs(3600);
+
+impl Live {
+    /// Closes old idle connections, and lets go of sessions that hold nothing.
+    pub fn tidy(&self) {
+        for session in self.busy_sessions() {
+            let pool_is_empty = session.pool.expire();
+            let mut seats = session.seats.lock();
+            if pool_is_empty && seats.open == 0 && session.unsaved().is_none() {
+                seats.listed = false;
+                self.busy.lock().remove(&session.id);
+            }
+        }
+        if !self.is_current() {
+            self.wake(|_| true);
+        }
+    }
+
+    /// Writes the counters and times of activity to the store.
+    pub async fn save_usage(&self) -> Result<()> {
+        let _alone = self.saving_usage.lock().await;
+        let (now, busy) = (Timestamp::now(), self.busy_sessions());
+        for session in busy.iter().filter(|session| session.open_connections() > 0) {
+            session.note_activity(now);
+        }
+        let (sessions, used): (Vec<_>, Vec<_>) = (busy.iter())
+            .filter_map(|session| {
+                session.unsaved().map(|(usage, at)| (session, (session.id.clone(), usage, at)))
+            })
+            .unzip();
+        if used.is_empty() {
+            return Ok(());
+        }
+        self.store.add_usage(&used).await?;
+        for (session, (_, usage, at)) in sessions.into_iter().zip(used) {
+            let mut saved = session.saved.lock();
+            *saved = (saved.0.plus(usage), at);
+        }
+        Ok(())
+    }
+
+    /// Keeps [`Live::save_usage`] from running, so that stored and unsaved usage add up.
+    pub async fn hold_usage(&self) -> impl Send + use<'_> {
+        self.saving_usage.lock().await
+    }
+
+    /// The sessions that look due to rest or end. It forgets those that ended long ago.
+    pub fn overdue_sessions(&self, now: Timestamp) -> Vec<Arc<Session>> {
+        let mut overdue = Vec::new();
+        self.sessions.pin().retain(|_, session| {
+            overdue.extend(session.due(now).map(|_| session.clone()));
+            session.view.load().ended_at.is_none_or(|ended| now < ended + ENDED_SESSIONS_KEPT)
+        });
+        overdue
+    }
+
+    pub fn expired_addresses(&self, now: Timestamp) -> Vec<IpAddr> {
+        let addresses = self.addresses.pin();
+        let expired =
+            addresses.iter().filter(|(_, holder)| holder.expires_at.is_some_and(|expiry| expiry <= now));
+        expired.map(|(ip, _)| *ip).collect()
+    }
+}
+
+impl Session {
+    /// The state that this session should move to at `now`, if any.
+    pub fn due(&self, now: Timestamp) -> Option<SessionState> {
+        let SessionTimes { idle, max_age } = self.org.view.load().policy.sessions;
+        match self.view.load().state {
+            SessionState::Ended => None,
+            _ if self.created_at + max_age.duration() <= now => Some(SessionState::Ended),
+            SessionState::Active
+                if self.active_at() + idle.duration() <= now && self.open_connections() == 0 =>
+            {
+                Some(SessionState::Resting)
+            }
+            _ => None,
+        }
+    }
+
+    fn unsaved(&self) -> Option<(Usage, Timestamp)> {
+        let (usage, active_at) = (self.unsaved_usage(), self.active_at());
+        (usage != Usage::default() || self.saved.lock().1 < active_at).then_some((usage, active_at))
+    }
+}

@@ -1,0 +1,152 @@
+use http::{HeaderMap, HeaderName};
+use serde_json::{Value, json};
+
+use super::*;
+
+fn book(egress: Value) -> Rulebook {
+    Rulebook::of_policy(&serde_json::from_value(egress).unwrap())
+}
+
+fn listing(allow: Value) -> Rulebook {
+    book(json!({"mode": "allowlist", "allow": allow}))
+}
+
+fn ask(policy: &Rulebook, target: &str, ask: Ask<'_>) -> Result<Allowed, Refused> {
+    decide(policy, &[], &Target::parse(target, Some(443)).unwrap(), ask)
+}
+
+fn code(verdict: Result<Allowed, Refused>) -> &'static str {
+    verdict.map_or_else(|refused| refused.denial.code(), |_| "allowed")
+}
+
+fn tunnel(policy: &Rulebook, target: &str) -> &'static str {
+    code(ask(policy, target, Ask::Tunnel))
+}
+
+fn request(policy: &Rulebook, line: &str, headers: &[(&'static str, &str)]) -> &'static str {
+    let (method, uri) = line.split_once(' ').unwrap();
+    let headers: HeaderMap =
+        headers.iter().map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap())).collect();
+    let request = Request::new(&method.parse().unwrap(), &uri.parse().unwrap(), &headers);
+    code(ask(policy, "a.test", Ask::Request(&request)))
+}
+
+#[test]
+fn the_default_and_an_empty_allowlist_refuse_everything() {
+    assert_eq!(tunnel(&book(json!({"allow": ["a.test"]})), "a.test"), "internet_off");
+    assert_eq!(tunnel(&book(json!({"mode": "allowlist"})), "a.test"), "host_not_allowed");
+}
+
+#[test]
+fn a_rule_opens_the_web_ports_or_the_one_written() {
+    let policy = listing(json!(["a.test", "db.test:5432"]));
+    for (target, expected) in [
+        ("a.test:80", "allowed"),
+        ("a.test:443", "allowed"),
+        ("a.test:9999", "port_not_allowed"),
+        ("db.test:5432", "allowed"),
+        ("db.test:443", "port_not_allowed"),
+    ] {
+        assert_eq!(tunnel(&policy, target), expected, "{target}");
+    }
+    assert_eq!(code(ask(&policy, "a.test:443", Ask::Foreign)), "request_not_allowed");
+    assert_eq!(code(ask(&policy, "db.test:5432", Ask::Foreign)), "allowed");
+}
+
+#[test]
+fn deny_wins_in_every_mode_and_on_every_port() {
+    for (mode, report_only) in [("allowlist", false), ("allowlist", true), ("open", false)] {
+        let policy = book(json!({
+            "mode": mode, "report_only": report_only,
+            "allow": ["a.test:8080", "b.test:8080", "b.test:8081"], "deny": ["A.Test.", "b.test:8081"],
+        }));
+        assert_eq!(tunnel(&policy, "a.test:8080"), "host_denied");
+        assert_eq!(tunnel(&policy, "b.test:8081"), "host_denied");
+        assert_eq!(tunnel(&policy, "b.test:8080"), "allowed");
+    }
+}
+
+#[test]
+fn port_25_needs_a_rule_of_its_own() {
+    for (mode, report_only) in [("open", false), ("allowlist", true)] {
+        let policy = book(json!({"mode": mode, "report_only": report_only, "allow": ["mail.test:25"]}));
+        assert_eq!(tunnel(&policy, "a.test:25"), "port_not_allowed");
+        assert_eq!(tunnel(&policy, "mail.test:25"), "allowed");
+        assert_eq!(code(ask(&policy, "a.test:443", Ask::Foreign)), "allowed");
+    }
+}
+
+#[test]
+fn report_only_passes_and_keeps_the_refusal() {
+    let policy = book(json!({"mode": "allowlist", "report_only": true, "allow": ["a.test"]}));
+    assert!(ask(&policy, "a.test", Ask::Tunnel).unwrap().waived().is_none());
+    let allowed = ask(&policy, "b.test", Ask::Tunnel).unwrap();
+    assert_eq!(allowed.waived().unwrap().denial.code(), "host_not_allowed");
+}
+
+#[test]
+fn a_method_rule_refuses_every_way_of_meaning_another_method() {
+    let policy = listing(json!([{"host": "a.test", "methods": ["get"]}]));
+    assert_eq!(request(&policy, "GET /", &[]), "allowed");
+    assert_eq!(request(&policy, "GET /", &[("upgrade", "h2c")]), "allowed");
+    for line in ["POST /", "get /", "GET /?_method=DELETE", "GET /?a=1&%5Fmethod=DELETE"] {
+        assert_eq!(request(&policy, line, &[]), "request_not_allowed", "{line}");
+    }
+    for name in ["upgrade", "x-http-method-override", "x-http-method", "x-method-override", "x_http_method"] {
+        assert_eq!(request(&policy, "GET /", &[(name, "other")]), "request_not_allowed", "{name}");
+    }
+}
+
+#[test]
+fn a_path_rule_refuses_a_path_given_in_a_header() {
+    let policy = listing(json!([{"host": "a.test", "paths": ["/public/**"]}]));
+    assert_eq!(request(&policy, "POST /public/a?b=/../c", &[]), "allowed");
+    assert_eq!(request(&policy, "GET /public/a", &[("x-original-url", "/admin")]), "request_not_allowed");
+}
+
+#[test]
+fn tls_is_opened_only_when_a_rule_needs_it() {
+    let narrow = json!({"host": "a.test", "methods": ["GET"]});
+    let watched = json!({"host": "a.test", "inspect": true});
+    for (policy, expected) in [
+        (listing(json!(["a.test"])), false),
+        (listing(json!([narrow])), true),
+        (listing(json!([narrow, ".a.test"])), false),
+        (listing(json!([".a.test", watched])), true),
+        (book(json!({"mode": "open", "allow": [narrow]})), false),
+        (book(json!({"mode": "open", "allow": [watched]})), true),
+    ] {
+        assert_eq!(ask(&policy, "a.test", Ask::Tunnel).unwrap().must_inspect(), expected, "{policy:?}");
+        assert_eq!(ask(&policy, "a.test", Ask::Unseen).is_err(), expected, "{policy:?}");
+    }
+}
+
+#[test]
+fn a_refusal_names_the_near_miss() {
+    let policy = listing(json!(["a.test", "*.b.test", "www.c.test"]));
+    for (host, expected) in [
+        ("www.a.test", Some("allow a.test")),
+        ("b.test", Some("allow *.b.test")),
+        ("c.test", Some("allow www.c.test")),
+        ("d.test", None),
+    ] {
+        assert_eq!(ask(&policy, host, Ask::Tunnel).unwrap_err().near_miss.as_deref(), expected);
+    }
+}
+
+#[test]
+fn a_restriction_narrows_and_never_widens() {
+    let policy = listing(json!(["a.test", "b.test", "mail.test:25"]));
+    let under = |restriction: Value, target| {
+        let restriction = Rulebook::of_restriction(&serde_json::from_value(restriction).unwrap());
+        code(decide(&policy, &[restriction], &Target::parse(target, Some(443)).unwrap(), Ask::Tunnel))
+    };
+    assert_eq!(under(json!({"mode": "open"}), "c.test"), "host_not_allowed");
+    assert_eq!(under(json!({"allow": ["c.test"], "report_only": true}), "c.test"), "host_not_allowed");
+    assert_eq!(under(json!({"allow": ["a.test"]}), "b.test"), "host_not_allowed");
+    assert_eq!(under(json!({"allow": []}), "a.test"), "host_not_allowed");
+    assert_eq!(under(json!({"mode": "off"}), "a.test"), "internet_off");
+    assert_eq!(under(json!({"deny": ["b.test"]}), "b.test"), "host_denied");
+    assert_eq!(under(json!({"deny": ["b.test"]}), "a.test"), "allowed");
+    assert_eq!(under(json!({}), "mail.test:25"), "allowed");
+}

@@ -1,0 +1,153 @@
+//! Every reason for which the proxy refuses or cuts traffic.
+
+use http::StatusCode;
+
+use crate::{Host, Size, Span, Target, address::Reserved, text::words};
+
+/// The text of each is shown to the sandbox, so none holds an address, a rule or an origin's words.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    #[error("the request is malformed: {0}")]
+    BadRequest(String),
+    #[error("the request head is larger than {0}; send fewer or shorter headers")]
+    HeadTooLarge(Size),
+    #[error("sign in with the session id as the user and the sandbox token as the password")]
+    SignInRequired,
+    #[error("internet access is turned off; an administrator can turn it on")]
+    InternetOff,
+    #[error("{0} is not on the allowlist; an administrator can add it")]
+    HostNotAllowed(Host),
+    #[error("{0} is on the deny list; an administrator can remove it")]
+    HostDenied(Host),
+    #[error("port {port} is not allowed for {host}; an administrator can allow {0}", port = .0.port, host = .0.host)]
+    PortNotAllowed(Target),
+    #[error("{0}")]
+    RequestNotAllowed(&'static str),
+    #[error("the destination is {0}; only the operator can make an exception")]
+    PrivateAddress(Reserved),
+    #[error("the TLS server name and the Host header must name {0}, where this connection goes")]
+    NameMismatch(Host),
+    #[error("{0}; the operator can change that")]
+    NotEntitled(&'static str),
+    #[error("{0}")]
+    SessionInactive(&'static str),
+    #[error("this passes the {0} limit of {1}; an administrator can raise limits.{0}")]
+    TooLarge(Cap, Size),
+    #[error("{0}; try again shortly")]
+    RateLimited(&'static str),
+    #[error("the name {0} could not be resolved; check its spelling")]
+    DnsFailed(Host),
+    #[error("the origin {0}")]
+    UpstreamFailed(&'static str),
+    #[error("the {0} time limit of {1} has passed")]
+    TimeLimit(Timer, Span),
+    #[error("the audit trail cannot take more records, and nothing passes unrecorded; try again shortly")]
+    AuditUnavailable,
+    #[error("the secret {0} cannot be loaded; an administrator can supply it again")]
+    CredentialUnavailable(String),
+    #[error("{0}; try again shortly")]
+    Unavailable(&'static str),
+}
+
+words! {
+    /// A limit on bytes, by its key in the policy.
+    Cap {
+        Upload = "upload",
+        Download = "download",
+        SessionUpload = "session_upload",
+        SessionDownload = "session_download",
+    }
+}
+
+words! {
+    /// A limit on time, by its key in the policy or the settings.
+    Timer {
+        Head = "head",
+        Lookup = "lookup",
+        Connect = "connect",
+        Idle = "idle",
+        Duration = "duration",
+    }
+}
+
+impl Denial {
+    pub const AMBIGUOUS: Self = Self::RequestNotAllowed(
+        "the origin could take this for another method or path; send it with no `..`, encoded separator, \
+         upgrade or override",
+    );
+
+    /// Shared by replies, audit records and metrics. Renaming one breaks users' alerts.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::BadRequest(_) => "bad_request",
+            Self::SignInRequired => "sign_in_required",
+            Self::InternetOff => "internet_off",
+            Self::HostNotAllowed(_) => "host_not_allowed",
+            Self::HostDenied(_) => "host_denied",
+            Self::PortNotAllowed(_) => "port_not_allowed",
+            Self::RequestNotAllowed(_) => "request_not_allowed",
+            Self::PrivateAddress(_) => "private_address",
+            Self::NameMismatch(_) => "name_mismatch",
+            Self::NotEntitled(_) => "not_entitled",
+            Self::SessionInactive(_) => "session_inactive",
+            Self::TooLarge(Cap::SessionUpload | Cap::SessionDownload, _) => "budget_exhausted",
+            Self::TooLarge(..) | Self::HeadTooLarge(_) => "size_limit",
+            Self::RateLimited(_) => "rate_limited",
+            Self::DnsFailed(_) | Self::TimeLimit(Timer::Lookup, _) => "dns_failed",
+            Self::UpstreamFailed(_) => "upstream_failed",
+            Self::TimeLimit(..) => "time_limit",
+            Self::AuditUnavailable => "audit_unavailable",
+            Self::CredentialUnavailable(_) => "credential_unavailable",
+            Self::Unavailable(_) => "unavailable",
+        }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::BadRequest(_) => StatusCode::BAD_REQUEST,
+            Self::HeadTooLarge(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            Self::SignInRequired => StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+            Self::TooLarge(Cap::Upload, _) => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::RateLimited(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::TooLarge(Cap::Download, _) | Self::DnsFailed(_) | Self::UpstreamFailed(_) => {
+                StatusCode::BAD_GATEWAY
+            }
+            Self::TimeLimit(Timer::Head, _) => StatusCode::REQUEST_TIMEOUT,
+            Self::TimeLimit(..) => StatusCode::GATEWAY_TIMEOUT,
+            Self::AuditUnavailable | Self::CredentialUnavailable(_) | Self::Unavailable(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            _ => StatusCode::FORBIDDEN,
+        }
+    }
+
+    /// The error type for `Proxy-Status` (RFC 9209, section 2.3).
+    pub fn proxy_error(&self) -> &'static str {
+        match self {
+            Self::BadRequest(_) | Self::HeadTooLarge(_) | Self::TimeLimit(Timer::Head, _) => {
+                "http_request_error"
+            }
+            Self::PrivateAddress(_) => "destination_ip_prohibited",
+            Self::TooLarge(Cap::Download, _) => "http_response_body_size",
+            Self::DnsFailed(_) => "dns_error",
+            Self::UpstreamFailed(_) => "destination_unavailable",
+            Self::TimeLimit(Timer::Lookup, _) => "dns_timeout",
+            Self::TimeLimit(Timer::Connect, _) => "connection_timeout",
+            Self::TimeLimit(..) => "http_response_timeout",
+            Self::AuditUnavailable | Self::CredentialUnavailable(_) | Self::Unavailable(_) => {
+                "proxy_internal_error"
+            }
+            _ => "http_request_denied",
+        }
+    }
+
+    /// The limit that was reached, if one was.
+    pub fn limit(&self) -> Option<&'static str> {
+        match self {
+            Self::TooLarge(cap, _) => Some(cap.as_str()),
+            Self::TimeLimit(timer, _) => Some(timer.as_str()),
+            Self::HeadTooLarge(_) => Some("head"),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The policy document: one per organisation.
+
+use std::num::NonZeroU32;
+
+use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
+use utoipa::ToSchema;
+
+use crate::{Cap, NarrowEgress, Rule, Size, Span, Tools, text::words};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    pub egress: Egress,
+    pub limits: Limits,
+    pub sessions: SessionTimes,
+    pub tools: Tools,
+    pub mcp: Mcp,
+    pub after_private_read: AfterPrivateRead,
+}
+
+words! {
+    #[derive(Default)]
+    Mode {
+        #[default]
+        Off = "off",
+        Allowlist = "allowlist",
+        Open = "open",
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Egress {
+    pub mode: Mode,
+    pub allow: Vec<Rule>,
+    /// Wins over `allow`, in every mode.
+    pub deny: Vec<Rule>,
+    /// Lets through what the allowlist alone would refuse, and records it.
+    pub report_only: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// Per request or tunnel, heads included.
+    pub upload: Size,
+    pub download: Size,
+    pub duration: Span,
+    pub idle: Span,
+    /// Open at once, per session.
+    #[schema(value_type = u32, minimum = 1)]
+    pub connections: NonZeroU32,
+    /// Per session, over all of its connections.
+    pub session_upload: Size,
+    pub session_download: Size,
+}
+
+impl Limits {
+    pub fn cap(&self, cap: Cap) -> Size {
+        match cap {
+            Cap::Upload => self.upload,
+            Cap::Download => self.download,
+            Cap::SessionUpload => self.session_upload,
+            Cap::SessionDownload => self.session_download,
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            upload: Size(1 << 30),
+            download: Size(16 << 30),
+            duration: Span::seconds(3600),
+            idle: Span::seconds(300),
+            connections: const { NonZeroU32::new(512).unwrap() },
+            session_upload: Size(2 << 30),
+            session_download: Size(64 << 30),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SessionTimes {
+    /// A session rests after this long with nothing open: 1 to 120 minutes.
+    #[serde(deserialize_with = "idle_time")]
+    pub idle: Span,
+    /// A session ends this long after it was made.
+    pub max_age: Span,
+}
+
+impl Default for SessionTimes {
+    fn default() -> Self {
+        Self { idle: Span::seconds(300), max_age: Span::seconds(30 * 86_400) }
+    }
+}
+
+fn idle_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
+    let idle = Span::deserialize(deserializer)?;
+    match (Span::seconds(60)..=Span::seconds(7200)).contains(&idle) {
+        true => Ok(idle),
+        false => Err(D::Error::custom(format!("{idle} is out of range; write an idle time from 1m to 120m"))),
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Mcp {
+    /// As the sandboxes' `egress`, but open unless it says otherwise.
+    #[serde(deserialize_with = "open_by_default")]
+    pub egress: Egress,
+}
+
+impl Default for Mcp {
+    fn default() -> Self {
+        Self { egress: Egress { mode: Mode::Open, ..Egress::default() } }
+    }
+}
+
+fn open_by_default<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Egress, D::Error> {
+    let NarrowEgress { mode, allow, deny, report_only } = NarrowEgress::deserialize(deserializer)?;
+    Ok(Egress { mode: mode.unwrap_or(Mode::Open), allow: allow.unwrap_or_default(), deny, report_only })
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AfterPrivateRead {
+    pub network: NetworkAfterRead,
+    pub tools: ToolsAfterRead,
+}
+
+words! {
+    #[derive(Default)]
+    NetworkAfterRead {
+        #[default]
+        Keep = "keep",
+        Allowlist = "allowlist",
+        Off = "off",
+    }
+}
+
+words! {
+    #[derive(Default)]
+    ToolsAfterRead {
+        #[default]
+        Keep = "keep",
+        Ask = "ask",
+    }
+}
+
+impl Policy {
+    /// The `egress` that governs a session which holds private data.
+    pub fn egress_when_private(&self) -> Option<Egress> {
+        let mode = match self.after_private_read.network {
+            NetworkAfterRead::Keep => return None,
+            NetworkAfterRead::Allowlist => self.egress.mode.min(Mode::Allowlist),
+            NetworkAfterRead::Off => Mode::Off,
+        };
+        Some(Egress { mode, report_only: false, ..self.egress.clone() })
+    }
+}

@@ -1,0 +1,50 @@
+//! The vocabulary that every other crate speaks, and the decisions as pure functions.
+//!
+//! Nothing here opens a socket, reads a file or looks at a clock.
+
+pub mod address;
+mod decide;
+mod denial;
+mod document;
+mod host;
+mod ids;
+mod index;
+mod org;
+mod path;
+mod pattern;
+mod record;
+mod request;
+mod rule;
+mod secret;
+mod session;
+mod share;
+mod text;
+mod tools;
+mod units;
+
+pub use decide::{Allowed, Ask, Refused, Rulebook, decide};
+pub use denial::{Cap, Denial, Timer};
+pub use document::{AfterPrivateRead, Egress, Limits, Mcp, Mode, Policy, SessionTimes};
+pub use host::{Host, Target};
+pub use ids::{KeyId, OrgId, SessionId};
+pub use org::{Entitlement, Quotas, Role};
+pub use path::PathPattern;
+pub use pattern::{HostPattern, Reach};
+pub use record::{Author, Decision, End, Kind, Record};
+pub use request::Request;
+pub use rule::{Fit, Rule};
+pub use secret::{Binding, Placement};
+pub use session::{
+    Actor, ActorKind, Grant, Labels, NarrowEgress, NarrowLimits, Restriction, SessionSpec, SessionState,
+};
+pub use share::{Held, Share, Stock};
+pub use text::{Invalid, check_name, check_text};
+pub use tools::{Action, Effect, ToolRule, Tools};
+pub use units::{Size, Span};
+
+/// One seed for every property test, so that a failure comes back on the next run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(0x10c4);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

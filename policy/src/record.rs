@@ -1,0 +1,188 @@
+//! One entry of the audit trail.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use jiff::Timestamp;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::{Actor, KeyId, Labels, Role, SessionId, SessionSpec, text::words};
+
+/// Borrows what it names, since one is written for every request. It has no field for a query
+/// string, a header or a body.
+#[derive(Debug, Clone, Serialize, ToSchema)]
+pub struct Record<'a> {
+    /// When it began.
+    #[schema(value_type = String, format = DateTime)]
+    #[serde(serialize_with = "in_milliseconds")]
+    pub time: Timestamp,
+    pub kind: Kind,
+    pub session: Option<&'a SessionId>,
+    pub actor: Option<&'a Actor>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub labels: Option<&'a Labels>,
+    pub host: Option<&'a str>,
+    pub port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<&'a str>,
+    /// `deny` when the proxy answered in the origin's place and sent it nothing.
+    pub decision: Decision,
+    /// Why it was refused or cut, or would have been but for `report_only`.
+    pub code: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub near_miss: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<&'a str>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub report_only: bool,
+    /// The sandbox's address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub source: Option<IpAddr>,
+    /// The address that was dialled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub address: Option<IpAddr>,
+    /// The origin's status code.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    /// The names of the secrets that were set on the request.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    #[schema(required = false)]
+    pub secrets: &'a [&'a str],
+    /// The names of the secrets that the origin sent back, and that were masked.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    #[schema(required = false)]
+    pub echoed: &'a [&'a str],
+    pub bytes_up: u64,
+    pub bytes_down: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end: Option<End>,
+    /// How many refusals this record stands for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
+    /// Some of the hosts that those refusals named.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    #[schema(required = false)]
+    pub hosts: &'a [&'a str],
+    /// Who made the change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by: Option<&'a Author>,
+    /// What was changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<BTreeMap<&'a str, String>>,
+}
+
+impl<'a> Record<'a> {
+    pub fn new(time: Timestamp, kind: Kind) -> Self {
+        Self {
+            time,
+            kind,
+            session: None,
+            actor: None,
+            labels: None,
+            host: None,
+            port: None,
+            method: None,
+            path: None,
+            decision: Decision::Allow,
+            code: None,
+            reason: None,
+            rule: None,
+            near_miss: None,
+            limit: None,
+            report_only: false,
+            source: None,
+            address: None,
+            status: None,
+            secrets: &[],
+            echoed: &[],
+            bytes_up: 0,
+            bytes_down: 0,
+            duration_ms: None,
+            end: None,
+            count: None,
+            hosts: &[],
+            by: None,
+            detail: None,
+        }
+    }
+
+    pub fn of_session(self, id: &'a SessionId, spec: &'a SessionSpec) -> Self {
+        let labels = Some(&spec.labels).filter(|labels| !labels.is_empty());
+        Self { session: Some(id), actor: Some(&spec.actor), labels, ..self }
+    }
+
+    pub fn with_detail(self, detail: impl IntoIterator<Item = (&'a str, String)>) -> Self {
+        Self {
+            detail: Some(detail.into_iter().collect::<BTreeMap<_, _>>()).filter(|detail| !detail.is_empty()),
+            ..self
+        }
+    }
+}
+
+/// Always three decimals, so that times sort as text.
+fn in_milliseconds<S: serde::Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{time:.3}"))
+}
+
+words! {
+    Kind {
+        Request = "request",
+        Tunnel = "tunnel",
+        /// A tunnel or WebSocket that is still open after a second. Its closing record follows.
+        TunnelOpened = "tunnel_opened",
+        /// Stands for `count` refusals with one code.
+        Refusals = "refusals",
+        OrgCreated = "org_created",
+        OrgChanged = "org_changed",
+        OrgDeleted = "org_deleted",
+        KeyCreated = "key_created",
+        KeyRevoked = "key_revoked",
+        PolicyChanged = "policy_changed",
+        SecretSet = "secret_set",
+        SecretDeleted = "secret_deleted",
+        SessionCreated = "session_created",
+        SessionRestricted = "session_restricted",
+        SessionRested = "session_rested",
+        SessionResumed = "session_resumed",
+        SessionEnded = "session_ended",
+        AddressBound = "address_bound",
+        AddressReleased = "address_released",
+    }
+}
+
+words! {
+    Decision { Allow = "allow", Deny = "deny" }
+}
+
+words! {
+    /// How a request or tunnel ended.
+    End {
+        Complete = "complete",
+        Refused = "refused",
+        /// The proxy stopped it after it had begun.
+        Cut = "cut",
+        ClientClosed = "client_closed",
+        OriginFailed = "origin_failed",
+    }
+}
+
+/// Who made a change.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, serde::Deserialize, ToSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Author {
+    Operator,
+    Key { id: KeyId, name: String, role: Role },
+    Janitor,
+}

@@ -1,0 +1,80 @@
+//! What rules need to know about one HTTP request.
+
+use std::sync::OnceLock;
+
+use http::{HeaderMap, Method, Uri, header::UPGRADE};
+
+use crate::path;
+
+/// Headers with which frameworks let a client say "treat this as another method".
+const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
+
+/// A request's method and path, and whether it asks the origin to take them for something else.
+#[derive(Debug)]
+pub struct Request {
+    method: Method,
+    uri: Uri,
+    overrides_method: bool,
+    overrides_path: bool,
+    reflects: bool,
+    readings: OnceLock<Option<Vec<String>>>,
+}
+
+impl Request {
+    pub fn new(method: &Method, uri: &Uri, headers: &HeaderMap) -> Self {
+        let mut request = Self {
+            method: method.clone(),
+            uri: uri.clone(),
+            overrides_method: false,
+            overrides_path: false,
+            reflects: is_reflecting(method.as_str().as_bytes()),
+            readings: OnceLock::new(),
+        };
+        for (name, value) in headers {
+            if is_one_of(name.as_str(), &METHOD_OVERRIDES) {
+                request.overrides_method = true;
+                request.reflects |= is_reflecting(value.as_bytes().trim_ascii());
+            }
+            request.overrides_path |= is_one_of(name.as_str(), &PATH_OVERRIDES);
+            // An offer of h2c is dropped on the way, so that clients which always make one still work.
+            request.overrides_method |= name == UPGRADE && value != "h2c";
+        }
+        request
+    }
+
+    pub fn method(&self) -> &Method {
+        &self.method
+    }
+
+    pub fn path(&self) -> &str {
+        self.uri.path()
+    }
+
+    /// Whether it asks the origin to send the request back, headers included.
+    pub fn reflects(&self) -> bool {
+        self.reflects
+    }
+
+    /// Whether what the origin does may not be what the method says.
+    pub(crate) fn overrides_method(&self) -> bool {
+        let is_override = |pair: &str| percent_encoding::percent_decode_str(pair).take(8).eq(*b"_method=");
+        self.overrides_method
+            || self.uri.query().is_some_and(|query| query.split(['&', ';']).any(is_override))
+    }
+
+    /// Every path that the origin may take this one for, or `None` if there is no telling.
+    pub(crate) fn readings(&self) -> Option<&[String]> {
+        self.readings.get_or_init(|| path::readings(self.path()).filter(|_| !self.overrides_path)).as_deref()
+    }
+}
+
+/// CGI-style servers read `_` and `-` in a header's name alike.
+fn is_one_of(name: &str, names: &[&str]) -> bool {
+    let folded = || name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+    name.starts_with('x') && names.iter().any(|known| folded().eq(known.bytes()))
+}
+
+fn is_reflecting(method: &[u8]) -> bool {
+    method.eq_ignore_ascii_case(b"TRACE") || method.eq_ignore_ascii_case(b"TRACK")
+}

@@ -1,0 +1,145 @@
+//! What a session is opened with.
+
+use std::{collections::BTreeMap, fmt, num::NonZeroU32, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use utoipa::{
+    PartialSchema, ToSchema,
+    openapi::{RefOr, Schema},
+};
+
+use crate::{
+    Invalid, Limits, Mode, Rule, Size, Span, Tools, check_name, invalid,
+    text::{serde_as_text, words},
+};
+
+/// Who a session works for and what it was given. Only `restrictions` and `private` ever change,
+/// and only towards less.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct SessionSpec {
+    pub actor: Actor,
+    pub grants: Vec<Grant>,
+    /// Traffic must pass the policy and each of these.
+    pub restrictions: Vec<Restriction>,
+    pub private: bool,
+    pub labels: Labels,
+}
+
+pub type Labels = BTreeMap<String, String>;
+
+words! {
+    SessionState { Active = "active", Resting = "resting", Ended = "ended" }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Actor {
+    pub kind: ActorKind,
+    pub id: String,
+}
+
+words! {
+    ActorKind { Person = "person", Agent = "agent" }
+}
+
+/// A credential that the proxy adds to a sandbox's requests: `secret:NAME` or `connector:NAME`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Grant {
+    Secret(String),
+    Connector(String),
+}
+
+impl FromStr for Grant {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.split_once(':') {
+            Some(("secret", name)) => check_name(name).map(|()| Self::Secret(name.into())),
+            Some(("connector", name)) => check_name(name).map(|()| Self::Connector(name.into())),
+            _ => invalid!("write a grant as secret:NAME or connector:NAME"),
+        }
+    }
+}
+
+impl fmt::Display for Grant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Secret(name) => write!(f, "secret:{name}"),
+            Self::Connector(name) => write!(f, "connector:{name}"),
+        }
+    }
+}
+
+serde_as_text!(Grant);
+
+impl PartialSchema for Grant {
+    fn schema() -> RefOr<Schema> {
+        String::schema()
+    }
+}
+
+impl ToSchema for Grant {}
+
+/// Narrows one session. An omitted part restricts nothing.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Restriction {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress: Option<NarrowEgress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tools: Option<Tools>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits: Option<NarrowLimits>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NarrowEgress {
+    /// Omitted: `allowlist` if `allow` is given, and otherwise no narrower than the policy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow: Option<Vec<Rule>>,
+    pub deny: Vec<Rule>,
+    pub report_only: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NarrowLimits {
+    pub upload: Option<Size>,
+    pub download: Option<Size>,
+    pub duration: Option<Span>,
+    pub idle: Option<Span>,
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub connections: Option<NonZeroU32>,
+    pub session_upload: Option<Size>,
+    pub session_download: Option<Size>,
+}
+
+impl SessionSpec {
+    /// The lowest of the policy's `limits` and every restriction's.
+    pub fn narrow(&self, limits: Limits) -> Limits {
+        fn least<T: Ord + Copy>(wide: T, narrow: Option<T>) -> T {
+            narrow.map_or(wide, |narrow| narrow.min(wide))
+        }
+        self.restrictions.iter().filter_map(|restriction| restriction.limits).fold(limits, |wide, narrow| {
+            Limits {
+                upload: least(wide.upload, narrow.upload),
+                download: least(wide.download, narrow.download),
+                duration: least(wide.duration, narrow.duration),
+                idle: least(wide.idle, narrow.idle),
+                connections: least(wide.connections, narrow.connections),
+                session_upload: least(wide.session_upload, narrow.session_upload),
+                session_download: least(wide.session_download, narrow.session_download),
+            }
+        })
+    }
+
+    pub fn granted_secrets(&self) -> impl Iterator<Item = &str> {
+        self.grants.iter().filter_map(|grant| match grant {
+            Grant::Secret(name) => Some(name.as_str()),
+            Grant::Connector(_) => None,
+        })
+    }
+}

@@ -1,0 +1,92 @@
+//! Divides something scarce between organisations, so that none can take it all.
+//!
+//! Nobody may hold more than 31 times what is left. A lone organisation can have 97%, and however
+//! many take all they can, a newcomer gets some for as long as any is left.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+/// All that there is of one resource.
+#[derive(Debug)]
+pub struct Stock {
+    capacity: usize,
+    taken: AtomicUsize,
+}
+
+/// One organisation's part of a [`Stock`].
+#[derive(Debug)]
+pub struct Share {
+    stock: Arc<Stock>,
+    held: AtomicUsize,
+}
+
+/// One unit, given back when this is dropped.
+#[derive(Debug)]
+pub struct Held(Arc<Share>);
+
+impl Stock {
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self { capacity, taken: AtomicUsize::new(0) })
+    }
+
+    pub fn share(self: &Arc<Self>) -> Arc<Share> {
+        Arc::new(Share { stock: self.clone(), held: AtomicUsize::new(0) })
+    }
+
+    pub fn taken(&self) -> usize {
+        self.taken.load(Relaxed)
+    }
+}
+
+impl Share {
+    pub fn take(self: &Arc<Self>) -> Option<Held> {
+        self.has_room().then(|| {
+            self.add(1);
+            Held(self.clone())
+        })
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
+    /// Threads that ask at the same moment may each get a yes.
+    pub fn has_room(&self) -> bool {
+        self.held() < self.stock.capacity.saturating_sub(self.stock.taken()).saturating_mul(31)
+    }
+
+    pub fn add(&self, units: usize) {
+        self.held.fetch_add(units, Relaxed);
+        self.stock.taken.fetch_add(units, Relaxed);
+    }
+
+    pub fn give_back(&self, units: usize) {
+        self.held.fetch_sub(units, Relaxed);
+        self.stock.taken.fetch_sub(units, Relaxed);
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.give_back(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_greedy_organisation_leaves_room_for_the_next() {
+        let stock = Stock::new(9600);
+        let take_all = |share: Arc<Share>| std::iter::from_fn(|| share.take()).collect::<Vec<_>>();
+
+        let (first, second) = (take_all(stock.share()), take_all(stock.share()));
+
+        assert_eq!((first.len(), second.len()), (9300, 291));
+        drop((first, second));
+        assert_eq!(stock.taken(), 0);
+    }
+}

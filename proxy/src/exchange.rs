@@ -1,0 +1,249 @@
+//! Serves HTTP on a sandbox's connection: at the proxy's own port, or inside a tunnel.
+
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    pin::Pin,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Method, Request, Response, Version, header::PROXY_AUTHORIZATION, request};
+use hyper::{
+    body::{Body as _, Incoming},
+    server::conn::{http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use lockkeeper_dial::{HeadStart, Protocol};
+use lockkeeper_policy::{Denial, End, Target, Timer};
+use parking_lot::Mutex;
+use tokio::{net::TcpStream, time::timeout};
+
+use crate::{
+    bodies::Reply,
+    forward::{self, Destination, Forwarded},
+    front,
+    head::{LARGEST_HEAD, MOST_HEADERS},
+    passage::{Attempt, Passage},
+    reply,
+    tunnel::{self, Tunnel},
+    visit::Visit,
+    websocket::WebSocket,
+    wire::{Io, Wire},
+};
+
+/// A sandbox that has closed its writing side may still be waiting for its reply. After this much
+/// quiet it is taken to have gone, so that its seat and the origin's work are freed.
+const HALF_CLOSED_QUIET: Duration = Duration::from_secs(10);
+/// After a cut, for the refusal to reach a request that has had no reply yet.
+const LAST_WORDS: Duration = Duration::from_millis(250);
+const MOST_STREAMS: u32 = 100;
+
+/// The way by which a connection's requests come in.
+pub(crate) struct Door {
+    inside: Option<(Target, Protocol)>,
+    state: Mutex<State>,
+}
+
+struct State {
+    visit: Arc<Visit>,
+    /// At the proxy's port: the `Proxy-Authorization` with which `visit` signed in.
+    credentials: Option<Vec<u8>>,
+    /// Inside a tunnel: that tunnel, and what opening it left for its first request.
+    tunnel: Option<Passage>,
+    head_start: Option<HeadStart>,
+    requests: u64,
+    /// What the connection becomes once the present reply is written.
+    sequel: Option<Sequel>,
+}
+
+enum Sequel {
+    Tunnel(Box<Tunnel>),
+    WebSocket(Box<WebSocket>),
+}
+
+impl Door {
+    pub fn front(visit: Arc<Visit>, credentials: Option<Vec<u8>>) -> Arc<Self> {
+        let state = State { visit, credentials, tunnel: None, head_start: None, requests: 0, sequel: None };
+        Arc::new(Self { inside: None, state: Mutex::new(state) })
+    }
+
+    pub fn inside(tunnel: Passage, protocol: Protocol, head_start: Option<HeadStart>) -> Arc<Self> {
+        let (visit, inside) = (tunnel.visit.clone(), Some((tunnel.flow.target.clone(), protocol)));
+        let state =
+            State { visit, credentials: None, tunnel: Some(tunnel), head_start, requests: 0, sequel: None };
+        Arc::new(Self { inside, state: Mutex::new(state) })
+    }
+
+    fn visit(&self) -> Arc<Visit> {
+        self.state.lock().visit.clone()
+    }
+
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Reply>, Infallible> {
+        // A body that was not read cannot be told from the next request.
+        let closes = request.version() < Version::HTTP_2 && !request.body().is_end_stream();
+        Ok(self.pass(request).await.unwrap_or_else(|denial| reply::response(&denial, closes)))
+    }
+
+    async fn pass(&self, request: Request<Incoming>) -> Result<Response<Reply>, Denial> {
+        let (head, body) = request.into_parts();
+        let (visit, destination) = match &self.inside {
+            Some((target, protocol)) => {
+                let mut state = self.state.lock();
+                state.requests += 1;
+                // The tunnel took the first request's turn.
+                let (head_start, takes_turn) = (state.head_start.take(), state.requests > 1);
+                (
+                    state.visit.clone(),
+                    Destination { target: target.clone(), protocol: *protocol, head_start, takes_turn },
+                )
+            }
+            None => {
+                let visit = self.sign_in(&head).await?;
+                if head.method == Method::CONNECT {
+                    let tunnel = Box::pin(tunnel::open(&visit, &head.uri)).await?;
+                    self.state.lock().sequel = Some(Sequel::Tunnel(tunnel));
+                    return Ok(Response::new(Reply::Own(Bytes::new())));
+                }
+                let refuse =
+                    |denial: Denial| visit.refuse(&Attempt::of(&head.method, &head.uri, None), denial.into());
+                let destination = Destination::of_url(&head.uri).map_err(refuse)?;
+                (visit, destination)
+            }
+        };
+        let Forwarded { response, websocket } = forward::forward(&visit, destination, head, body).await?;
+        if let Some(websocket) = websocket {
+            self.state.lock().sequel = Some(Sequel::WebSocket(websocket));
+        }
+        Ok(response)
+    }
+
+    /// Each request at the proxy's port signs in for itself, and usually just as the last one did.
+    async fn sign_in(&self, head: &request::Parts) -> Result<Arc<Visit>, Denial> {
+        let credentials = head.headers.get(PROXY_AUTHORIZATION).map(|value| value.as_bytes());
+        let last = {
+            let state = self.state.lock();
+            if state.credentials.as_deref() == credentials {
+                return Ok(state.visit.clone());
+            }
+            state.visit.clone()
+        };
+        let attempt =
+            || Attempt::of(&head.method, &head.uri, forward::target_of(&head.method, &head.uri).ok());
+        let visit =
+            Box::pin(last.proxy.sign_in(last.peer, credentials, last.activity.clone(), attempt)).await?;
+        let mut state = self.state.lock();
+        (state.visit, state.credentials) = (visit.clone(), credentials.map(<[u8]>::to_vec));
+        // So that the watch moves to the new session.
+        last.session().wake();
+        Ok(visit)
+    }
+
+    /// A tunnel needs a record of its own if it carried no request, or was cut between two.
+    fn close_tunnel(&self) {
+        let (tunnel, requests) = {
+            let mut state = self.state.lock();
+            (state.tunnel.take(), state.requests)
+        };
+        let Some(mut tunnel) = tunnel else { return };
+        match tunnel.flow.check_cut() {
+            Ok(()) | Err(Denial::TimeLimit(Timer::Idle, _)) if requests > 0 => tunnel.leave_no_record(),
+            Ok(()) => tunnel.end(End::Complete),
+            Err(_) => tunnel.end(End::Cut),
+        }
+    }
+}
+
+/// Serves requests until the connection ends, or a CONNECT makes it a tunnel.
+pub(crate) async fn serve(
+    door: Arc<Door>,
+    io: Box<dyn Io>,
+    wire: Wire,
+) -> Option<(Box<Tunnel>, TcpStream, Vec<u8>)> {
+    let (proxy, peer) = (door.visit().proxy.clone(), door.visit().peer);
+    let service = hyper::service::service_fn({
+        let door = door.clone();
+        move |request| Box::pin(door.clone().answer(request))
+    });
+
+    if door.inside.as_ref().is_some_and(|(_, protocol)| protocol.http2) {
+        let mut connection = http2::Builder::new(TokioExecutor::new())
+            .auto_date_header(false)
+            .max_concurrent_streams(MOST_STREAMS)
+            .max_header_list_size(LARGEST_HEAD as u32)
+            .initial_connection_window_size(2 << 20)
+            .initial_stream_window_size(512 << 10)
+            .serve_connection(TokioIo::new(io), service);
+        let poll = |connection: &mut _, cx: &mut Context<'_>| Future::poll(Pin::new(connection), cx);
+        if !drive(&door, &wire, &mut connection, poll, http2::Connection::graceful_shutdown).await {
+            wire.reset();
+        }
+        door.close_tunnel();
+        return None;
+    }
+
+    let mut connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(proxy.options.keep_alive.duration())
+        .half_close(true)
+        .auto_date_header(false)
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .max_header_size(LARGEST_HEAD)
+        .max_buf_size(2 * LARGEST_HEAD)
+        .serve_connection(TokioIo::new(io), service);
+    const { assert!(MOST_HEADERS == 100, "hyper's own limit, which is faster when left alone") };
+    let poll = http1::Connection::poll_without_shutdown;
+    let is_whole = drive(&door, &wire, &mut connection, poll, http1::Connection::graceful_shutdown).await;
+    let (io, unread) = {
+        let parts = connection.into_parts();
+        (parts.io.into_inner(), parts.read_buf)
+    };
+    door.close_tunnel();
+    let sequel = door.state.lock().sequel.take();
+    drop(door);
+    match sequel {
+        _ if !is_whole => wire.reset(),
+        None => front::part(&proxy, peer, io, b"").await,
+        Some(Sequel::WebSocket(websocket)) => websocket.relay(io, unread, &wire).await,
+        Some(Sequel::Tunnel(tunnel)) => {
+            drop(io);
+            let (stream, replay) = wire.into_socket()?;
+            return Some((tunnel, stream, [unread, replay].concat()));
+        }
+    }
+    None
+}
+
+/// Runs a connection under its visit's watch. False if it stopped in the middle of a reply.
+async fn drive<C: Unpin>(
+    door: &Door,
+    wire: &Wire,
+    connection: &mut C,
+    poll: impl Fn(&mut C, &mut Context<'_>) -> Poll<hyper::Result<()>>,
+    finish_up: impl Fn(Pin<&mut C>),
+) -> bool {
+    // hyper has answered a request that it could not parse, and a timeout is an idle connection's.
+    let is_whole =
+        |outcome: hyper::Result<()>| outcome.err().is_none_or(|error| error.is_parse() || error.is_timeout());
+    loop {
+        let visit = door.visit();
+        if visit.proxy.draining.load(SeqCst) {
+            finish_up(Pin::new(connection));
+        }
+        let watched = tokio::select! {
+            biased;
+            watched = visit.watch_for(HALF_CLOSED_QUIET / 2) => watched,
+            outcome = poll_fn(|cx| poll(connection, cx)) => return is_whole(outcome),
+        };
+        if watched.is_err() {
+            finish_up(Pin::new(connection));
+            return timeout(LAST_WORDS, poll_fn(|cx| poll(connection, cx))).await.is_ok_and(is_whole);
+        }
+        if visit.activity.last().elapsed() >= HALF_CLOSED_QUIET && wire.has_hung_up() {
+            return false;
+        }
+    }
+}

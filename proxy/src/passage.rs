@@ -1,0 +1,78 @@
+//! One admitted request or tunnel.
+
+mod flow;
+mod record;
+
+use std::sync::Arc;
+
+use lockkeeper_audit::Slot;
+use lockkeeper_live::Seat;
+use lockkeeper_policy::{Allowed, Ask, Denial, End, Refused};
+
+pub(crate) use flow::Flow;
+pub(crate) use record::Attempt;
+
+use crate::visit::Visit;
+
+/// Holding one means that policy allowed it and that its record has room. The record is written
+/// when this is dropped, however that comes about.
+pub(crate) struct Passage {
+    pub visit: Arc<Visit>,
+    pub flow: Arc<Flow>,
+    pub allowed: Allowed,
+    /// `None` once it is known that no record is due.
+    slot: Option<Slot>,
+    /// Every orderly exit overwrites it.
+    end: End,
+    _extra_seat: Option<Seat>,
+}
+
+impl Passage {
+    pub fn new(
+        visit: Arc<Visit>,
+        flow: Arc<Flow>,
+        allowed: Allowed,
+        slot: Slot,
+        extra_seat: Option<Seat>,
+    ) -> Self {
+        Self { visit, flow, allowed, slot: Some(slot), end: End::ClientClosed, _extra_seat: extra_seat }
+    }
+
+    /// Decides again, now that it is known what a tunnel carries.
+    pub fn carry(&mut self, carried: Ask<'static>) -> Result<(), Refused> {
+        self.flow.carry(carried);
+        self.allowed = self.flow.decide(&self.visit.session().terms())?;
+        Ok(())
+    }
+
+    pub fn end(&mut self, end: End) {
+        self.end = end;
+    }
+
+    /// Ends it before the origin was sent anything. If it had been cut already, that reason stands.
+    pub fn refuse(&mut self, refused: impl Into<Refused>) -> Denial {
+        self.end = End::Refused;
+        self.flow.cut(refused.into())
+    }
+
+    /// Ends it after the origin may have been sent something.
+    pub fn fail(&mut self, denial: Denial) -> Denial {
+        let denial = self.flow.cut(denial.into());
+        self.end = if matches!(denial, Denial::UpstreamFailed(_)) { End::OriginFailed } else { End::Cut };
+        denial
+    }
+
+    /// For a tunnel whose requests each have a record of their own.
+    pub fn leave_no_record(&mut self) {
+        self.slot = None;
+    }
+}
+
+impl Drop for Passage {
+    fn drop(&mut self) {
+        self.visit.flows.lock().retain(|flow| !Arc::ptr_eq(flow, &self.flow));
+        if let Some(slot) = &self.slot {
+            self.flow.record_end(&self.visit, slot, self.end);
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! What a passage shares with its bodies and with the watch: its counters, and whether it is cut.
+
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use jiff::Timestamp;
+use lockkeeper_live::{Direction, SecretRow, Session, Terms};
+use lockkeeper_policy::{Allowed, Ask, Denial, Limits, Refused, Request, Size, Target};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
+
+pub(crate) struct Flow {
+    pub(super) session: Arc<Session>,
+    pub target: Target,
+    /// `None` for a tunnel.
+    pub request: Option<Box<Request>>,
+    /// The granted secrets that are bound to the target.
+    pub secrets: Box<[Arc<SecretRow>]>,
+    pub started: Instant,
+    pub(super) time: Timestamp,
+    up: Meter,
+    down: Meter,
+    cut: OnceLock<Box<Refused>>,
+    on_cut: Notify,
+    notes: Mutex<Notes>,
+}
+
+#[derive(Default)]
+struct Meter {
+    moved: AtomicU64,
+    /// Of this flow and of its session, as [`Direction::caps`] names them.
+    caps: [AtomicU64; 2],
+}
+
+/// What is learnt along the way, for the record.
+#[derive(Default)]
+pub(crate) struct Notes {
+    pub address: Option<IpAddr>,
+    pub status: Option<u16>,
+    pub injected: Vec<String>,
+    pub echoed: Vec<String>,
+    /// It is a tunnel or WebSocket with no opening record yet.
+    pub awaits_opening_record: bool,
+    pub(super) allowed: Option<Allowed>,
+    carried: Option<Ask<'static>>,
+}
+
+impl Flow {
+    pub fn new(
+        session: Arc<Session>,
+        terms: &Terms,
+        target: Target,
+        request: Option<Request>,
+        now: Instant,
+    ) -> Self {
+        let flow = Self {
+            session,
+            secrets: terms.secrets_for(&target).cloned().collect(),
+            target,
+            request: request.map(Box::new),
+            started: now,
+            time: Timestamp::now(),
+            up: Meter::default(),
+            down: Meter::default(),
+            cut: OnceLock::new(),
+            on_cut: Notify::new(),
+            notes: Mutex::default(),
+        };
+        flow.set_caps(&terms.limits());
+        flow
+    }
+
+    pub fn is_request(&self) -> bool {
+        self.request.is_some()
+    }
+
+    pub fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock()
+    }
+
+    pub(super) fn carry(&self, carried: Ask<'static>) {
+        self.notes().carried = Some(carried);
+    }
+
+    pub fn decide(&self, terms: &Terms) -> Result<Allowed, Refused> {
+        let mut notes = self.notes();
+        let ask = self.request.as_deref().map(Ask::Request).or(notes.carried).unwrap_or(Ask::Tunnel);
+        let allowed = terms.decide(&self.target, ask)?;
+        // The record keeps the rule that let it in, unless there is a waived refusal to report.
+        if notes.allowed.as_ref().is_none_or(|first| first.waived().is_none() && allowed.waived().is_some()) {
+            notes.allowed = Some(allowed.clone());
+        }
+        Ok(allowed)
+    }
+
+    /// Judges an open flow by the terms as they are now.
+    pub fn review(&self, terms: &Terms, limits: &Limits) -> Result<(), Refused> {
+        self.decide(terms)?;
+        self.set_caps(limits);
+        for direction in [Direction::Up, Direction::Down] {
+            self.check_room(direction, 0)?;
+        }
+        let is_bound =
+            |name: &str| terms.secrets_for(&self.target).any(|now| now.name == name && now.value.is_some());
+        let mut in_use = self.secrets.iter().filter(|secret| self.is_request() && secret.value.is_some());
+        match in_use.find(|secret| !is_bound(&secret.name)) {
+            Some(withdrawn) => Err(Denial::CredentialUnavailable(withdrawn.name.clone()).into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses a session that has nothing left in either direction.
+    pub fn check_budget(&self) -> Result<(), Denial> {
+        self.check_room(Direction::Up, 1).and(self.check_room(Direction::Down, 1))
+    }
+
+    /// Whether `bytes` more would pass the caps. It takes nothing.
+    pub fn check_room(&self, direction: Direction, bytes: u64) -> Result<(), Denial> {
+        let used = [self.moved(direction), self.session.used(direction)];
+        let mut caps = direction.caps().into_iter().zip(self.caps(direction)).zip(used);
+        match caps.find(|((_, size), used)| used.saturating_add(bytes) > *size) {
+            Some(((cap, size), _)) => Err(Denial::TooLarge(cap, Size(size))),
+            None => Ok(()),
+        }
+    }
+
+    /// Counts up to `wanted` bytes, and says how many may pass. If that is fewer, the flow is cut.
+    pub fn charge(&self, direction: Direction, wanted: usize) -> usize {
+        if self.cut.get().is_some() {
+            return 0;
+        }
+        let (wanted, [own_cap, session_cap]) = (wanted as u64, self.caps(direction));
+        let within_own = wanted.min(own_cap.saturating_sub(self.moved(direction)));
+        let granted = self.session.spend(direction, within_own, session_cap);
+        self.meter(direction).moved.fetch_add(granted, Relaxed);
+        if granted < wanted {
+            let [own, of_session] = direction.caps();
+            let (cap, size) = if granted < within_own { (of_session, session_cap) } else { (own, own_cap) };
+            self.cut(Denial::TooLarge(cap, Size(size)).into());
+        }
+        granted as usize
+    }
+
+    /// Counts something that can only pass whole, such as a head.
+    pub fn charge_whole(&self, direction: Direction, bytes: usize) -> Result<(), Denial> {
+        self.charge(direction, bytes);
+        self.check_cut()
+    }
+
+    pub fn moved(&self, direction: Direction) -> u64 {
+        self.meter(direction).moved.load(Relaxed)
+    }
+
+    /// Stops the flow. Gives the first reason that it was stopped for.
+    pub fn cut(&self, refused: Refused) -> Denial {
+        let first = self.cut.get_or_init(|| Box::new(refused));
+        self.on_cut.notify_waiters();
+        first.denial.clone()
+    }
+
+    pub(super) fn cut_for(&self) -> Option<&Refused> {
+        self.cut.get().map(Box::as_ref)
+    }
+
+    pub fn check_cut(&self) -> Result<(), Denial> {
+        self.cut_for().map_or(Ok(()), |refused| Err(refused.denial.clone()))
+    }
+
+    pub async fn until_cut(&self) -> Denial {
+        loop {
+            let notified = self.on_cut.notified();
+            match self.check_cut() {
+                Ok(()) => notified.await,
+                Err(denial) => return denial,
+            }
+        }
+    }
+
+    pub fn awaits_opening_record(&self) -> bool {
+        self.notes().awaits_opening_record
+    }
+
+    pub fn note_echoes<'a>(&self, names: impl Iterator<Item = &'a str>) {
+        self.notes().echoed = names.map(str::to_owned).collect();
+    }
+
+    fn set_caps(&self, limits: &Limits) {
+        for direction in [Direction::Up, Direction::Down] {
+            for (size, cap) in self.meter(direction).caps.iter().zip(direction.caps()) {
+                size.store(limits.cap(cap).0, Relaxed);
+            }
+        }
+    }
+
+    fn caps(&self, direction: Direction) -> [u64; 2] {
+        self.meter(direction).caps.each_ref().map(|size| size.load(Relaxed))
+    }
+
+    fn meter(&self, direction: Direction) -> &Meter {
+        match direction {
+            Direction::Up => &self.up,
+            Direction::Down => &self.down,
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The audit records of traffic.
+
+use http::{Method, Uri};
+use jiff::Timestamp;
+use lockkeeper_audit::Slot;
+use lockkeeper_live::{Direction, Peer, Session};
+use lockkeeper_policy::{Decision, Denial, End, Kind, Record, Refused, Target};
+
+use super::Flow;
+use crate::{Proxy, visit::Visit};
+
+const SECRET_ECHOED: &str = "secret_echoed";
+
+/// What was asked for, as far as it could be read.
+pub(crate) struct Attempt {
+    target: Option<Target>,
+    /// The method and path. `None` for a tunnel.
+    request: Option<(Method, String)>,
+}
+
+impl Attempt {
+    pub fn of(method: &Method, uri: &Uri, target: Option<Target>) -> Self {
+        Self { target, request: (method != Method::CONNECT).then(|| (method.clone(), uri.path().to_owned())) }
+    }
+}
+
+impl Proxy {
+    /// Records the refusal of something that was never admitted.
+    pub(crate) fn record_refusal(
+        &self,
+        session: &Session,
+        peer: Peer,
+        attempt: &Attempt,
+        refused: Refused,
+    ) -> Denial {
+        let (spec, reason) = (session.spec(), refused.denial.to_string());
+        let request = attempt.request.as_ref().map(|(method, path)| (method, path.as_str()));
+        let record =
+            about(Timestamp::now(), peer, attempt.target.as_ref(), request).of_session(&session.id, &spec);
+        let record = Record {
+            decision: Decision::Deny,
+            end: Some(End::Refused),
+            ..because(record, &refused, &reason)
+        };
+        self.metrics.count(record.kind, record.decision, Some(refused.denial.code()));
+        self.trail.lane(&session.org.id).refuse(&record);
+        refused.denial
+    }
+}
+
+impl Flow {
+    pub fn attempt(&self) -> Attempt {
+        let request =
+            self.request.as_ref().map(|request| (request.method().clone(), request.path().to_owned()));
+        Attempt { target: Some(self.target.clone()), request }
+    }
+
+    /// If the trail has no room, this is tried again at the next review.
+    pub fn record_opening(&self, visit: &Visit) {
+        if let Ok(slot) = visit.lane.reserve() {
+            self.notes().awaits_opening_record = false;
+            self.describe(visit, None, |record, _| {
+                slot.write(&Record { kind: Kind::TunnelOpened, ..record })
+            });
+        }
+    }
+
+    pub(super) fn record_end(&self, visit: &Visit, slot: &Slot, end: End) {
+        let cut = self.cut_for().filter(|_| end != End::Complete);
+        let end = if cut.is_some() && end == End::ClientClosed { End::Cut } else { end };
+        self.describe(visit, cut, |record, code| {
+            let record = Record {
+                decision: if end == End::Refused { Decision::Deny } else { Decision::Allow },
+                bytes_up: self.moved(Direction::Up),
+                bytes_down: self.moved(Direction::Down),
+                duration_ms: self.started.elapsed().as_millis().try_into().ok(),
+                end: Some(end),
+                ..record
+            };
+            visit.proxy.metrics.count(record.kind, record.decision, code);
+            visit.proxy.metrics.count_bytes(&record);
+            match end {
+                End::Refused => visit.lane.refuse(&record),
+                _ => slot.write(&record),
+            }
+        });
+    }
+
+    fn describe(
+        &self,
+        visit: &Visit,
+        cut: Option<&Refused>,
+        write: impl FnOnce(Record<'_>, Option<&'static str>),
+    ) {
+        let (notes, spec) = (self.notes(), self.session.spec());
+        let waived = notes.allowed.as_ref().and_then(|allowed| allowed.waived());
+        let refused = cut.or(waived);
+        let reason = refused.map(|refused| refused.denial.to_string()).unwrap_or_default();
+        let code = (cut.map(|cut| cut.denial.code()))
+            .or((!notes.echoed.is_empty()).then_some(SECRET_ECHOED))
+            .or(waived.map(|waived| waived.denial.code()));
+        let [secrets, echoed] =
+            [&notes.injected, &notes.echoed].map(|names| Vec::from_iter(names.iter().map(String::as_str)));
+
+        let request = self.request.as_ref().map(|request| (request.method(), request.path()));
+        let record = Record {
+            rule: notes.allowed.as_ref().map(|allowed| allowed.rule()),
+            report_only: waived.is_some(),
+            address: notes.address,
+            status: notes.status,
+            secrets: &secrets,
+            echoed: &echoed,
+            ..about(self.time, visit.peer, Some(&self.target), request).of_session(&self.session.id, &spec)
+        };
+        let record = match refused {
+            Some(refused) => because(record, refused, &reason),
+            None => record,
+        };
+        write(Record { code, ..record }, code);
+    }
+}
+
+fn about<'a>(
+    time: Timestamp,
+    peer: Peer,
+    target: Option<&'a Target>,
+    request: Option<(&'a Method, &'a str)>,
+) -> Record<'a> {
+    let first = |text: &'a str, bytes| text.get(..text.floor_char_boundary(bytes));
+    Record {
+        source: Some(peer.ip),
+        host: target.map(|target| target.host.as_str()),
+        port: target.map(|target| target.port),
+        method: request.and_then(|(method, _)| first(method.as_str(), 32)),
+        path: request.and_then(|(_, path)| first(path, 512)),
+        ..Record::new(time, if request.is_some() { Kind::Request } else { Kind::Tunnel })
+    }
+}
+
+fn because<'a>(record: Record<'a>, refused: &'a Refused, reason: &'a str) -> Record<'a> {
+    Record {
+        code: Some(refused.denial.code()),
+        reason: Some(reason),
+        limit: refused.denial.limit(),
+        rule: refused.rule.as_deref().or(record.rule),
+        near_miss: refused.near_miss.as_deref(),
+        ..record
+    }
+}

@@ -1,0 +1,220 @@
+//! Moves bytes both ways, counting them. It holds a buffer or a pipe only while a peer is slow to take them.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::{Buf, Bytes};
+use lockkeeper_live::Direction;
+use lockkeeper_policy::{Denial, End};
+use tokio::net::TcpStream;
+
+use crate::{
+    passage::Passage,
+    pipes::Pipe,
+    websocket::FrameScrubber,
+    wire::{Io, poll_scratch},
+};
+
+/// A read of this size suggests that more is coming, and that `splice` will pay.
+const BULK: usize = 16 << 10;
+
+/// Why a relay did not reach the end of both directions.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Stop {
+    Client,
+    Origin,
+    /// The flow holds the reason.
+    Cut,
+}
+
+impl Stop {
+    pub fn end(self, passage: &mut Passage) {
+        match self {
+            Self::Client => passage.end(End::ClientClosed),
+            Self::Cut => passage.end(End::Cut),
+            Self::Origin => drop(passage.fail(Denial::UpstreamFailed("reset the connection"))),
+        }
+    }
+}
+
+/// One side of a relay.
+pub(crate) trait Side: Io {
+    /// The socket, if nothing stands between it and the bytes.
+    fn socket(&self) -> Option<&TcpStream> {
+        None
+    }
+}
+
+impl Side for TcpStream {
+    fn socket(&self) -> Option<&TcpStream> {
+        Some(self)
+    }
+}
+
+impl Side for Box<dyn Io> {}
+
+pub(crate) struct Relay {
+    up: Pump,
+    down: Pump,
+}
+
+impl Relay {
+    pub fn new(scrubber: Option<Box<FrameScrubber>>) -> Self {
+        Self { up: Pump::new(Direction::Up, None), down: Pump::new(Direction::Down, scrubber) }
+    }
+
+    /// Queues what was read from the sandbox before the relay began.
+    pub fn send_first(&mut self, passage: &Passage, mut bytes: Bytes) {
+        bytes.truncate(passage.flow.charge(Direction::Up, bytes.len()));
+        self.up.pending = Pending::Bytes(bytes);
+    }
+
+    /// Ready when both directions have ended. The end of one is passed on, and the other goes on.
+    pub fn poll<S: Side>(
+        &mut self,
+        cx: &mut Context<'_>,
+        passage: &Passage,
+        client: &mut S,
+        origin: &mut S,
+    ) -> Poll<Result<(), Stop>> {
+        let up = self.up.poll(cx, passage, client, origin)?;
+        let down = self.poll_down(cx, passage, client, origin)?;
+        if up.is_ready() && down.is_ready() { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+
+    pub fn poll_down<S: Side>(
+        &mut self,
+        cx: &mut Context<'_>,
+        passage: &Passage,
+        client: &mut S,
+        origin: &mut S,
+    ) -> Poll<Result<(), Stop>> {
+        self.down.poll(cx, passage, origin, client)
+    }
+}
+
+struct Pump {
+    direction: Direction,
+    pending: Pending,
+    is_bulk: bool,
+    scrubber: Option<Box<FrameScrubber>>,
+}
+
+/// What has been read and counted, and is not yet written.
+enum Pending {
+    Nothing,
+    Bytes(Bytes),
+    Pipe(Pipe),
+    Shutdown,
+    Ended,
+}
+
+impl Pump {
+    fn new(direction: Direction, scrubber: Option<Box<FrameScrubber>>) -> Self {
+        Self { direction, pending: Pending::Nothing, is_bulk: false, scrubber }
+    }
+
+    fn poll<S: Side>(
+        &mut self,
+        cx: &mut Context<'_>,
+        passage: &Passage,
+        from: &mut S,
+        to: &mut S,
+    ) -> Poll<Result<(), Stop>> {
+        let (reader, writer) = match self.direction {
+            Direction::Up => (Stop::Client, Stop::Origin),
+            Direction::Down => (Stop::Origin, Stop::Client),
+        };
+        loop {
+            // What was within a cap is passed on if the peer takes it at once. A cut waits for nobody.
+            let written = self.poll_write(cx, passage, to).map_err(|_| writer);
+            passage.flow.check_cut().map_err(|_| Stop::Cut)?;
+            ready!(written)?;
+            if let Pending::Ended = self.pending {
+                return Poll::Ready(Ok(()));
+            }
+            self.pending = ready!(self.poll_read(cx, passage, from, to)).map_err(|_| reader)?;
+            passage.visit.activity.touch();
+        }
+    }
+
+    fn poll_write<S: Side>(
+        &mut self,
+        cx: &mut Context<'_>,
+        passage: &Passage,
+        to: &mut S,
+    ) -> Poll<io::Result<()>> {
+        loop {
+            match (&mut self.pending, to.socket()) {
+                (Pending::Bytes(bytes), _) if !bytes.is_empty() => {
+                    match ready!(Pin::new(&mut *to).poll_write(cx, bytes))? {
+                        0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                        written => bytes.advance(written),
+                    }
+                }
+                (Pending::Pipe(pipe), Some(socket)) if pipe.to_send > 0 => {
+                    ready!(socket.poll_write_ready(cx))?;
+                    match pipe.send(socket) {
+                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                        sent => sent?,
+                    }
+                }
+                (Pending::Shutdown, _) => {
+                    // A peer that has already gone needs no telling.
+                    ready!(Pin::new(&mut *to).poll_shutdown(cx)).ok();
+                    self.pending = Pending::Ended;
+                }
+                (Pending::Ended, _) => return Poll::Ready(Ok(())),
+                _ => {
+                    self.pending = Pending::Nothing;
+                    return Pin::new(to).poll_flush(cx);
+                }
+            }
+            passage.visit.activity.touch();
+        }
+    }
+
+    fn poll_read<S: Side>(
+        &mut self,
+        cx: &mut Context<'_>,
+        passage: &Passage,
+        from: &mut S,
+        to: &mut S,
+    ) -> Poll<io::Result<Pending>> {
+        let flow = &passage.flow;
+        while let Some(socket) = from.socket().filter(|_| self.is_bulk) {
+            ready!(socket.poll_read_ready(cx))?;
+            let Some(mut pipe) = passage.visit.proxy.pipes.lend() else { break };
+            match pipe.fill(socket) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                // `splice` also gives 0 at urgent data, so an ordinary read says whether this is the end.
+                Ok(0) => break,
+                filled => {
+                    let filled = filled?;
+                    (pipe.to_send, self.is_bulk) = (flow.charge(self.direction, filled), filled >= BULK);
+                    return Poll::Ready(Ok(Pending::Pipe(pipe)));
+                }
+            }
+        }
+        poll_scratch(from, cx, |cx, read| {
+            if read.is_empty() {
+                return Pending::Shutdown;
+            }
+            self.is_bulk = read.len() >= BULK;
+            let granted = read.get(..flow.charge(self.direction, read.len())).unwrap_or_default();
+            if let Some(scrubber) = &mut self.scrubber {
+                return Pending::Bytes(scrubber.feed(granted, flow));
+            }
+            // Usually all of it goes at once, and nothing is copied. An error comes again with the rest.
+            match Pin::new(to).poll_write(cx, granted) {
+                Poll::Ready(Ok(written)) => {
+                    Pending::Bytes(Bytes::copy_from_slice(granted.get(written..).unwrap_or_default()))
+                }
+                _ => Pending::Bytes(Bytes::copy_from_slice(granted)),
+            }
+        })
+    }
+}

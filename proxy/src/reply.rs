@@ -1,0 +1,69 @@
+//! The replies that the proxy makes itself.
+
+use http::{HeaderName, HeaderValue, Response, StatusCode};
+use hyper::ext::ReasonPhrase;
+use lockkeeper_policy::Denial;
+
+use crate::bodies::Reply;
+
+pub(crate) const DENIAL: HeaderName = HeaderName::from_static("lockkeeper-denial");
+
+/// A TLS `access_denied` alert, which is all that can be said to a client in mid-handshake.
+pub(crate) const TLS_ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
+
+pub(crate) fn response(denial: &Denial, closes: bool) -> Response<Reply> {
+    let body = body(denial);
+    let fields = fields(denial, body.len(), closes);
+    let mut response = Response::new(Reply::Own(body.into()));
+    *response.status_mut() = denial.status();
+    let field = |(name, value): (&str, String)| {
+        Some((name.parse::<HeaderName>().ok()?, HeaderValue::try_from(value).ok()?))
+    };
+    response.headers_mut().extend(fields.filter_map(field));
+    if let Ok(phrase) = ReasonPhrase::try_from(reason_phrase(denial)) {
+        response.extensions_mut().insert(phrase);
+    }
+    response
+}
+
+/// The same reply as bytes, for a socket that no HTTP server is serving.
+pub(crate) fn raw(denial: &Denial, to_head: bool, closes: bool) -> Vec<u8> {
+    let body = body(denial);
+    let fields: String =
+        fields(denial, body.len(), closes).map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+    let body = if to_head { "" } else { &body };
+    format!("HTTP/1.1 {} {}\r\n{fields}\r\n{body}", denial.status().as_str(), reason_phrase(denial)).into()
+}
+
+fn fields(
+    denial: &Denial,
+    length: usize,
+    closes: bool,
+) -> impl Iterator<Item = (&'static str, String)> + use<> {
+    let when = |applies: bool, name, value: &str| applies.then(|| (name, value.to_owned()));
+    let status = format!("lockkeeper; error={}; details=\"{}\"", denial.proxy_error(), denial.code());
+    [
+        when(true, "Lockkeeper-Denial", denial.code()),
+        when(true, "Proxy-Status", &status),
+        when(*denial == Denial::SignInRequired, "Proxy-Authenticate", "Basic realm=\"lockkeeper\""),
+        when(denial.status() == StatusCode::TOO_MANY_REQUESTS, "Retry-After", "1"),
+        when(true, "Cache-Control", "no-store"),
+        when(true, "Content-Type", "text/plain; charset=utf-8"),
+        when(true, "Content-Length", &length.to_string()),
+        when(closes, "Connection", "close"),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+/// Many clients show nothing else of a refused CONNECT.
+fn reason_phrase(denial: &Denial) -> String {
+    let sentence = denial.to_string();
+    let cause =
+        sentence.split(';').next().unwrap_or_default().replace(|c: char| !matches!(c, ' '..='~'), "?");
+    format!("{} ({}: {cause})", denial.status().canonical_reason().unwrap_or_default(), denial.code())
+}
+
+fn body(denial: &Denial) -> String {
+    format!("Lockkeeper did not pass this on ({}): {denial}.\n", denial.code())
+}

@@ -1,0 +1,244 @@
+//! CONNECT: open it, see what it carries, and relay it unseen or look inside.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use http::{Method, Uri};
+use lockkeeper_certs::CertError;
+use lockkeeper_dial::{HeadStart, Protocol};
+use lockkeeper_policy::{Ask, Denial, End, Refused, Timer};
+use tokio::{io::ReadBuf, net::TcpStream, time::timeout};
+use tokio_rustls::TlsAcceptor;
+
+use crate::{
+    exchange::{self, Door},
+    forward, front,
+    passage::{Attempt, Passage},
+    relay::{Relay, Stop},
+    reply,
+    sniff::{self, Carried, Sniffer},
+    visit::Visit,
+    wire::{self, Io, Wire, poll_scratch},
+};
+
+pub(crate) struct Tunnel {
+    passage: Passage,
+    /// Only routed, where a rule or a credential needs us to look inside.
+    origin: HeadStart,
+    relay: Relay,
+    origin_voice: Voice,
+}
+
+/// What the origin has said while the sandbox's first bytes are awaited.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Voice {
+    Silent,
+    /// HTTP/2 settings. They are left unread, since we may be about to answer the sandbox ourselves.
+    Settings,
+    /// A greeting, as SSH or MySQL send. It is relayed at once.
+    Greeting,
+}
+
+/// Does all that can be refused with a status, before the sandbox is told 200.
+pub(crate) async fn open(visit: &Arc<Visit>, uri: &Uri) -> Result<Box<Tunnel>, Denial> {
+    let target = forward::target_of(&Method::CONNECT, uri)
+        .map_err(|denial| visit.refuse(&Attempt::of(&Method::CONNECT, uri, None), denial.into()))?;
+    let mut passage = visit.admit(target, None, true)?;
+    let reach = async {
+        let route = visit.session().org.dialer.route(&passage.allowed).await?;
+        if passage.allowed.must_inspect() || !passage.flow.secrets.is_empty() {
+            return Ok(HeadStart::Routed(route));
+        }
+        passage.flow.notes().address = Some(route.first());
+        let connected = route.connect().await?;
+        let mut notes = passage.flow.notes();
+        (notes.address, notes.awaits_opening_record) = (Some(connected.address), true);
+        Ok(HeadStart::Connected(connected))
+    };
+    let origin = tokio::select! {
+        biased;
+        origin = reach => origin,
+        denial = visit.watch() => Err(denial),
+    };
+    let origin = origin.map_err(|denial| passage.refuse(denial))?;
+    visit.activity.touch();
+    Ok(Box::new(Tunnel { passage, origin, relay: Relay::new(None), origin_voice: Voice::Silent }))
+}
+
+/// How a tunnel goes on once it is no longer being relayed.
+enum Outcome {
+    Closed(Result<(), Stop>),
+    Refused(Refused, Box<Sniffer>),
+    LookInside(Carried, Vec<u8>),
+}
+
+impl Tunnel {
+    /// `early` is what the sandbox sent without waiting for the 200.
+    pub async fn run(mut self: Box<Self>, mut client: TcpStream, early: Vec<u8>) {
+        let visit = self.passage.visit.clone();
+        let outcome = tokio::select! {
+            biased;
+            _ = visit.watch() => Outcome::Closed(Err(Stop::Cut)),
+            outcome = self.relay_unseen(&mut client, early) => outcome,
+        };
+        drop(visit);
+        match outcome {
+            Outcome::Closed(Ok(())) => self.passage.end(End::Complete),
+            Outcome::Closed(Err(stop)) => {
+                wire::reset(&client);
+                if let HeadStart::Connected(origin) = &self.origin {
+                    wire::reset(&origin.stream);
+                }
+                stop.end(&mut self.passage);
+            }
+            Outcome::Refused(refused, sniffer) => {
+                Box::pin(self.refuse(client, refused, sniffer.is_tls())).await
+            }
+            Outcome::LookInside(carried, replay) => Box::pin(self.look_inside(client, carried, replay)).await,
+        }
+    }
+
+    async fn relay_unseen(&mut self, client: &mut TcpStream, early: Vec<u8>) -> Outcome {
+        let mut sniffer = Box::new(Sniffer::new(early));
+        let carried = match self.sniff(client, &mut sniffer).await {
+            Ok(Ok(carried)) => carried,
+            Ok(Err(denial)) => return Outcome::Refused(denial.into(), sniffer),
+            Err(stop) => return Outcome::Closed(Err(stop)),
+        };
+        let is_inspected = matches!(self.origin, HeadStart::Routed(_));
+        let ask = match carried {
+            Carried::Http2 => None,
+            Carried::Http1 if self.passage.flow.target.port == 80 => None,
+            Carried::Tls | Carried::Http1 => Some(Ask::Unseen).filter(|_| !is_inspected),
+            Carried::Foreign => Some(Ask::Foreign),
+        };
+        let Some(ask) = ask else { return Outcome::LookInside(carried, sniffer.bytes) };
+        if !sniffer.bytes.is_empty()
+            && let Err(refused) = self.passage.carry(ask)
+        {
+            return Outcome::Refused(refused, sniffer);
+        }
+        match &mut self.origin {
+            HeadStart::Connected(origin) => {
+                self.relay.send_first(&self.passage, std::mem::take(&mut sniffer.bytes).into());
+                drop(sniffer);
+                Outcome::Closed(
+                    poll_fn(|cx| self.relay.poll(cx, &self.passage, client, &mut origin.stream)).await,
+                )
+            }
+            HeadStart::Routed(_) if sniffer.bytes.is_empty() => Outcome::Closed(Ok(())),
+            HeadStart::Routed(_) => {
+                let denial =
+                    Denial::RequestNotAllowed("requests to this host are inspected, so only HTTP can pass");
+                Outcome::Refused(denial.into(), sniffer)
+            }
+        }
+    }
+
+    /// The sandbox may stay silent for as long as the tunnel may idle. What it begins, it must finish in time.
+    async fn sniff(
+        &mut self,
+        client: &mut TcpStream,
+        sniffer: &mut Sniffer,
+    ) -> Result<Result<Carried, Denial>, Stop> {
+        let limit = self.passage.visit.proxy.options.head_timeout;
+        let (mut deadline, mut ended) = (None, false);
+        loop {
+            if let Some(verdict) = sniffer.judge(&self.passage.flow.target, ended).transpose() {
+                return Ok(verdict);
+            }
+            if deadline.is_none() && !sniffer.bytes.is_empty() {
+                deadline = Some(Box::pin(tokio::time::sleep(limit.duration())));
+            }
+            let read = poll_fn(|cx| {
+                if let Poll::Ready(read) = poll_scratch(client, cx, |_, fresh| {
+                    sniffer.bytes.extend_from_slice(fresh);
+                    fresh.len()
+                }) {
+                    return Poll::Ready(read.map(Some).map_err(|_| Stop::Client));
+                }
+                self.poll_greeting(cx, client)?.is_ready();
+                deadline
+                    .as_mut()
+                    .map_or(Poll::Pending, |deadline| deadline.as_mut().poll(cx).map(|()| Ok(None)))
+            });
+            match read.await? {
+                Some(read) => ended = read == 0,
+                None => return Ok(Err(Denial::TimeLimit(Timer::Head, limit))),
+            }
+            self.passage.visit.activity.touch();
+        }
+    }
+
+    fn poll_greeting(&mut self, cx: &mut Context<'_>, client: &mut TcpStream) -> Poll<Result<(), Stop>> {
+        let HeadStart::Connected(origin) = &mut self.origin else { return Poll::Pending };
+        if self.origin_voice == Voice::Silent {
+            let mut first = [0; 9];
+            let mut first = ReadBuf::new(&mut first);
+            ready!(origin.stream.poll_peek(cx, &mut first)).map_err(|_| Stop::Origin)?;
+            self.origin_voice =
+                if sniff::is_http2_settings(first.filled()) { Voice::Settings } else { Voice::Greeting };
+        }
+        match self.origin_voice {
+            Voice::Greeting => self.relay.poll_down(cx, &self.passage, client, &mut origin.stream),
+            _ => Poll::Pending,
+        }
+    }
+
+    async fn refuse(mut self: Box<Self>, client: TcpStream, refused: Refused, is_tls: bool) {
+        let denial = self.passage.refuse(refused);
+        let (proxy, peer) = (self.passage.visit.proxy.clone(), self.passage.visit.peer);
+        drop(self);
+        let last_words = if is_tls { reply::TLS_ALERT.to_vec() } else { reply::raw(&denial, false, true) };
+        front::part(&proxy, peer, client, &last_words).await;
+    }
+
+    /// Serves the tunnel as HTTP, so that each request is decided and recorded.
+    async fn look_inside(self: Box<Self>, client: TcpStream, carried: Carried, replay: Vec<u8>) {
+        let (visit, target) = (self.passage.visit.clone(), self.passage.flow.target.clone());
+        let leaf = || {
+            visit.session().org.authority()?.server_config(&target.host).map_err(|error| match error {
+                CertError::TooMany => {
+                    Denial::RateLimited("the organisation is asking for new certificates too fast")
+                }
+                _ => Denial::Unavailable("no certificate could be made for this name"),
+            })
+        };
+        let leaf = match (carried == Carried::Tls).then(leaf).transpose() {
+            Ok(leaf) => leaf,
+            Err(denial) => {
+                drop(visit);
+                return self.refuse(client, denial.into(), true).await;
+            }
+        };
+
+        let Self { mut passage, origin, origin_voice, .. } = *self;
+        passage.flow.notes().awaits_opening_record = false;
+        let wire = Wire::new(client, replay, visit.activity.clone());
+        let (io, protocol): (Box<dyn Io>, _) = match leaf {
+            None => (Box::new(wire.clone()), Protocol { tls: false, http2: carried == Carried::Http2 }),
+            Some(leaf) => {
+                let limit = visit.proxy.options.head_timeout;
+                let handshake = timeout(limit.duration(), TlsAcceptor::from(leaf).accept(wire.clone()));
+                let tls = tokio::select! {
+                    biased;
+                    tls = handshake => tls.map_err(|_| Denial::TimeLimit(Timer::Head, limit)),
+                    denial = visit.watch() => Err(denial),
+                };
+                let distrusted = "the TLS handshake failed; the sandbox must trust its session's ca_bundle";
+                let tls = match tls.and_then(|tls| tls.map_err(|_| Denial::BadRequest(distrusted.into()))) {
+                    Ok(tls) => tls,
+                    Err(denial) => return drop(passage.refuse(denial)),
+                };
+                let http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+                (Box::new(tls), Protocol { tls: true, http2 })
+            }
+        };
+        drop(visit);
+        let head_start = Some(origin).filter(|_| origin_voice != Voice::Greeting);
+        exchange::serve(Door::inside(passage, protocol, head_start), io, wire).await;
+    }
+}

@@ -1,0 +1,152 @@
+//! One signed-in connection: what is admitted on it, and the watch that ends it.
+
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::{Duration, Instant},
+};
+
+use lockkeeper_audit::Lane;
+use lockkeeper_live::{Identity, Peer, Seat, Session, Terms};
+use lockkeeper_policy::{Denial, Refused, Request, Target, Timer};
+use parking_lot::Mutex;
+
+use crate::{
+    Proxy,
+    passage::{Attempt, Flow, Passage},
+    wire::Activity,
+};
+
+/// A tunnel that is still open after this long is recorded as opened.
+const LONG_TUNNEL: Duration = Duration::from_secs(1);
+
+pub(crate) struct Visit {
+    pub proxy: Arc<Proxy>,
+    pub peer: Peer,
+    pub activity: Arc<Activity>,
+    pub lane: Arc<Lane>,
+    identity: Identity,
+    /// Locked while a flow is decided and while all are reviewed, so no change falls between the two.
+    pub flows: Mutex<Vec<Arc<Flow>>>,
+    _seat: Seat,
+}
+
+impl Visit {
+    pub fn begin(
+        proxy: Arc<Proxy>,
+        peer: Peer,
+        identity: Identity,
+        activity: Arc<Activity>,
+    ) -> Result<Arc<Self>, Denial> {
+        identity.session.terms().check_standing()?;
+        let seat = proxy.live.take_seat(&identity.session, peer.ip)?;
+        let lane = proxy.trail.lane(&identity.session.org.id);
+        Ok(Arc::new(Self { proxy, peer, activity, lane, identity, flows: Mutex::default(), _seat: seat }))
+    }
+
+    pub fn session(&self) -> &Arc<Session> {
+        &self.identity.session
+    }
+
+    /// Decides on a tunnel, or on a `request`, and takes budget and audit space for it. A refusal is recorded.
+    pub fn admit(
+        self: &Arc<Self>,
+        target: Target,
+        request: Option<Request>,
+        takes_turn: bool,
+    ) -> Result<Passage, Denial> {
+        let mut flows = self.flows.lock();
+        let (terms, now) = (self.session().terms(), Instant::now());
+        let flow = Arc::new(Flow::new(self.session().clone(), &terms, target, request, now));
+        let admit = || -> Result<Passage, Refused> {
+            self.check_standing(&terms, now)?;
+            let allowed = flow.decide(&terms)?;
+            flow.check_budget()?;
+            // An HTTP/2 stream beside another may need an origin connection of its own.
+            let is_beside_another = flows.iter().any(|other| other.is_request());
+            let seat = is_beside_another
+                .then(|| self.proxy.live.take_seat(self.session(), self.peer.ip))
+                .transpose()?;
+            if takes_turn {
+                terms.take_turn()?;
+            }
+            let slot = self.lane.reserve()?;
+            Ok(Passage::new(self.clone(), flow.clone(), allowed, slot, seat))
+        };
+        let passage = admit().map_err(|refused| self.refuse(&flow.attempt(), refused))?;
+        if takes_turn {
+            self.session().count_request();
+        }
+        flows.reserve_exact(1);
+        flows.push(flow);
+        Ok(passage)
+    }
+
+    pub fn refuse(&self, attempt: &Attempt, refused: Refused) -> Denial {
+        self.proxy.record_refusal(self.session(), self.peer, attempt, refused)
+    }
+
+    /// Completes when the connection must close, and says why.
+    pub async fn watch(&self) -> Denial {
+        loop {
+            if let Err(denial) = self.watch_for(Duration::MAX).await {
+                return denial;
+            }
+        }
+    }
+
+    /// Reviews the connection, then waits until its verdict may have changed or `longest` has passed.
+    /// An error has cut all that is open on it.
+    pub async fn watch_for(&self, longest: Duration) -> Result<(), Denial> {
+        let changed = self.session().changed();
+        let wait = self.review_or_cut()?.min(longest);
+        tokio::time::timeout(wait, changed).await.ok();
+        Ok(())
+    }
+
+    fn review_or_cut(&self) -> Result<Duration, Denial> {
+        let flows = self.flows.lock();
+        self.review(&flows, Instant::now()).map_err(|refused| {
+            // The requests in a tunnel speak for it.
+            let has_requests = flows.iter().any(|flow| flow.is_request());
+            for flow in flows.iter().filter(|flow| flow.is_request() == has_requests) {
+                flow.cut(refused.clone());
+            }
+            refused.denial
+        })
+    }
+
+    /// Gives the time until the next deadline.
+    fn review(&self, flows: &[Arc<Flow>], now: Instant) -> Result<Duration, Refused> {
+        let terms = self.session().terms();
+        self.check_standing(&terms, now)?;
+        let limits = terms.limits();
+        let left = |timer, limit: lockkeeper_policy::Span, since| {
+            let left = limit.duration().saturating_sub(now.saturating_duration_since(since));
+            Some(left).filter(|left| !left.is_zero()).ok_or(Denial::TimeLimit(timer, limit))
+        };
+        let oldest = flows.first().map_or(now, |flow| flow.started);
+        let mut wait = left(Timer::Duration, limits.duration, oldest)?.min(left(
+            Timer::Idle,
+            limits.idle,
+            self.activity.last(),
+        )?);
+        for flow in flows {
+            flow.review(&terms, &limits)?;
+            match (flow.started + LONG_TUNNEL).checked_duration_since(now) {
+                Some(until_long) if flow.awaits_opening_record() => wait = wait.min(until_long),
+                None if flow.awaits_opening_record() => flow.record_opening(self),
+                _ => {}
+            }
+        }
+        Ok(wait)
+    }
+
+    fn check_standing(&self, terms: &Terms, now: Instant) -> Result<(), Denial> {
+        terms.check_standing()?;
+        self.proxy.live.check_identity(self.peer, &self.identity, now)?;
+        match self.proxy.stopping.load(SeqCst) {
+            true => Err(Denial::Unavailable("the proxy is shutting down")),
+            false => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A WebSocket after its handshake: relayed under the same caps, and scrubbed message by message.
+
+use std::{collections::VecDeque, future::poll_fn};
+
+use bytes::Bytes;
+use lockkeeper_broker::Scrubber;
+use lockkeeper_policy::{Denial, End};
+
+use crate::{
+    passage::{Flow, Passage},
+    relay::{Relay, Stop},
+    wire::{Io, Wire},
+};
+
+/// How many frames may wait behind the beginning of a secret.
+const MOST_WAITING: usize = 16_384;
+
+pub(crate) struct WebSocket {
+    pub passage: Passage,
+    pub origin: Box<dyn Io>,
+    pub scrubber: Option<Scrubber>,
+}
+
+impl WebSocket {
+    pub async fn relay(self, mut client: Box<dyn Io>, early: Bytes, wire: &Wire) {
+        let Self { mut passage, mut origin, scrubber } = self;
+        passage.flow.notes().awaits_opening_record = true;
+        let mut relay = Relay::new(scrubber.map(|scrubber| Box::new(FrameScrubber::new(scrubber))));
+        relay.send_first(&passage, early);
+        let outcome = tokio::select! {
+            biased;
+            _ = passage.visit.watch() => Err(Stop::Cut),
+            outcome = poll_fn(|cx| relay.poll(cx, &passage, &mut client, &mut origin)) => outcome,
+        };
+        match outcome {
+            Ok(()) => passage.end(End::Complete),
+            Err(stop) => {
+                wire.reset();
+                stop.end(&mut passage);
+            }
+        }
+    }
+}
+
+/// Scrubs the payloads of an origin's frames (RFC 6455, section 5.2) as one stream, and leaves the
+/// framing as it was.
+pub(crate) struct FrameScrubber {
+    scrubber: Scrubber,
+    /// The head being read. A control frame is read whole into it.
+    head: Vec<u8>,
+    /// How much of the current data frame's payload is still to come, and whether its message ends with it.
+    payload: Option<(u64, bool)>,
+    /// Heads that are not yet passed on, each with how much of its payload is not.
+    waiting: VecDeque<(Vec<u8>, u64)>,
+}
+
+impl FrameScrubber {
+    pub fn new(scrubber: Scrubber) -> Self {
+        Self { scrubber, head: Vec::new(), payload: None, waiting: VecDeque::new() }
+    }
+
+    /// Gives what can be passed on. Frames that cannot be read cut the flow.
+    pub fn feed(&mut self, bytes: &[u8], flow: &Flow) -> Bytes {
+        let scrubbed = self.scrub(bytes);
+        flow.note_echoes(self.scrubber.echoed());
+        scrubbed.unwrap_or_else(|| {
+            flow.cut(
+                Denial::UpstreamFailed("sent WebSocket frames that cannot be checked for secrets").into(),
+            );
+            Bytes::new()
+        })
+    }
+
+    fn scrub(&mut self, mut bytes: &[u8]) -> Option<Bytes> {
+        let mut out = Vec::with_capacity(bytes.len());
+        loop {
+            match self.payload {
+                Some((0, is_last)) => {
+                    let rest = if is_last { self.scrubber.release() } else { Bytes::new() };
+                    self.pass_on(&rest, &mut out);
+                    self.payload = None;
+                }
+                _ if bytes.is_empty() => return Some(out.into()),
+                Some((left, is_last)) => {
+                    let piece = bytes.split_off(..bytes.len().min(left.try_into().unwrap_or(usize::MAX)))?;
+                    let scrubbed = self.scrubber.feed(Bytes::copy_from_slice(piece));
+                    self.pass_on(&scrubbed, &mut out);
+                    self.payload = Some((left - piece.len() as u64, is_last));
+                }
+                None => {
+                    self.head.push(*bytes.split_off_first()?);
+                    self.read_head()?;
+                    self.pass_on(&[], &mut out);
+                }
+            }
+        }
+    }
+
+    fn read_head(&mut self) -> Option<()> {
+        let [first, second, rest @ ..] = self.head.as_mut_slice() else { return Some(()) };
+        // A reserved bit means an extension such as compression, and a server may not mask.
+        if *first & 0x70 != 0 || *second & 0x80 != 0 || self.waiting.len() >= MOST_WAITING {
+            return None;
+        }
+        let (is_control, is_last) = (*first & 0x08 != 0, *first & 0x80 != 0);
+        let length = match (is_control, *second, rest.len()) {
+            (true, 126.., _) => return None,
+            (true, length, read) if usize::from(length) == read => {
+                self.scrubber.scrub_whole(rest).inspect(|masked| rest.copy_from_slice(masked));
+                0
+            }
+            (false, length @ ..126, _) => length.into(),
+            (false, 126, 2) | (false, 127, 8) => {
+                rest.iter().fold(0, |length, byte| length << 8 | u64::from(*byte))
+            }
+            _ => return Some(()),
+        };
+        self.payload = (!is_control).then_some((length, is_last));
+        self.waiting.push_back((std::mem::take(&mut self.head), length));
+        Some(())
+    }
+
+    /// Deals scrubbed payload out to the waiting heads. A mask keeps the length, so it fits them exactly.
+    fn pass_on(&mut self, mut payload: &[u8], out: &mut Vec<u8>) {
+        while let Some((head, left)) = self.waiting.front_mut() {
+            out.append(head);
+            let piece = payload.split_off(..payload.len().min((*left).try_into().unwrap_or(usize::MAX)));
+            *left -= piece.map_or(0, <[u8]>::len) as u64;
+            out.extend_from_slice(piece.unwrap_or_default());
+            if *left > 0 {
+                return;
+            }
+            self.waiting.pop_front();
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The commands for everyday API work.
+
+pub mod address;
+pub mod audit;
+mod client;
+pub mod key;
+pub mod org;
+mod output;
+pub mod policy;
+pub mod secret;
+pub mod session;
+
+use std::{
+    fmt, fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use lockkeeper_config::{Problems, Settings};
+use serde_json::Value;
+use url::Url;
+
+#[derive(Args)]
+pub struct With<C: Subcommand> {
+    #[command(subcommand)]
+    pub command: C,
+    #[command(flatten)]
+    pub context: Context,
+}
+
+/// Which server to talk to, and as whom. A key is never an argument, where other users could read it.
+#[derive(Args)]
+#[command(
+    next_help_heading = "Server",
+    after_help = "The key is LOCKKEEPER_KEY. Without it, the operator's key makes a short-lived one for --org."
+)]
+pub struct Context {
+    /// The API's URL [default: that of the server in the data folder]
+    #[arg(long, global = true, value_name = "URL", env = "LOCKKEEPER_API", hide_env_values = true)]
+    api: Option<Url>,
+    /// The organisation, by name or id, when working with the operator's key [default: default]
+    #[arg(long, global = true, env = "LOCKKEEPER_ORG", hide_env_values = true)]
+    org: Option<String>,
+    /// The server's settings file, which names its data folder
+    #[arg(long, global = true, value_name = "FILE", env = "LOCKKEEPER_CONFIG", hide_env_values = true)]
+    config: Option<PathBuf>,
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+/// A mistake in what the user gave us. The program exits with 2.
+#[derive(Debug)]
+pub struct BadInput(String);
+
+impl fmt::Display for BadInput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for BadInput {}
+
+fn bad_input(message: impl ToString) -> anyhow::Error {
+    BadInput(message.to_string()).into()
+}
+
+/// Reads a file, or standard input for `-`, with `read`. Each problem is named with the file.
+fn read_file<T>(path: &Path, read: impl FnOnce(&str) -> Result<T, Problems>) -> Result<T> {
+    let text = match path.to_str() {
+        Some("-") => lockkeeper_config::read_text(io::stdin()),
+        _ => lockkeeper_config::read_text(
+            fs::File::open(path).map_err(|error| bad_input(format!("{}: {error}", path.display())))?,
+        ),
+    };
+    text.and_then(|text| read(&text)).map_err(|problems| {
+        bad_input(
+            problems.0.iter().map(|problem| format!("{}: {problem}\n", path.display())).collect::<String>(),
+        )
+    })
+}
+
+pub fn read_settings(path: Option<&Path>) -> Result<Settings> {
+    let Some(path) = path else { return Ok(Settings::default()) };
+    read_file(path, |text| Settings::read(text, path.parent().unwrap_or(path)))
+}
+
+/// `text` as one word of a POSIX shell.
+pub fn shell_word(text: &str) -> String {
+    match !text.is_empty()
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-:@,".contains(&byte))
+    {
+        true => text.to_owned(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
+/// Leaves out of an object what the user did not give.
+fn given(mut object: Value) -> Value {
+    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    object
+}

@@ -1,0 +1,46 @@
+use std::net::IpAddr;
+
+use anyhow::Result;
+use clap::Subcommand;
+use http::Method;
+use lockkeeper_policy::Span;
+use serde_json::json;
+
+use super::{Context, output::Column};
+
+const COLUMNS: [Column; 4] =
+    [("address", "/ip"), ("session", "/session"), ("org", "/org"), ("expires", "/expires_at")];
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Have traffic from an address count as a session's, evicting the last holder
+    Bind {
+        ip: IpAddr,
+        session: String,
+        /// Such as 1h [default: until the session rests or ends]
+        #[arg(long, value_name = "TIME")]
+        expires_in: Option<Span>,
+    },
+    /// List the bound addresses
+    List,
+    /// Release an address
+    Release { ip: IpAddr },
+}
+
+pub fn run(context: &Context, command: Command) -> Result<()> {
+    let client = context.as_operator()?;
+    match command {
+        Command::Bind { ip, session, expires_in } => {
+            let body = json!({"session": session, "expires_in": expires_in});
+            context
+                .print_one(&client.send(Method::PUT, &["addresses", &ip.to_string()], Some(&body))?, &COLUMNS)
+        }
+        Command::List => {
+            context.print_list(&client.list(&["addresses"], &[])?, &COLUMNS, "No address is bound.")
+        }
+        Command::Release { ip } => {
+            client.send(Method::DELETE, &["addresses", &ip.to_string()], None)?;
+            context.print_done(format!("Released {ip}."))
+        }
+    }
+}

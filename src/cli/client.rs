@@ -1,0 +1,221 @@
+//! Calls the API, with a key from the environment or one that the operator's key makes.
+
+use std::{env, time::Duration};
+
+use anyhow::{Context as _, Result, anyhow, bail};
+use http::{Method, Request, StatusCode, header};
+use lockkeeper_certs::Roots;
+use lockkeeper_config::Settings;
+use lockkeeper_dial::Body;
+use lockkeeper_policy::{Role, Target};
+use lockkeeper_store::TokenHash;
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+use url::Url;
+
+use super::{Context, bad_input, read_settings};
+use crate::data_dir::{API_URL, DataDir, FIRST_ORG, OPERATOR_KEY};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Client {
+    runtime: Runtime,
+    base: Url,
+    settings: Settings,
+    folder: DataDir,
+    /// `None` for the operator's own routes.
+    role: Option<Role>,
+    pub org: String,
+    /// `LOCKKEEPER_KEY`.
+    pub own_key: Option<String>,
+}
+
+pub struct Call<'a> {
+    pub method: Method,
+    /// The segments after `/v1`. Each is encoded, so a name stays a name.
+    pub path: &'a [&'a str],
+    pub query: &'a [(&'a str, String)],
+    pub body: Option<&'a Value>,
+    pub if_match: Option<&'a str>,
+}
+
+pub struct Reply {
+    status: StatusCode,
+    pub etag: Option<String>,
+    pub body: Value,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(method: Method, path: &'a [&'a str]) -> Self {
+        Self { method, path, query: &[], body: None, if_match: None }
+    }
+}
+
+impl Context {
+    pub(super) fn as_operator(&self) -> Result<Client> {
+        Client::new(self, None)
+    }
+
+    pub(super) fn as_member(&self, role: Role) -> Result<Client> {
+        let client = Client::new(self, Some(role))?;
+        if client.own_key.is_some() && self.org.is_some() {
+            return Err(bad_input("LOCKKEEPER_KEY names its own organisation; unset it, or leave out --org"));
+        }
+        Ok(client)
+    }
+}
+
+impl Client {
+    fn new(context: &Context, role: Option<Role>) -> Result<Self> {
+        let settings = read_settings(context.config.as_deref())?;
+        let folder = DataDir::of(&settings)?;
+        let base = match &context.api {
+            Some(url) => url.clone(),
+            None => {
+                folder.read(API_URL)?.unwrap_or_else(|| format!("http://{}", settings.listen.api)).parse()?
+            }
+        };
+        Ok(Self {
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            org: context.org.clone().unwrap_or_else(|| FIRST_ORG.into()),
+            own_key: env::var("LOCKKEEPER_KEY").ok().filter(|key| !key.is_empty()),
+            base,
+            settings,
+            folder,
+            role,
+        })
+    }
+
+    pub fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+
+    pub fn send(&self, method: Method, path: &[&str], body: Option<&Value>) -> Result<Value> {
+        Ok(self.call(&Call { body, ..Call::new(method, path) })?.body)
+    }
+
+    /// Every item of a list.
+    pub fn list(&self, path: &[&str], filter: &[(&str, String)]) -> Result<Vec<Value>> {
+        Ok(self.list_up_to(usize::MAX, path, filter)?.0)
+    }
+
+    /// The first `most` items of a list, and its first page.
+    pub fn list_up_to(
+        &self,
+        most: usize,
+        path: &[&str],
+        filter: &[(&str, String)],
+    ) -> Result<(Vec<Value>, Value)> {
+        let (mut items, mut first, mut cursor) = (Vec::new(), None, None);
+        loop {
+            let limit = ("limit", (most - items.len()).clamp(1, 1000).to_string());
+            let query: Vec<_> = filter.iter().cloned().chain([limit]).chain(cursor).collect();
+            let mut page = self.call(&Call { query: &query, ..Call::new(Method::GET, path) })?.body;
+            items.append(
+                page.get_mut("items").and_then(Value::as_array_mut).context("the reply is not a list")?,
+            );
+            cursor = page.get("next").and_then(Value::as_str).map(|next| ("cursor", next.to_owned()));
+            let first = first.get_or_insert(page);
+            if cursor.is_none() || items.len() >= most {
+                items.truncate(most);
+                return Ok((items, first.take()));
+            }
+        }
+    }
+
+    pub fn call(&self, call: &Call<'_>) -> Result<Reply> {
+        let reply = match (self.role, &self.own_key) {
+            (None, _) => self.exchange(call, &self.operator_key()?)?,
+            (Some(_), Some(key)) => self.exchange(call, key)?,
+            (Some(role), None) => self.exchange_with_made_key(call, role)?,
+        };
+        reply.unless_refused()
+    }
+
+    /// The key is kept until it expires, so that the trail does not record a new one for each command.
+    fn exchange_with_made_key(&self, call: &Call<'_>, role: Role) -> Result<Reply> {
+        let operator_key = self.operator_key()?;
+        let file = format!(
+            "cli-{:x}.key",
+            TokenHash::of(json!([self.base, self.org, role, operator_key]).to_string().as_bytes())
+        );
+        if let Some(key) = self.folder.read(&file)? {
+            let reply = self.exchange(call, &key)?;
+            if reply.status != StatusCode::UNAUTHORIZED {
+                return Ok(reply);
+            }
+        }
+        let wanted = json!({"name": "command line", "role": role, "expires_in": "1h"});
+        let path = ["orgs", &self.org, "keys"];
+        let made =
+            self.exchange(&Call { body: Some(&wanted), ..Call::new(Method::POST, &path) }, &operator_key)?;
+        let made = made
+            .unless_refused()
+            .with_context(|| format!("cannot enter the organisation {:?}", self.org))?
+            .body;
+        let key = made.get("key").and_then(Value::as_str).context("the reply holds no key")?;
+        // A folder that cannot be written only means another key next time.
+        self.folder.create().and_then(|()| self.folder.write(&file, key, true)).ok();
+        self.exchange(call, key)
+    }
+
+    fn operator_key(&self) -> Result<String> {
+        OPERATOR_KEY.find(&self.folder)?.with_context(|| {
+            let variables = if self.role.is_some() { "LOCKKEEPER_KEY or " } else { "" };
+            let folder = self.folder.path().display();
+            format!("there is no key in {folder}; start `lockkeeper serve`, pass its --config, or set {variables}{}", OPERATOR_KEY.variable)
+        })
+    }
+
+    fn exchange(&self, call: &Call<'_>, key: &str) -> Result<Reply> {
+        let mut url = self.base.clone();
+        let bad_url = || bad_input("write the API's URL as http://HOST:PORT or https://HOST");
+        url.path_segments_mut().map_err(|()| bad_url())?.pop_if_empty().push("v1").extend(call.path);
+        if call.path.iter().any(|segment| matches!(*segment, "" | "." | "..")) {
+            return Err(bad_input("a name or id cannot be empty, or only dots"));
+        }
+        if !call.query.is_empty() {
+            url.query_pairs_mut().extend_pairs(call.query);
+        }
+        let uri = url.as_str().parse()?;
+        let (target, tls) = Target::of_url(&uri).map_err(|_| bad_url())?;
+        let tls =
+            tls.then(|| Roots::load(&self.settings.network.extra_ca_files)?.client_config()).transpose()?;
+
+        let mut request = Request::builder().method(call.method.clone()).uri(uri);
+        request = request
+            .header(header::AUTHORIZATION, format!("Bearer {key}"))
+            .header(header::CONTENT_TYPE, "application/json");
+        if let Some(etag) = call.if_match {
+            request = request.header(header::IF_MATCH, etag);
+        }
+        let request =
+            request.body(Body::whole(call.body.map(Value::to_string).unwrap_or_default().into()))?;
+        let sent = async {
+            tokio::time::timeout(PATIENCE, lockkeeper_dial::request_own_api(&target, tls, request)).await?
+        };
+        let response = (self.runtime.block_on(sent))
+            .map_err(|error| anyhow!("no answer from {target} ({error}); is `lockkeeper serve` running?"))?;
+
+        let body = match response.body().as_ref() {
+            [] => Value::Null,
+            body => serde_json::from_slice(body)
+                .with_context(|| format!("{target} does not answer as Lockkeeper's API does"))?,
+        };
+        let etag =
+            response.headers().get(header::ETAG).and_then(|etag| etag.to_str().ok()).map(str::to_owned);
+        Ok(Reply { status: response.status(), etag, body })
+    }
+}
+
+impl Reply {
+    fn unless_refused(self) -> Result<Self> {
+        let detail = self.body.get("detail").and_then(Value::as_str);
+        match (self.status, detail) {
+            (status, _) if status.is_success() => Ok(self),
+            (StatusCode::BAD_REQUEST, Some(detail)) => Err(bad_input(detail)),
+            (_, Some(detail)) => bail!("{detail}"),
+            (status, None) => bail!("the API answered {status}"),
+        }
+    }
+}

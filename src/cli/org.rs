@@ -1,0 +1,112 @@
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use http::Method;
+use serde_json::{Value, json};
+
+use super::{Context, bad_input, given, output::Column};
+
+const COLUMNS: [Column; 5] = [
+    ("id", "/id"),
+    ("name", "/name"),
+    ("suspended", "/suspended"),
+    ("entitlements", "/entitlements"),
+    ("quotas", "/quotas"),
+];
+const KEYS: [Column; 2] = [("admin key", "/admin_key"), ("service key", "/service_key")];
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create an organisation, and print its first two keys
+    Create {
+        name: String,
+        #[command(flatten)]
+        terms: Terms,
+    },
+    /// List the organisations
+    List,
+    /// Show one organisation
+    Show { name: String },
+    /// Change an organisation's entitlements or quotas
+    Set {
+        name: String,
+        #[command(flatten)]
+        terms: Terms,
+    },
+    /// Close its connections, and refuse its traffic and changes
+    Suspend { name: String },
+    /// Lift a suspension
+    Unsuspend { name: String },
+    /// Destroy an organisation's secrets, keys, sessions and certificate authority
+    Delete {
+        name: String,
+        /// Confirm it
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Terms {
+    /// What it may use: sandbox, connectors, both with a comma between, or none
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
+    entitlements: Option<Vec<String>>,
+    /// The most active sessions, or none
+    #[arg(long, value_name = "N", value_parser = quota)]
+    sessions: Option<Value>,
+    /// The most open connections, or none
+    #[arg(long, value_name = "N", value_parser = quota)]
+    connections: Option<Value>,
+    /// The most requests a second, or none
+    #[arg(long, value_name = "N", value_parser = quota)]
+    requests_per_second: Option<Value>,
+}
+
+fn quota(text: &str) -> Result<Value, &'static str> {
+    match text {
+        "none" => Ok(Value::Null),
+        _ => text.parse::<u32>().map(Value::from).map_err(|_| "write a whole number, or none"),
+    }
+}
+
+impl Terms {
+    fn body(self, name: Option<&str>) -> Value {
+        let quotas = [
+            ("sessions", self.sessions),
+            ("connections", self.connections),
+            ("requests_per_second", self.requests_per_second),
+        ];
+        let quotas: Value = quotas.into_iter().filter_map(|(key, quota)| Some((key, quota?))).collect();
+        let entitlements =
+            self.entitlements.map(|listed| if listed == ["none"] { Vec::new() } else { listed });
+        given(json!({"name": name, "entitlements": entitlements, "quotas": quotas}))
+    }
+}
+
+pub fn run(context: &Context, command: Command) -> Result<()> {
+    let client = context.as_operator()?;
+    let show = |method, name: &str, body: Option<Value>| {
+        context.print_one(&client.send(method, &["orgs", name], body.as_ref())?, &COLUMNS)
+    };
+    match command {
+        Command::Create { name, terms } => {
+            let org = client.send(Method::POST, &["orgs"], Some(&terms.body(Some(&name))))?;
+            context.print_one(&org, &[&COLUMNS[..], &KEYS].concat())
+        }
+        Command::List => context.print_list(
+            &client.list(&["orgs"], &[])?,
+            &COLUMNS,
+            "No organisations. `lockkeeper org create NAME` makes one.",
+        ),
+        Command::Show { name } => show(Method::GET, &name, None),
+        Command::Set { name, terms } => show(Method::PATCH, &name, Some(terms.body(None))),
+        Command::Suspend { name } => show(Method::PATCH, &name, Some(json!({"suspended": true}))),
+        Command::Unsuspend { name } => show(Method::PATCH, &name, Some(json!({"suspended": false}))),
+        Command::Delete { name, yes: false } => Err(bad_input(format!(
+            "this destroys the secrets, keys and sessions of {name:?} for good; add --yes"
+        ))),
+        Command::Delete { name, yes: true } => {
+            client.send(Method::DELETE, &["orgs", &name], None)?;
+            context.print_done(format!("Deleted {name}."))
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Tables for people, and JSON for scripts.
+
+use std::io::{Write, stdout};
+
+use anyhow::Result;
+use comfy_table::{Table, presets::NOTHING};
+use serde_json::Value;
+
+use super::Context;
+
+/// A heading, and the JSON pointer to its value.
+pub type Column = (&'static str, &'static str);
+
+impl Context {
+    pub(super) fn print_list(&self, items: &[Value], columns: &[Column], when_empty: &str) -> Result<()> {
+        if self.json {
+            return say_json(&items.into());
+        } else if items.is_empty() {
+            return say(when_empty);
+        }
+        let row = |item: &Value| columns.iter().map(|(_, pointer)| cell(item, pointer)).collect();
+        say(table(
+            [columns.iter().map(|(heading, _)| heading.to_uppercase()).collect()]
+                .into_iter()
+                .chain(items.iter().map(row)),
+        ))
+    }
+
+    pub(super) fn print_one(&self, item: &Value, columns: &[Column]) -> Result<()> {
+        match self.json {
+            true => say_json(item),
+            false => say(table(
+                columns.iter().map(|(heading, pointer)| vec![(*heading).to_owned(), cell(item, pointer)]),
+            )),
+        }
+    }
+
+    /// For a change that has no reply to show. A script has the exit status.
+    pub(super) fn print_done(&self, sentence: String) -> Result<()> {
+        if self.json { Ok(()) } else { say(sentence) }
+    }
+}
+
+pub fn say(text: impl std::fmt::Display) -> Result<()> {
+    Ok(writeln!(stdout(), "{text}")?)
+}
+
+pub fn say_json(value: &Value) -> Result<()> {
+    say(format_args!("{value:#}"))
+}
+
+pub fn table(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(NOTHING).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+/// Sandboxes and admins choose much of this text, so nothing in it may reach a terminal as a control.
+pub fn cell(item: &Value, pointer: &str) -> String {
+    let is_control =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let text = item.pointer(pointer).map(plain).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".into());
+    text.replace(is_control, "\u{fffd}")
+}
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items
+            .iter()
+            .map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned))
+            .collect::<Vec<_>>()
+            .join(", "),
+        Value::Object(fields) => {
+            let given = fields.iter().filter(|(_, value)| !value.is_null());
+            given.map(|(key, value)| format!("{key}={}", plain(value))).collect::<Vec<_>>().join(" ")
+        }
+        other => other.to_string(),
+    }
+}

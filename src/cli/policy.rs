@@ -1,0 +1,182 @@
+mod check;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::Subcommand;
+use http::Method;
+use lockkeeper_config::{Form, ListKind, ReadPolicy, read_policy, read_rules};
+use lockkeeper_policy::{Mode, Policy, Role, Rule};
+
+use super::{
+    Context, bad_input,
+    client::Call,
+    output::{say, say_json},
+    read_file,
+};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Read a policy or a plain list, and print it as understood. Exits with 2 and names each bad line
+    Lint { file: PathBuf },
+    /// Say what would happen to a URL, with no network use. Exits with 0 if allowed, 1 if refused
+    Check {
+        file: PathBuf,
+        /// A URL, or host:port for a tunnel
+        url: String,
+        #[arg(long, default_value = "GET", value_name = "M")]
+        method: String,
+    },
+    /// Print the organisation's policy
+    Show,
+    /// Replace the policy with a file's. A plain list replaces only the mode and the allowlist
+    Set { file: PathBuf },
+    /// Add to the allowlist. The first rule also turns the mode from off to allowlist
+    Allow {
+        #[arg(required = true, value_name = "RULE")]
+        rules: Vec<String>,
+    },
+    /// Add to the deny list
+    Deny {
+        #[arg(required = true, value_name = "RULE")]
+        rules: Vec<String>,
+    },
+    /// Take rules out of the allowlist or, with --deny, the deny list
+    Remove {
+        #[arg(required = true, value_name = "RULE")]
+        rules: Vec<String>,
+        #[arg(long)]
+        deny: bool,
+    },
+    /// Set the mode: off, allowlist or open
+    Mode { mode: Mode },
+}
+
+pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Check { file, url, method } => return check::check(context, &file, &url, &method),
+        Command::Lint { file } => match read(&file)? {
+            ReadPolicy { policy, form: Form::List, .. } if !context.json => {
+                policy.egress.allow.iter().try_for_each(say)
+            }
+            read => print(context, &read.policy),
+        },
+        Command::Show => {
+            let policy = context.as_member(Role::Admin)?.send(Method::GET, &["policy"], None)?;
+            print(context, &serde_json::from_value(policy)?)
+        }
+        Command::Set { file } => {
+            let read = read(&file)?;
+            change(context, |policy| {
+                match read.form {
+                    Form::Document => *policy = read.policy,
+                    Form::List => {
+                        (policy.egress.mode, policy.egress.allow) =
+                            (Mode::Allowlist, read.policy.egress.allow)
+                    }
+                }
+                Ok(())
+            })
+        }
+        Command::Allow { rules } => {
+            let rules = typed_rules(&rules, ListKind::Allow)?;
+            change(context, |Policy { egress, .. }| {
+                // Turning the mode on would open every dormant rule along with the new one.
+                if egress.mode == Mode::Off && egress.allow.is_empty() {
+                    egress.mode = Mode::Allowlist;
+                }
+                egress.allow.extend(rules);
+                Ok(())
+            })
+        }
+        Command::Deny { rules } => {
+            let rules = typed_rules(&rules, ListKind::Deny)?;
+            change(context, |policy| {
+                policy.egress.deny.extend(rules);
+                Ok(())
+            })
+        }
+        Command::Remove { rules, deny } => {
+            let rules = typed_rules(&rules, if deny { ListKind::Deny } else { ListKind::Allow })?;
+            change(context, |Policy { egress, .. }| {
+                let list = if deny { &mut egress.deny } else { &mut egress.allow };
+                if let Some(rule) = rules.iter().find(|rule| !list.contains(rule)) {
+                    return Err(bad_input(format!(
+                        "{rule} is not in that list; `lockkeeper policy show` prints it"
+                    )));
+                }
+                list.retain(|rule| !rules.contains(rule));
+                Ok(())
+            })
+        }
+        Command::Mode { mode } => change(context, |policy| {
+            policy.egress.mode = mode;
+            Ok(())
+        }),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
+
+/// Rules from the command line, each read as a line of a list is.
+pub(super) fn typed_rules(typed: &[String], kind: ListKind) -> Result<Vec<Rule>> {
+    let mut all = Vec::new();
+    for text in typed {
+        let messages = |problems: &[lockkeeper_config::Problem]| {
+            problems.iter().map(|p| format!("{}\n", p.message)).collect::<String>()
+        };
+        let (rules, warnings) =
+            read_rules(text, kind).map_err(|problems| bad_input(messages(&problems.0)))?;
+        if rules.is_empty() {
+            return Err(bad_input(format!("{text:?} holds no rule")));
+        }
+        messages(&warnings).lines().for_each(|warning| eprintln!("warning: {warning}"));
+        all.extend(rules);
+    }
+    Ok(all)
+}
+
+fn read(file: &Path) -> Result<ReadPolicy> {
+    let read = read_file(file, read_policy)?;
+    read.warnings.iter().for_each(|warning| eprintln!("warning: {}: {warning}", file.display()));
+    Ok(read)
+}
+
+fn print(context: &Context, policy: &Policy) -> Result<()> {
+    if context.json {
+        say_json(&serde_json::to_value(policy)?)
+    } else {
+        say(serde_saphyr::to_string(policy)?.trim_end())
+    }
+}
+
+/// Fails, and changes nothing, if someone else changes the policy meanwhile.
+fn change(context: &Context, edit: impl FnOnce(&mut Policy) -> Result<()>) -> Result<()> {
+    let client = context.as_member(Role::Admin)?;
+    let before = client.call(&Call::new(Method::GET, &["policy"]))?;
+    let mut policy = serde_json::from_value(before.body)?;
+    edit(&mut policy)?;
+    let (body, if_match) = (serde_json::to_value(&policy)?, before.etag.as_deref());
+    let after =
+        client.call(&Call { body: Some(&body), if_match, ..Call::new(Method::PUT, &["policy"]) })?.body;
+    if context.json {
+        return say_json(&after);
+    }
+    let egress = serde_json::from_value::<Policy>(after)?.egress;
+    let listed = |rules: &[Rule]| match rules.len() {
+        0 => "nothing".to_owned(),
+        1..=10 => rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(", "),
+        many => format!("{many} rules"),
+    };
+    let mode = match egress.mode {
+        Mode::Off => "off, so nothing passes (`lockkeeper policy mode allowlist` turns it on)",
+        mode => mode.as_str(),
+    };
+    say(format_args!(
+        "Saved.\n  mode   {mode}\n  allow  {}\n  deny   {}",
+        listed(&egress.allow),
+        listed(&egress.deny)
+    ))
+}

@@ -1,0 +1,96 @@
+use std::io::{IsTerminal, stdin};
+
+use anyhow::Result;
+use clap::Subcommand;
+use http::Method;
+use lockkeeper_policy::Role;
+use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
+use serde_json::{Value, json};
+
+use super::{Context, bad_input, given, output::Column, policy::typed_rules};
+
+const COLUMNS: [Column; 7] = [
+    ("name", "/name"),
+    ("hosts", "/hosts"),
+    ("header", "/header"),
+    ("format", "/format"),
+    ("username", "/username"),
+    ("query", "/query"),
+    ("env", "/env"),
+];
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Store a secret, whose value is read from standard input
+    Set {
+        name: String,
+        /// Where it may be sent. Repeat it for more
+        #[arg(long = "host", value_name = "RULE", required = true)]
+        hosts: Vec<String>,
+        /// The header that carries it [default: Authorization]
+        #[arg(long)]
+        header: Option<String>,
+        /// The header's value, with {} for the secret [default: "Bearer {}" in Authorization, else "{}"]
+        #[arg(long)]
+        format: Option<String>,
+        /// Send it as this user's password in Basic authentication, as git needs
+        #[arg(long, conflicts_with = "format")]
+        username: Option<String>,
+        /// Send it in this query parameter
+        #[arg(long, value_name = "NAME", conflicts_with_all = ["header", "format", "username"])]
+        query: Option<String>,
+        /// A variable to hold a placeholder in the sandbox
+        #[arg(long, value_name = "NAME")]
+        env: Option<String>,
+    },
+    /// List the secrets, without their values
+    List,
+    /// Show where a secret may go
+    Show { name: String },
+    /// Delete a secret
+    Delete { name: String },
+}
+
+pub fn run(context: &Context, command: Command) -> Result<()> {
+    let client = context.as_member(Role::Admin)?;
+    let show = |secret: Value| {
+        let columns: Vec<_> =
+            COLUMNS.into_iter().filter(|(_, pointer)| secret.pointer(pointer).is_some()).collect();
+        context.print_one(&secret, &columns)
+    };
+    match command {
+        Command::Set { name, hosts, header, format, username, query, env } => {
+            let hosts = typed_rules(&hosts, lockkeeper_config::ListKind::Secret)?;
+            let body = given(json!({
+                "value": read_value()?, "hosts": hosts, "header": header, "format": format,
+                "username": username, "query": query, "env": env,
+            }));
+            show(client.send(Method::PUT, &["secrets", &name], Some(&body))?)
+        }
+        Command::List => {
+            let when_empty = "No secrets. `lockkeeper secret set NAME --host HOST` stores one.";
+            context.print_list(&client.list(&["secrets"], &[])?, &COLUMNS, when_empty)
+        }
+        Command::Show { name } => show(client.send(Method::GET, &["secrets", &name], None)?),
+        Command::Delete { name } => {
+            client.send(Method::DELETE, &["secrets", &name], None)?;
+            context.print_done(format!("Deleted {name}."))
+        }
+    }
+}
+
+/// At a terminal, one line that is not shown.
+fn read_value() -> Result<String> {
+    if !stdin().is_terminal() {
+        return lockkeeper_config::read_text(stdin())
+            .map_err(|problem| bad_input(format!("the value {problem}")));
+    }
+    let shown = tcgetattr(stdin())?;
+    let mut hidden = shown.clone();
+    hidden.local_modes = (hidden.local_modes - LocalModes::ECHO) | LocalModes::ECHONL;
+    tcsetattr(stdin(), OptionalActions::Now, &hidden)?;
+    eprint!("Value (not shown): ");
+    let line = stdin().lines().next();
+    tcsetattr(stdin(), OptionalActions::Now, &shown)?;
+    Ok(line.transpose()?.unwrap_or_default())
+}

@@ -1,0 +1,72 @@
+//! `session exec`: one command, with a session's environment.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    os::unix::process::ExitStatusExt,
+    path::Path,
+    process::{ExitCode, ExitStatus},
+};
+
+use anyhow::{Context as _, Result};
+use http::Method;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tokio::{
+    process::Command,
+    signal::unix::{SignalKind, signal},
+};
+
+use crate::cli::client::Client;
+
+pub fn exec(client: &Client, new: &Value, command: &[OsString]) -> Result<ExitCode> {
+    let bundle = tempfile::Builder::new().prefix("lockkeeper-ca-").suffix(".pem").tempfile()?;
+    let mut session = client.send(Method::POST, &["sessions"], Some(new))?;
+    let status = install_bundle(&mut session, bundle.path())
+        .and_then(|()| client.runtime().block_on(run(&session, command)));
+    client.send(
+        Method::DELETE,
+        &["sessions", session.get("id").and_then(Value::as_str).unwrap_or_default()],
+        None,
+    )?;
+    let status = status?;
+    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+}
+
+async fn run(session: &Value, command: &[OsString]) -> Result<ExitStatus> {
+    let (program, arguments) = command.split_first().context("there is no command to run")?;
+    // The terminal sends Ctrl-C to the command too. We stay, to end the session.
+    let (_interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let inherited = env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"LOCKKEEPER_"));
+    let child =
+        Command::new(program).args(arguments).env_clear().envs(inherited).envs(variables(session)).spawn();
+    let mut child = child.with_context(|| format!("cannot run {}", program.display()))?;
+    loop {
+        tokio::select! {
+            status = child.wait() => return Ok(status?),
+            _ = terminate.recv() => {
+                let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+                pid.map(|pid| kill_process(pid, Signal::TERM)).transpose()?;
+            }
+        }
+    }
+}
+
+/// Writes a new session's trust bundle to `path`, and has its variables name that.
+pub fn install_bundle(session: &mut Value, path: &Path) -> Result<()> {
+    fs::write(
+        path,
+        session.get("ca_bundle").and_then(Value::as_str).context("the reply holds no ca_bundle")?,
+    )?;
+    let env = session.get_mut("env").and_then(Value::as_object_mut).context("the reply holds no env")?;
+    env.extend(
+        lockkeeper_control::trust_variables().map(|name| (name.to_owned(), path.to_string_lossy().into())),
+    );
+    Ok(())
+}
+
+pub fn variables(session: &Value) -> impl Iterator<Item = (&str, &str)> {
+    let env = session.get("env").and_then(Value::as_object);
+    env.into_iter().flatten().filter_map(|(name, value)| Some((name.as_str(), value.as_str()?)))
+}

@@ -1,0 +1,90 @@
+//! The data folder, and the two keys that may be kept in it.
+
+use std::{
+    env, fs,
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use lockkeeper_config::Settings;
+
+/// Where `serve` says that its API listens, for the command line on the same machine.
+pub const API_URL: &str = "api-url";
+/// The organisation that `serve` makes in a new database, and that commands mean when they name none.
+pub const FIRST_ORG: &str = "default";
+
+pub const OPERATOR_KEY: KeySource = KeySource { variable: "LOCKKEEPER_OPERATOR_KEY", file: "operator.key" };
+pub const MASTER_KEY: KeySource = KeySource { variable: "LOCKKEEPER_MASTER_KEY", file: "master.key" };
+
+pub struct DataDir(PathBuf);
+
+impl DataDir {
+    pub fn of(settings: &Settings) -> Result<Self> {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let path = (settings.data_dir.clone().or_else(|| variable("LOCKKEEPER_DATA_DIR")))
+            .or_else(|| Some(variable("XDG_DATA_HOME")?.join("lockkeeper")))
+            .or_else(|| Some(env::home_dir()?.join(".local/share/lockkeeper")));
+        path.map(Self).context("there is no home folder; set data_dir or LOCKKEEPER_DATA_DIR")
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The trimmed text of a file in the folder, if it is there.
+    pub fn read(&self, name: &str) -> Result<Option<String>> {
+        let path = self.0.join(name);
+        match fs::read_to_string(&path) {
+            Ok(text) => Ok(Some(text.trim().to_owned())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+        }
+    }
+
+    pub fn create(&self) -> Result<()> {
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
+        made.with_context(|| format!("cannot make the data folder {}", self.0.display()))
+    }
+
+    /// Writes a file that only its owner can read. It is whole and on disk, or it is not there.
+    pub fn write(&self, name: &str, text: &str, may_replace: bool) -> Result<()> {
+        let path = self.0.join(name);
+        let write = || -> io::Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+            writeln!(file, "{text}")?;
+            file.as_file().sync_all()?;
+            if may_replace { file.persist(&path) } else { file.persist_noclobber(&path) }?;
+            fs::File::open(&self.0)?.sync_all()
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+pub struct KeySource {
+    pub variable: &'static str,
+    pub file: &'static str,
+}
+
+impl KeySource {
+    /// From the variable, the file that the variable with `_FILE` names, or the data folder.
+    pub fn find(&self, folder: &DataDir) -> Result<Option<String>> {
+        let name = self.variable;
+        match (env::var_os(name), env::var_os(format!("{name}_FILE"))) {
+            (Some(_), Some(_)) => bail!("set {name} or {name}_FILE, not both"),
+            (Some(key), None) => Ok(Some(key.to_string_lossy().trim().to_owned())),
+            (None, Some(path)) => {
+                let key = fs::read_to_string(&path)
+                    .with_context(|| format!("{name}_FILE: cannot read {}", path.display()))?;
+                Ok(Some(key.trim().to_owned()))
+            }
+            (None, None) => folder.read(self.file),
+        }
+    }
+
+    pub fn keep(&self, folder: &DataDir, key: String) -> Result<String> {
+        folder.create()?;
+        folder.write(self.file, &key, false).map(|()| key)
+    }
+}

@@ -1,0 +1,72 @@
+//! The command line, and the wiring of the parts.
+
+mod cli;
+mod data_dir;
+mod serve;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// The only network route of AI-agent sandboxes, and the broker that holds their credentials
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the proxy and the API. With no settings it sets itself up in a data folder
+    Serve {
+        /// The settings file
+        #[arg(long, value_name = "FILE", env = "LOCKKEEPER_CONFIG")]
+        config: Option<PathBuf>,
+    },
+    /// Check policy files, and read and change the policy
+    Policy(cli::With<cli::policy::Command>),
+    /// Open, narrow and end sessions
+    Session(cli::With<cli::session::Command>),
+    /// Keep credentials that sandboxes use and never see
+    Secret(cli::With<cli::secret::Command>),
+    /// Read the audit trail
+    Audit(cli::With<cli::audit::Command>),
+    /// Make and revoke API keys
+    Key(cli::With<cli::key::Command>),
+    /// Manage organisations, as the operator
+    Org(cli::With<cli::org::Command>),
+    /// Bind source addresses to sessions, as the operator
+    Address(cli::With<cli::address::Command>),
+}
+
+fn main() -> ExitCode {
+    match run(Arguments::parse().command) {
+        Ok(code) => code,
+        // Whoever was reading, such as `head`, has had enough.
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            format!("{error:#}").lines().for_each(|line| eprintln!("error: {line}"));
+            ExitCode::from(if error.is::<cli::BadInput>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Serve { config } => serve::serve(cli::read_settings(config.as_deref())?)?,
+        Command::Policy(with) => return cli::policy::run(&with.context, with.command),
+        Command::Session(with) => return cli::session::run(&with.context, with.command),
+        Command::Secret(with) => cli::secret::run(&with.context, with.command)?,
+        Command::Audit(with) => cli::audit::run(&with.context, with.command)?,
+        Command::Key(with) => cli::key::run(&with.context, with.command)?,
+        Command::Org(with) => cli::org::run(&with.context, with.command)?,
+        Command::Address(with) => cli::address::run(&with.context, with.command)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,37 @@
+//! Shares out the process's file descriptors, so that no use of them can starve another.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// For the databases, listeners and look-ups.
+const SPARE: usize = 96;
+const MOST: u64 = 1 << 20;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Descriptors {
+    /// Signed-in connections. Each takes two: its own and its origin's.
+    pub connections: usize,
+    pub lobby: usize,
+    pub api: usize,
+    pub idle: usize,
+    /// Each takes two.
+    pub pipes: usize,
+}
+
+impl Descriptors {
+    /// Raises the soft limit as far as it goes.
+    pub fn claim() -> Self {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: Some(maximum.unwrap_or(MOST).min(MOST)), maximum })
+            .ok();
+        Self::within(getrlimit(Resource::Nofile).current.unwrap_or(MOST).min(MOST) as usize)
+    }
+
+    fn within(limit: usize) -> Self {
+        let lobby = (limit / 40).clamp(32, 4096);
+        let api = (limit / 80).clamp(16, 2048);
+        let idle = (limit / 50).clamp(8, 8192);
+        let pipes = (limit / 400).clamp(2, 128);
+        let connections = (limit.saturating_sub(SPARE + lobby + api + idle + 2 * pipes) / 2).max(8);
+        Self { connections, lobby, api, idle, pipes }
+    }
+}

@@ -1,0 +1,49 @@
+//! The master key and the operator's key at start-up.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use lockkeeper_store::{Store, Token, TokenHash, Vault};
+
+use crate::data_dir::{DataDir, MASTER_KEY, OPERATOR_KEY};
+
+/// The keys that exist already. They are checked before anything is made.
+pub struct Given {
+    vault: Option<Vault>,
+    operator_key: Option<String>,
+}
+
+impl Given {
+    pub fn read(folder: &DataDir) -> Result<Self> {
+        let vault =
+            MASTER_KEY.find(folder)?.map(|key| Vault::new(&key)).transpose().context(MASTER_KEY.variable)?;
+        let operator_key = OPERATOR_KEY.find(folder)?;
+        ensure!(
+            operator_key.as_ref().is_none_or(|key| key.chars().count() >= 32),
+            "{}: the operator's key needs 32 or more characters; make one with `openssl rand -hex 32`",
+            OPERATOR_KEY.variable
+        );
+        Ok(Self { vault, operator_key })
+    }
+
+    /// Generates what is missing, but never a master key for a database that has had one.
+    pub async fn complete(self, folder: &DataDir, store: &Store) -> Result<(Arc<Vault>, TokenHash)> {
+        let advice = || {
+            let file = folder.path().join(MASTER_KEY.file);
+            format!("set {} to that key, or put it in {}", MASTER_KEY.variable, file.display())
+        };
+        let vault = match self.vault {
+            Some(vault) => vault,
+            None if store.master_key_id().await?.is_some() => {
+                bail!("the database is sealed with a master key, and none was given; {}", advice())
+            }
+            None => Vault::new(&MASTER_KEY.keep(folder, Vault::generate_master_key())?)?,
+        };
+        ensure!(store.adopt(&vault).await?, "the database is sealed with another master key; {}", advice());
+        let operator_key = match self.operator_key {
+            Some(key) => key,
+            None => OPERATOR_KEY.keep(folder, Token::generate("lko_").as_str().to_owned())?,
+        };
+        Ok((Arc::new(vault), TokenHash::of(operator_key.as_bytes())))
+    }
+}

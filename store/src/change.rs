@@ -1,0 +1,127 @@
+//! Changes, and the log of them that replicas follow.
+
+use std::ops::{Deref, DerefMut};
+
+use jiff::Timestamp;
+use lockkeeper_policy::{OrgId, Record, SessionId};
+
+use crate::{
+    Batch, OrgStore, Result, Store,
+    db::{FORMAT, FromRow, Row, args},
+};
+
+/// One organisation's rows, open for writing. No other change runs until it is committed or dropped.
+#[must_use]
+pub struct Change {
+    rows: OrgStore,
+    /// The number that the next entry of the log takes.
+    pub(crate) number: i64,
+    records: Vec<Batch>,
+}
+
+/// What a replica has to read again.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Subject {
+    /// The organisation's standing, policy and secrets, or its absence.
+    Org,
+    /// The session and its addresses.
+    Session(SessionId),
+    /// Nothing: keys are read from the store each time they are used.
+    Key,
+}
+
+#[derive(Debug)]
+pub struct ChangeEntry {
+    pub number: i64,
+    pub org: OrgId,
+    pub subject: Subject,
+}
+
+impl Store {
+    pub async fn change(&self, org: &OrgId) -> Result<Change> {
+        const LOCK: &str = "UPDATE installation SET last_change = last_change RETURNING last_change AS value";
+        let mut conn = self.main.write().await?;
+        let last: i64 = conn.one(LOCK, &[]).await?;
+        Ok(Change { rows: OrgStore { conn, org: org.clone() }, number: last + 1, records: Vec::new() })
+    }
+
+    pub async fn last_change(&self) -> Result<i64> {
+        self.main.read().await?.one("SELECT last_change AS value FROM installation", &[]).await
+    }
+
+    pub async fn changes_after(&self, number: i64, limit: u32) -> Result<Vec<ChangeEntry>> {
+        const SQL: &str = "SELECT * FROM changes WHERE number > $1 ORDER BY number LIMIT $2";
+        self.main.read().await?.all(SQL, args![number, limit]).await
+    }
+
+    /// Always keeps the last entry, so that a replica which is further behind sees the gap.
+    pub async fn prune_changes(&self, before: Timestamp) -> Result<()> {
+        const SQL: &str =
+            "DELETE FROM changes WHERE number < (SELECT MAX(number) FROM changes WHERE at < $1)";
+        let mut conn = self.main.write().await?;
+        conn.execute(SQL, args![before]).await?;
+        conn.commit().await
+    }
+}
+
+impl Change {
+    /// The only way to commit: with the entry that replicas follow, and the record that reviewers read.
+    /// Gives the change's records, which reach the trail through the outbox even if they are dropped.
+    pub async fn commit(mut self, subject: Subject, record: Record<'_>) -> Result<Vec<Batch>> {
+        self.also(&self.org.clone(), subject, record).await?;
+        let Self { rows: OrgStore { mut conn, .. }, number, records } = self;
+        conn.execute("UPDATE installation SET last_change = $1", args![number - 1]).await?;
+        conn.commit().await?;
+        Ok(records)
+    }
+
+    /// Logs a further effect of this change, which may fall on another organisation.
+    pub async fn also(&mut self, org: &OrgId, subject: Subject, record: Record<'_>) -> Result<()> {
+        const LOG: &str =
+            "INSERT INTO changes (number, org, subject, session, at) VALUES ($1, $2, $3, $4, $5)";
+        const HOLD: &str = "INSERT INTO outbox (number, id, org, session, at, format, line) VALUES ($1, $2, $3, $4, $5, $6, $7)";
+        let (subject, session) = match &subject {
+            Subject::Org => ("org", None),
+            Subject::Session(id) => ("session", Some(id.as_str())),
+            Subject::Key => ("key", None),
+        };
+        let mut batch = Batch::new(org.clone());
+        batch.push(&record);
+        let (number, conn) = (self.number, &mut self.rows.conn);
+        conn.execute(LOG, args![number, org, subject, session, record.time]).await?;
+        let session = record.session.map(SessionId::as_str);
+        conn.execute(
+            HOLD,
+            args![number, &batch.id, org, session, record.time, FORMAT, batch.lines.as_slice()],
+        )
+        .await?;
+        self.records.push(batch);
+        self.number += 1;
+        Ok(())
+    }
+}
+
+impl Deref for Change {
+    type Target = OrgStore;
+
+    fn deref(&self) -> &OrgStore {
+        &self.rows
+    }
+}
+
+impl DerefMut for Change {
+    fn deref_mut(&mut self) -> &mut OrgStore {
+        &mut self.rows
+    }
+}
+
+impl FromRow for ChangeEntry {
+    fn from_row(row: &Row) -> Result<Self> {
+        let subject = match row.get::<String>("subject")?.as_str() {
+            "session" => Subject::Session(row.id("session")?),
+            "key" => Subject::Key,
+            _ => Subject::Org,
+        };
+        Ok(Self { number: row.get("number")?, org: row.id("org")?, subject })
+    }
+}

@@ -1,0 +1,207 @@
+//! The thin layer under which the two engines look alike.
+
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use lockkeeper_policy::OrgId;
+use serde::de::DeserializeOwned;
+use sqlx::{
+    Decode, PgPool, Postgres, Row as _, SqlSafeStr, Sqlite, SqlitePool, Transaction, Type,
+    pool::PoolConnection, postgres::PgRow, sqlite::SqliteRow,
+};
+
+use crate::{Result, StoreError};
+
+/// The version of every JSON document and batch that this release writes.
+pub(crate) const FORMAT: i64 = 1;
+
+pub(crate) enum Db {
+    /// Writers queue for the one connection of `writer`, which is fairer than SQLite's busy loop.
+    Sqlite {
+        readers: SqlitePool,
+        writer: SqlitePool,
+    },
+    Postgres(PgPool),
+}
+
+pub(crate) enum Conn {
+    Sqlite(PoolConnection<Sqlite>),
+    Postgres(PoolConnection<Postgres>),
+    SqliteWriting(Transaction<'static, Sqlite>),
+    PostgresWriting(Transaction<'static, Postgres>),
+}
+
+impl Db {
+    pub async fn read(&self) -> Result<Conn> {
+        Ok(match self {
+            Self::Sqlite { readers, .. } => Conn::Sqlite(readers.acquire().await?),
+            Self::Postgres(pool) => Conn::Postgres(pool.acquire().await?),
+        })
+    }
+
+    /// Begins a transaction, which is rolled back unless it is committed.
+    pub async fn write(&self) -> Result<Conn> {
+        Ok(match self {
+            Self::Sqlite { writer, .. } => Conn::SqliteWriting(writer.begin_with("BEGIN IMMEDIATE").await?),
+            Self::Postgres(pool) => Conn::PostgresWriting(pool.begin().await?),
+        })
+    }
+}
+
+/// A value for a `$1` placeholder. A NULL has a type too, since PostgreSQL needs one.
+#[derive(Clone, Copy)]
+pub(crate) enum Arg<'a> {
+    Text(Option<&'a str>),
+    Int(Option<i64>),
+    Bytes(Option<&'a [u8]>),
+}
+
+macro_rules! args {
+    ($($arg:expr),* $(,)?) => { &[$($crate::db::Arg::from($arg)),*] };
+}
+pub(crate) use args;
+
+macro_rules! arg_from {
+    ($($type:ty => |$value:ident| $variant:ident($convert:expr);)+) => {$(
+        impl<'a> From<$type> for Arg<'a> {
+            fn from(value: $type) -> Self {
+                Some(value).into()
+            }
+        }
+
+        impl<'a> From<Option<$type>> for Arg<'a> {
+            fn from(value: Option<$type>) -> Self {
+                Self::$variant(value.map(|$value| $convert))
+            }
+        }
+    )+};
+}
+
+arg_from! {
+    &'a str => |text| Text(text);
+    &'a String => |text| Text(text.as_str());
+    &'a OrgId => |id| Text(id.as_str());
+    &'a [u8] => |bytes| Bytes(bytes);
+    i64 => |number| Int(number);
+    u32 => |number| Int(number.into());
+    u64 => |number| Int(number.try_into().unwrap_or(i64::MAX));
+    Timestamp => |time| Int(time.as_millisecond());
+}
+
+macro_rules! fetch {
+    ($conn:expr, $sql:expr, $args:expr, $row:path) => {{
+        let query = $args.iter().fold(sqlx::query($sql), |query, arg| match *arg {
+            // PostgreSQL's text cannot hold a NUL, so nothing stored equals text that has one.
+            Arg::Text(text) => query.bind(text.map(|text| if text.contains('\0') { "\u{1}" } else { text })),
+            Arg::Int(number) => query.bind(number),
+            Arg::Bytes(bytes) => query.bind(bytes),
+        });
+        query.fetch_all(&mut **$conn).await?.into_iter().map($row).collect()
+    }};
+}
+
+impl Conn {
+    pub async fn rows(&mut self, sql: impl SqlSafeStr, args: &[Arg<'_>]) -> Result<Vec<Row>> {
+        self.run(sql.into_sql_str(), args).await
+    }
+
+    async fn run(&mut self, sql: sqlx::SqlStr, args: &[Arg<'_>]) -> Result<Vec<Row>> {
+        Ok(match self {
+            Self::Sqlite(conn) => fetch!(conn, sql, args, Row::Sqlite),
+            Self::Postgres(conn) => fetch!(conn, sql, args, Row::Postgres),
+            Self::SqliteWriting(conn) => fetch!(conn, sql, args, Row::Sqlite),
+            Self::PostgresWriting(conn) => fetch!(conn, sql, args, Row::Postgres),
+        })
+    }
+
+    pub async fn execute(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<()> {
+        self.rows(sql, args).await.map(drop)
+    }
+
+    pub async fn all<T: FromRow>(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<Vec<T>> {
+        self.rows(sql, args).await?.iter().map(T::from_row).collect()
+    }
+
+    pub async fn optional<T: FromRow>(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<Option<T>> {
+        self.rows(sql, args).await?.first().map(T::from_row).transpose()
+    }
+
+    pub async fn one<T: FromRow>(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<T> {
+        self.optional(sql, args).await?.ok_or(sqlx::Error::RowNotFound.into())
+    }
+
+    pub async fn commit(self) -> Result<()> {
+        match self {
+            Self::SqliteWriting(transaction) => Ok(transaction.commit().await?),
+            Self::PostgresWriting(transaction) => Ok(transaction.commit().await?),
+            Self::Sqlite(_) | Self::Postgres(_) => Ok(()),
+        }
+    }
+}
+
+pub(crate) enum Row {
+    Sqlite(SqliteRow),
+    Postgres(PgRow),
+}
+
+pub(crate) trait FromRow: Sized {
+    fn from_row(row: &Row) -> Result<Self>;
+}
+
+/// The column named `value`.
+impl FromRow for i64 {
+    fn from_row(row: &Row) -> Result<Self> {
+        row.get("value")
+    }
+}
+
+impl Row {
+    pub fn get<T>(&self, column: &str) -> Result<T>
+    where
+        T: for<'r> Decode<'r, Sqlite> + for<'r> Decode<'r, Postgres> + Type<Sqlite> + Type<Postgres>,
+    {
+        Ok(match self {
+            Self::Sqlite(row) => row.try_get(column)?,
+            Self::Postgres(row) => row.try_get(column)?,
+        })
+    }
+
+    pub fn id<T: From<String>>(&self, column: &str) -> Result<T> {
+        self.get::<String>(column).map(T::from)
+    }
+
+    pub fn count(&self, column: &str) -> Result<u64> {
+        self.get::<i64>(column)?.try_into().map_err(|_| unreadable(column))
+    }
+
+    pub fn parsed<T: FromStr>(&self, column: &str) -> Result<T> {
+        self.get::<String>(column)?.parse().map_err(|_| unreadable(column))
+    }
+
+    pub fn time(&self, column: &str) -> Result<Timestamp> {
+        self.optional_time(column)?.ok_or_else(|| unreadable(column))
+    }
+
+    pub fn optional_time(&self, column: &str) -> Result<Option<Timestamp>> {
+        self.get::<Option<i64>>(column)?
+            .map(Timestamp::from_millisecond)
+            .transpose()
+            .map_err(|_| unreadable(column))
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, column: &str) -> Result<T> {
+        self.check_format()?;
+        Ok(serde_json::from_str(&self.get::<String>(column)?)?)
+    }
+
+    pub fn check_format(&self) -> Result<()> {
+        match self.get::<i64>("format")? {
+            FORMAT => Ok(()),
+            other => Err(StoreError::Unreadable(format!("format {other} is from a newer Lockkeeper"))),
+        }
+    }
+}
+
+pub(crate) fn unreadable(column: &str) -> StoreError {
+    StoreError::Unreadable(format!("the column {column} holds something unexpected"))
+}

@@ -1,0 +1,88 @@
+//! SQL for SQLite and PostgreSQL, with each query written once, and sealed values.
+//!
+//! An organisation's rows are read through an [`OrgStore`] and written through a [`Change`], which
+//! commits only together with its audit record.
+
+mod addresses;
+mod batch;
+mod change;
+mod db;
+mod keys;
+mod open;
+mod orgs;
+mod policies;
+mod secrets;
+mod sessions;
+mod token;
+mod trail;
+mod vault;
+
+use lockkeeper_policy::OrgId;
+
+pub use addresses::AddressRow;
+pub use batch::{Batch, Term};
+pub use change::{Change, ChangeEntry, Subject};
+pub use keys::KeyRow;
+pub use open::Location;
+pub use orgs::{OrgRow, Standing};
+pub use policies::PolicyRow;
+pub use secrets::{SealedSecret, SecretRow};
+pub use sessions::{SessionRow, Usage};
+pub use token::{Token, TokenHash, random_id};
+pub use trail::{BatchQuery, StoredBatch};
+pub use vault::{Place, Sealed, Vault, VaultError};
+
+use db::{Conn, Db};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the database failed: {0}")]
+    Sql(#[from] sqlx::Error),
+    #[error("the database cannot be brought to this version's format: {0}")]
+    Migrate(#[from] sqlx::migrate::MigrateError),
+    #[error("a stored value cannot be read: {0}")]
+    Unreadable(String),
+    #[error(transparent)]
+    Vault(#[from] VaultError),
+}
+
+impl From<serde_json::Error> for StoreError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Unreadable(error.to_string())
+    }
+}
+
+pub type Result<T> = std::result::Result<T, StoreError>;
+
+/// Its own methods are for what spans organisations: the operator, sign-in and the replica's upkeep.
+pub struct Store {
+    main: Db,
+    /// The same database as `main` on PostgreSQL, with connections of its own.
+    trail: Db,
+}
+
+/// The store as one organisation sees it. Another's id gives `None`, as one that never existed does.
+pub struct OrgStore {
+    conn: Conn,
+    org: OrgId,
+}
+
+impl Store {
+    pub async fn of(&self, org: &OrgId) -> Result<OrgStore> {
+        Ok(OrgStore { conn: self.main.read().await?, org: org.clone() })
+    }
+}
+
+impl OrgStore {
+    pub fn id(&self) -> &OrgId {
+        &self.org
+    }
+}
+
+/// One page of a list.
+#[derive(Debug, Clone, Copy)]
+pub struct Window<'a> {
+    /// The id or name of the last item of the page before.
+    pub after: Option<&'a str>,
+    pub limit: u32,
+}

@@ -1,0 +1,93 @@
+//! Organisations.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use lockkeeper_policy::{Entitlement, OrgId, Quotas};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Change, OrgStore, Result, Sealed, Store, Window,
+    db::{FORMAT, FromRow, Row, args},
+};
+
+#[derive(Debug, Clone)]
+pub struct OrgRow {
+    pub id: OrgId,
+    pub name: String,
+    pub standing: Standing,
+    pub ca_pem: String,
+    pub ca_key: Sealed,
+    pub created_at: Timestamp,
+}
+
+/// What the operator has decided for an organisation.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub suspended: bool,
+    pub entitlements: BTreeSet<Entitlement>,
+    pub quotas: Quotas,
+}
+
+impl Store {
+    /// Names are compared in any letter case.
+    pub async fn find_org(&self, id_or_name: &str) -> Result<Option<OrgRow>> {
+        const SQL: &str = "SELECT * FROM orgs WHERE id = $1 OR lower_name = $2";
+        self.main.read().await?.optional(SQL, args![id_or_name, &id_or_name.to_lowercase()]).await
+    }
+
+    /// Oldest first.
+    pub async fn orgs(&self, window: Window<'_>) -> Result<Vec<OrgRow>> {
+        const SQL: &str =
+            "SELECT * FROM orgs WHERE number > COALESCE((SELECT number FROM orgs WHERE id = $1), 0)
+                           ORDER BY number LIMIT $2";
+        self.main.read().await?.all(SQL, args![window.after, window.limit]).await
+    }
+}
+
+impl OrgStore {
+    /// `None` once it has been deleted.
+    pub async fn org(&mut self) -> Result<Option<OrgRow>> {
+        self.conn.optional("SELECT * FROM orgs WHERE id = $1", args![&self.org]).await
+    }
+}
+
+impl Change {
+    /// False if the name is taken.
+    pub async fn insert_org(&mut self, row: &OrgRow) -> Result<bool> {
+        const SQL: &str =
+            "INSERT INTO orgs (id, number, name, lower_name, format, standing, ca_pem, ca_key, created_at)
+                           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING RETURNING id";
+        let (lower_name, standing) = (row.name.to_lowercase(), serde_json::to_string(&row.standing)?);
+        let (number, OrgStore { conn, org }) = (self.number, &mut **self);
+        let key = row.ca_key.as_bytes();
+        let values =
+            args![&*org, number, &row.name, &lower_name, FORMAT, &standing, &row.ca_pem, key, row.created_at];
+        Ok(!conn.rows(SQL, values).await?.is_empty())
+    }
+
+    pub async fn set_standing(&mut self, standing: &Standing) -> Result<()> {
+        const SQL: &str = "UPDATE orgs SET format = $2, standing = $3 WHERE id = $1";
+        let OrgStore { conn, org } = &mut **self;
+        conn.execute(SQL, args![&*org, FORMAT, &serde_json::to_string(standing)?]).await
+    }
+
+    /// Its keys, policies, secrets, sessions, addresses and authority go with it. Its trail stays.
+    pub async fn delete_org(&mut self) -> Result<()> {
+        let OrgStore { conn, org } = &mut **self;
+        conn.execute("DELETE FROM orgs WHERE id = $1", args![&*org]).await
+    }
+}
+
+impl FromRow for OrgRow {
+    fn from_row(row: &Row) -> Result<Self> {
+        Ok(Self {
+            id: row.id("id")?,
+            name: row.get("name")?,
+            standing: row.json("standing")?,
+            ca_pem: row.get("ca_pem")?,
+            ca_key: Sealed::stored(row.get("ca_key")?),
+            created_at: row.time("created_at")?,
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! Sessions and what they have used.
+
+use jiff::Timestamp;
+use lockkeeper_policy::{OrgId, SessionId, SessionSpec, SessionState};
+
+use crate::{
+    Change, OrgStore, Result, Store, TokenHash, Window,
+    db::{FORMAT, FromRow, Row, args},
+};
+
+#[derive(Debug, Clone)]
+pub struct SessionRow {
+    pub id: SessionId,
+    pub org: OrgId,
+    pub state: SessionState,
+    pub spec: SessionSpec,
+    pub sandbox_hash: TokenHash,
+    pub created_at: Timestamp,
+    /// When it was last seen at work, or resumed.
+    pub active_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    pub usage: Usage,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub requests: u64,
+    pub bytes_up: u64,
+    pub bytes_down: u64,
+}
+
+impl Usage {
+    pub fn plus(self, more: Self) -> Self {
+        Self {
+            requests: self.requests + more.requests,
+            bytes_up: self.bytes_up + more.bytes_up,
+            bytes_down: self.bytes_down + more.bytes_down,
+        }
+    }
+}
+
+impl Store {
+    /// Every organisation's sessions in order of id, less those that ended before `ended_since`.
+    pub async fn current_sessions(
+        &self,
+        ended_since: Timestamp,
+        window: Window<'_>,
+    ) -> Result<Vec<SessionRow>> {
+        const SQL: &str = "SELECT * FROM sessions WHERE id > $1 AND (ended_at IS NULL OR ended_at >= $2) ORDER BY id LIMIT $3";
+        self.main.read().await?.all(SQL, args![window.after.unwrap_or(""), ended_since, window.limit]).await
+    }
+
+    /// The operator's way to a session, since an address is bound without naming the organisation.
+    pub async fn find_session(&self, id: &str) -> Result<Option<SessionRow>> {
+        self.main.read().await?.optional("SELECT * FROM sessions WHERE id = $1", args![id]).await
+    }
+
+    pub async fn find_worker(&self, hash: &TokenHash) -> Result<Option<SessionRow>> {
+        const SQL: &str = "SELECT * FROM sessions WHERE worker_hash = $1 AND state <> 'ended'";
+        self.main.read().await?.optional(SQL, args![hash.as_bytes()]).await
+    }
+
+    /// Adds to each session's totals. This is no change: replicas do not follow it.
+    pub async fn add_usage(&self, used: &[(SessionId, Usage, Timestamp)]) -> Result<()> {
+        const SQL: &str = "UPDATE sessions SET requests = requests + $2, bytes_up = bytes_up + $3,
+                           bytes_down = bytes_down + $4, active_at = CASE WHEN active_at < $5 THEN $5 ELSE active_at END
+                           WHERE id = $1";
+        let mut conn = self.main.write().await?;
+        for (id, usage, at) in used {
+            conn.execute(SQL, args![id.as_str(), usage.requests, usage.bytes_up, usage.bytes_down, *at])
+                .await?;
+        }
+        conn.commit().await
+    }
+
+    pub async fn prune_sessions(&self, ended_before: Timestamp) -> Result<()> {
+        let mut conn = self.main.write().await?;
+        conn.execute("DELETE FROM sessions WHERE ended_at < $1", args![ended_before]).await?;
+        conn.commit().await
+    }
+}
+
+impl OrgStore {
+    pub async fn session(&mut self, id: &str) -> Result<Option<SessionRow>> {
+        self.conn.optional("SELECT * FROM sessions WHERE org = $1 AND id = $2", args![&self.org, id]).await
+    }
+
+    /// Newest first.
+    pub async fn sessions(
+        &mut self,
+        state: Option<SessionState>,
+        window: Window<'_>,
+    ) -> Result<Vec<SessionRow>> {
+        const SQL: &str = "SELECT * FROM sessions WHERE org = $1 AND state = COALESCE($2, state)
+                           AND number < COALESCE((SELECT number FROM sessions WHERE org = $1 AND id = $3), $4)
+                           ORDER BY number DESC LIMIT $5";
+        let state = state.map(SessionState::as_str);
+        self.conn.all(SQL, args![&self.org, state, window.after, i64::MAX, window.limit]).await
+    }
+
+    pub async fn count_active_sessions(&mut self) -> Result<i64> {
+        const SQL: &str = "SELECT COUNT(*) AS value FROM sessions WHERE org = $1 AND state = 'active'";
+        self.conn.one(SQL, args![&self.org]).await
+    }
+}
+
+impl Change {
+    pub async fn insert_session(&mut self, row: &SessionRow, worker_hash: &TokenHash) -> Result<()> {
+        const SQL: &str = "INSERT INTO sessions
+                           (org, id, number, state, format, spec, sandbox_hash, worker_hash, created_at, active_at)
+                           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9)";
+        let (number, OrgStore { conn, org }) = (self.number, &mut **self);
+        let (id, state, spec) = (row.id.as_str(), row.state.as_str(), serde_json::to_string(&row.spec)?);
+        let (sandbox, worker) = (row.sandbox_hash.as_bytes(), worker_hash.as_bytes());
+        conn.execute(SQL, args![&*org, id, number, state, FORMAT, &spec, sandbox, worker, row.created_at])
+            .await
+    }
+
+    /// Writes the state, the spec and the times.
+    pub async fn update_session(&mut self, row: &SessionRow) -> Result<()> {
+        const SQL: &str =
+            "UPDATE sessions SET state = $3, format = $4, spec = $5, active_at = $6, ended_at = $7
+                           WHERE org = $1 AND id = $2";
+        let OrgStore { conn, org } = &mut **self;
+        let (id, state, spec) = (row.id.as_str(), row.state.as_str(), serde_json::to_string(&row.spec)?);
+        conn.execute(SQL, args![&*org, id, state, FORMAT, &spec, row.active_at, row.ended_at]).await
+    }
+}
+
+impl FromRow for SessionRow {
+    fn from_row(row: &Row) -> Result<Self> {
+        Ok(Self {
+            id: row.id("id")?,
+            org: row.id("org")?,
+            state: row.parsed("state")?,
+            spec: row.json("spec")?,
+            sandbox_hash: TokenHash::stored(row.get("sandbox_hash")?)?,
+            created_at: row.time("created_at")?,
+            active_at: row.time("active_at")?,
+            ended_at: row.optional_time("ended_at")?,
+            usage: Usage {
+                requests: row.count("requests")?,
+                bytes_up: row.count("bytes_up")?,
+                bytes_down: row.count("bytes_down")?,
+            },
+        })
+    }
+}

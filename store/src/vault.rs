@@ -1,0 +1,179 @@
+//! Sealed values.
+//!
+//! Version 1 is `01 | key id (8) | salt (32) | AES-256-GCM ciphertext and tag`. Each value has a key
+//! of its own, derived by HKDF-SHA-256 from the master key, its salt, its organisation and its place.
+//! So it opens nowhere else, and the fixed nonce is never used twice with one key.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use lockkeeper_policy::OrgId;
+use ring::{
+    aead::{AES_256_GCM, Aad, LessSafeKey, Nonce},
+    hkdf::{HKDF_SHA256, Prk, Salt},
+    hmac,
+};
+use secrecy::{ExposeSecret, SecretSlice, zeroize::Zeroizing};
+
+use crate::token::{hex, random};
+
+const VERSION: u8 = 1;
+const HEAD: usize = 1 + 8 + 32;
+
+pub struct Vault {
+    master: Prk,
+    key_id: [u8; 8],
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Sealed(Vec<u8>);
+
+/// The row that a value belongs in.
+#[derive(Debug, Clone, Copy)]
+pub enum Place<'a> {
+    AuthorityKey,
+    Secret { name: &'a str, binding: &'a str },
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum VaultError {
+    #[error("the master key must be 32 bytes in base64; make one with `openssl rand -base64 32`")]
+    BadMasterKey,
+    #[error("a sealed value has version {0}, which is from a newer Lockkeeper")]
+    UnknownVersion(u8),
+    #[error("a value was sealed with another master key")]
+    OtherKey,
+    #[error("a sealed value has been altered or moved")]
+    Damaged,
+}
+
+impl Vault {
+    pub fn generate_master_key() -> String {
+        BASE64_STANDARD.encode(random::<32>())
+    }
+
+    pub fn new(master_key: &str) -> Result<Self, VaultError> {
+        let key = Zeroizing::new(BASE64_STANDARD.decode(master_key.trim()).unwrap_or_default());
+        if key.len() != 32 {
+            return Err(VaultError::BadMasterKey);
+        }
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), b"lockkeeper key id");
+        let key_id = *tag.as_ref().first_chunk().ok_or(VaultError::BadMasterKey)?;
+        Ok(Self { master: Salt::new(HKDF_SHA256, b"lockkeeper sealed values").extract(&key), key_id })
+    }
+
+    /// Names the master key without telling anything about it.
+    pub fn key_id(&self) -> String {
+        hex(&self.key_id)
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "a value is read here only to be sealed")]
+    pub fn seal(&self, value: &SecretSlice<u8>, org: &OrgId, place: Place<'_>) -> Result<Sealed, VaultError> {
+        let head = [&[VERSION][..], &self.key_id, &random::<32>()].concat();
+        let mut text = value.expose_secret().to_vec();
+        let tag = (self.key_for(&head, org, place)?)
+            .seal_in_place_separate_tag(nonce(), Aad::empty(), &mut text)
+            .map_err(|_| VaultError::Damaged)?;
+        Ok(Sealed([&head, &text, tag.as_ref()].concat()))
+    }
+
+    pub fn open(
+        &self,
+        sealed: &Sealed,
+        org: &OrgId,
+        place: Place<'_>,
+    ) -> Result<SecretSlice<u8>, VaultError> {
+        let (head, text) = sealed.0.split_first_chunk::<HEAD>().ok_or(VaultError::Damaged)?;
+        let [version, rest @ ..] = head;
+        if *version != VERSION {
+            return Err(VaultError::UnknownVersion(*version));
+        }
+        if !rest.starts_with(&self.key_id) {
+            return Err(VaultError::OtherKey);
+        }
+        let mut text = Zeroizing::new(text.to_vec());
+        let plain = self.key_for(head, org, place)?.open_in_place(nonce(), Aad::empty(), &mut text);
+        Ok(plain.map_err(|_| VaultError::Damaged)?.to_vec().into())
+    }
+
+    fn key_for(&self, head: &[u8], org: &OrgId, place: Place<'_>) -> Result<LessSafeKey, VaultError> {
+        let (table, row, extra) = match place {
+            Place::AuthorityKey => ("orgs.ca_key", "", ""),
+            Place::Secret { name, binding } => ("secrets.sealed", name, binding),
+        };
+        // No part can hold a NUL, so no two places give the same bytes.
+        let place = [org.as_str(), table, row, extra].join("\0");
+        let info = [head, place.as_bytes()];
+        let key = self.master.expand(&info, &AES_256_GCM).map_err(|_| VaultError::Damaged)?;
+        Ok(LessSafeKey::new(key.into()))
+    }
+}
+
+fn nonce() -> Nonce {
+    Nonce::assume_unique_for_key([0; 12])
+}
+
+impl Sealed {
+    pub(crate) fn stored(bytes: Vec<u8>) -> Self {
+        Self(bytes)
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+#[cfg(test)]
+#[expect(clippy::disallowed_methods, reason = "the tests compare what was opened")]
+mod tests {
+    use super::*;
+
+    const KEY: &str = "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
+    const PLACE: Place<'_> = Place::Secret { name: "api", binding: "{}" };
+
+    fn org(id: &str) -> OrgId {
+        id.to_owned().into()
+    }
+
+    #[test]
+    fn a_value_opens_only_with_its_key_in_its_organisation_and_row() {
+        let vault = Vault::new(KEY).unwrap();
+        let sealed = vault.seal(&b"marker".to_vec().into(), &org("org_a"), PLACE).unwrap();
+
+        assert_eq!(vault.open(&sealed, &org("org_a"), PLACE).unwrap().expose_secret(), b"marker");
+        for (id, place) in [
+            ("org_b", PLACE),
+            ("org_a", Place::AuthorityKey),
+            ("org_a", Place::Secret { name: "other", binding: "{}" }),
+            ("org_a", Place::Secret { name: "api", binding: "{\"hosts\": []}" }),
+        ] {
+            assert_eq!(vault.open(&sealed, &org(id), place).unwrap_err(), VaultError::Damaged);
+        }
+        let other = Vault::new(&Vault::generate_master_key()).unwrap();
+        assert_eq!(other.open(&sealed, &org("org_a"), PLACE).unwrap_err(), VaultError::OtherKey);
+    }
+
+    #[test]
+    fn no_byte_of_a_sealed_value_can_be_changed_or_dropped() {
+        let vault = Vault::new(KEY).unwrap();
+        let sealed = vault.seal(&b"marker".to_vec().into(), &org("org_a"), PLACE).unwrap();
+        for at in 0..sealed.0.len() {
+            let mut changed = sealed.clone();
+            changed.0[at] ^= 2;
+            assert!(vault.open(&changed, &org("org_a"), PLACE).is_err());
+            assert!(vault.open(&Sealed(sealed.0[..at].to_vec()), &org("org_a"), PLACE).is_err());
+        }
+    }
+
+    /// The value was sealed by a second implementation, with Python's `cryptography`.
+    #[test]
+    fn version_1_still_opens() {
+        let sealed = Sealed(
+            BASE64_STANDARD
+                .decode(
+                    "AY4hX3bWTPncBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwdqaj/B7lwDNuKXd53uO6w6fOp/0jiL",
+                )
+                .unwrap(),
+        );
+        let opened = Vault::new(KEY).unwrap().open(&sealed, &org("org_a"), PLACE).unwrap();
+        assert_eq!(opened.expose_secret(), b"marker");
+    }
+}
