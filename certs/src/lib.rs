@@ -26,7 +26,7 @@ pub enum CertError {
 }
 
 /// The one place where the ciphers are chosen.
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         #[expect(deprecated, reason = "ring has no post-quantum key exchange, which docs/limits.md says")]
         let mut crypto = provider::default_provider();

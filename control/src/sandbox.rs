@@ -12,7 +12,7 @@ const FIXED: [(&str, &str); 3] = [
     ("NO_PROXY", "localhost,127.0.0.1,::1"),
     ("NODE_USE_ENV_PROXY", "1"),
 ];
-const TRUST_VARIABLES: [&str; 10] = [
+const TRUST_VARIABLES: [&str; 11] = [
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
     "CURL_CA_BUNDLE",
@@ -23,6 +23,8 @@ const TRUST_VARIABLES: [&str; 10] = [
     "PIP_CERT",
     "REQUESTS_CA_BUNDLE",
     "SSL_CERT_FILE",
+    // A `cafile` in any npmrc makes npm ignore NODE_EXTRA_CA_CERTS.
+    "npm_config_cafile",
 ];
 
 /// How things look from inside a sandbox.

@@ -143,7 +143,7 @@ impl New {
         let actor = match self.agent {
             Some(id) => json!({"kind": "agent", "id": id}),
             None => {
-                json!({"kind": "person", "id": self.person.or(env::var("USER").ok()).unwrap_or_else(|| "operator".into())})
+                json!({"kind": "person", "id": self.person.or(env::var("USER").ok()).unwrap_or_else(|| "local".into())})
             }
         };
         let (restrict, private) = (self.narrowing.restriction()?, self.narrowing.private);

@@ -1,1 +1,53 @@
+//! Real sockets for the tests and benchmarks: the server as a process, origins, a DNS server and clients.
+//!
+//! Nothing here can name an address that leads off the machine: [`assert_local`] stands before
+//! every DNS answer.
 
+#![expect(
+    clippy::disallowed_methods,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::unwrap_used,
+    reason = "test code opens its own sockets, and fails by panicking"
+)]
+
+mod dns;
+mod namespace;
+mod origin;
+mod pki;
+mod reply;
+mod sandbox;
+mod server;
+mod socket;
+
+use std::time::Duration;
+
+pub use dns::{Answer, Dns};
+pub use namespace::{PUBLIC_RANGE, assert_local, enter_namespace, is_in_namespace};
+pub use origin::{Body, Origin, Seen, channel, full};
+pub use pki::{Pki, tls_connector};
+pub use reply::Reply;
+pub use sandbox::{Http, Sandbox, Way};
+pub use server::{Api, Launch, OPERATOR_KEY, Server, new_postgres_database};
+pub use socket::Socket;
+
+/// How long a test waits for what should come at once. It only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+pub async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// Asks again until `look` finds something.
+pub async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> T {
+    let found = async {
+        loop {
+            match look().await {
+                Some(found) => return found,
+                None => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
+    };
+    patiently(what, found).await
+}

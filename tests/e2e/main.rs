@@ -1,0 +1,30 @@
+//! End-to-end tests: the real binary, real sockets, and a watch on the far side.
+//!
+//! They are one program, since linking is slow.
+
+#![expect(
+    clippy::disallowed_methods,
+    clippy::indexing_slicing,
+    clippy::unwrap_used,
+    reason = "tests open their own sockets, and fail by panicking"
+)]
+
+#[macro_use]
+mod world;
+
+mod admin;
+mod audit;
+mod bad_input;
+mod caps;
+mod changes;
+mod cli;
+mod clients;
+mod guard;
+mod injection;
+mod matching;
+mod operations;
+mod ordinary;
+mod scrubbing;
+mod sessions;
+mod sign_in;
+mod web_ports;
