@@ -1,6 +1,9 @@
 //! The only module that reads a secret's value.
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderName, HeaderValue, Uri, request};
@@ -11,12 +14,31 @@ use serde::{Deserialize, Deserializer, de::Error as _};
 
 use crate::needles::Needles;
 
+/// Each may have told a sandbox one character of the secret.
+const GUESSES_BORNE: u32 = 4;
 const LONGEST_VALUE: usize = 8192;
 const ALL_BUT_UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// A value as an admin supplies it: printable ASCII, so that it can stand in a header.
 #[derive(Debug)]
 pub struct SecretValue(pub SecretSlice<u8>);
+
+impl SecretValue {
+    /// Whether it was pasted with the words that `format` puts before it, as in `Bearer sk-…`.
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "it tells only whether the value begins with words that are not secret"
+    )]
+    pub fn repeats_start_of(&self, format: &str) -> bool {
+        let words = format.split("{}").next().filter(|words| words.ends_with(' '));
+        words.is_some_and(|words| {
+            self.0
+                .expose_secret()
+                .get(..words.len())
+                .is_some_and(|start| start.eq_ignore_ascii_case(words.as_bytes()))
+        })
+    }
+}
 
 impl<'de> Deserialize<'de> for SecretValue {
     /// No message here quotes what it was given.
@@ -40,6 +62,8 @@ pub struct Credential {
     name: String,
     rendered: Rendered,
     pub(crate) needles: Needles,
+    /// Over all sessions.
+    guesses: AtomicU32,
 }
 
 enum Rendered {
@@ -82,11 +106,28 @@ impl Credential {
                 Rendered::Query { name: query.clone(), pair }
             }
         };
-        Some(Self { name: name.to_owned(), rendered, needles: Needles::new(&texts) })
+        Some(Self {
+            name: name.to_owned(),
+            rendered,
+            needles: Needles::new(&texts),
+            guesses: AtomicU32::new(0),
+        })
     }
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub(crate) fn count_guess(&self) {
+        self.guesses.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn forgive_guess(&self) {
+        self.guesses.fetch_sub(1, Relaxed);
+    }
+
+    pub(crate) fn has_been_guessed_at_too_often(&self) -> bool {
+        self.guesses.load(Relaxed) >= GUESSES_BORNE
     }
 
     /// Whether the two would overwrite each other.

@@ -4,15 +4,25 @@
 //! character of a form may then be written as it is, percent-encoded, JSON-escaped or as an HTML
 //! entity. Encoders differ in which characters they escape, so no list of whole spellings would do.
 
+use std::ops::Range;
+
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use secrecy::zeroize::Zeroizing;
 
 /// Shorter derived forms would be found in any text.
 const SHORTEST_DERIVED_FORM: usize = 6;
+const ESCAPES: &[u8] = b"%\\&";
+
+/// Ordinary text takes far less than one step a byte. A secret and a text that both repeat
+/// themselves could take thousands.
+const STEPS_PER_BYTE: usize = 8;
+const SPARE_STEPS: usize = 4096;
 
 pub(crate) struct Needles {
     forms: Vec<Form>,
-    /// A bit for each pair of bytes with which a match can begin.
+    /// Which characters a form can begin with.
+    firsts: [bool; 256],
+    /// A bit for each pair of bytes with which a spelling can begin.
     beginnings: Box<[u64; 1024]>,
 }
 
@@ -30,15 +40,24 @@ enum Alphabet {
     Base64,
 }
 
+#[derive(Debug, Default)]
+pub(crate) struct Found {
+    pub whole: Vec<Range<usize>>,
+    /// From here on, the text may be the beginning of a spelling.
+    pub unfinished: Option<usize>,
+    /// From here on, so much of one has come that it tells something about the secret.
+    pub telling: Option<usize>,
+    /// The search ran out of steps here.
+    pub unsearched: Option<usize>,
+}
+
 /// What begins at one place in a text.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Sighting {
+#[derive(Default, PartialEq, Eq)]
+struct Sighting {
     /// The length of the longest whole spelling, or 0.
-    pub whole: usize,
-    /// The text ends inside what may yet become a spelling.
-    pub unfinished: bool,
-    /// ... and enough of that has come for it to tell something about the secret.
-    pub telling: bool,
+    whole: usize,
+    unfinished: bool,
+    telling: bool,
 }
 
 impl Needles {
@@ -64,37 +83,64 @@ impl Needles {
             }
         }
 
-        let mut needles = Self { forms, beginnings: Box::new([0; 1024]) };
-        let firsts =
-            needles.forms.iter().filter_map(|form| Some(form.alphabet.variants(*form.text.first()?)));
-        for first in firsts.flatten().chain(*b"%\\&+").collect::<std::collections::BTreeSet<_>>() {
-            for second in 0..=u8::MAX {
-                if needles.sight(&[first, second]) != Sighting::default() {
-                    let (word, bit) = place_of(first, second);
-                    needles.beginnings.get_mut(word).into_iter().for_each(|word| *word |= bit);
-                }
+        let mut firsts = [false; 256];
+        for first in
+            forms.iter().filter_map(|form| Some(form.alphabet.variants(*form.text.first()?))).flatten()
+        {
+            firsts.get_mut(usize::from(first)).into_iter().for_each(|is_first| *is_first = true);
+        }
+        let mut needles = Self { forms, firsts, beginnings: Box::new([0; 1024]) };
+        for (first, second) in
+            (0..=u8::MAX).flat_map(|first| (0..=u8::MAX).map(move |second| (first, second)))
+        {
+            if (needles.is_first(first) || ESCAPES.contains(&first))
+                && needles.sight(&[first, second], &mut 0) != Sighting::default()
+            {
+                let (word, bit) = place_of(first, second);
+                needles.beginnings.get_mut(word).into_iter().for_each(|word| *word |= bit);
             }
         }
         needles
     }
 
-    /// Every place in `text` where a spelling begins, whole or unfinished.
-    pub fn sightings<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = (usize, Sighting)> + 'a {
+    /// Enough for the longest form with every character escaped.
+    pub fn longest_spelling(&self) -> usize {
+        6 * self.forms.iter().map(|form| form.text.len()).max().unwrap_or(0)
+    }
+
+    pub fn search(&self, text: &[u8]) -> Found {
         let may_begin = |pair: &[u8; 2]| {
             let (word, bit) = place_of(pair[0], pair[1]);
             self.beginnings.get(word).is_some_and(|word| word & bit != 0)
         };
-        (text.array_windows().enumerate())
-            .filter_map(move |(at, pair)| may_begin(pair).then_some(at))
-            .chain(text.len().checked_sub(1))
-            .map(|at| (at, self.sight(text.get(at..).unwrap_or_default())))
-            .filter(|(_, sighting)| *sighting != Sighting::default())
+        let candidates =
+            text.array_windows().enumerate().filter_map(|(at, pair)| may_begin(pair).then_some(at));
+        let (mut found, mut steps) = (Found::default(), 0);
+        for at in candidates.chain(text.len().checked_sub(1)) {
+            if steps > STEPS_PER_BYTE * text.len() + SPARE_STEPS {
+                return Found { unsearched: Some(at), ..found };
+            }
+            let sighting = self.sight(text.get(at..).unwrap_or_default(), &mut steps);
+            found.whole.extend((sighting.whole > 0).then(|| at..at + sighting.whole));
+            found.unfinished = found.unfinished.or(sighting.unfinished.then_some(at));
+            found.telling = found.telling.or(sighting.telling.then_some(at));
+        }
+        found
     }
 
-    fn sight(&self, text: &[u8]) -> Sighting {
-        let mut sighting = Sighting::default();
-        self.forms.iter().for_each(|form| form.follow(text, &mut sighting));
+    fn sight(&self, text: &[u8], steps: &mut usize) -> Sighting {
+        // The first character is read once for all forms, and usually rules them all out.
+        let (mut reader, mut may_match) = (Reader { text, ran_out: false }, false);
+        reader.character(0, |byte, _| may_match |= self.is_first(byte));
+        let mut sighting = Sighting { unfinished: reader.ran_out, ..Sighting::default() };
+        for form in self.forms.iter().filter(|_| may_match) {
+            *steps += form.follow(text, &mut sighting);
+        }
         sighting
+    }
+
+    fn is_first(&self, byte: u8) -> bool {
+        self.firsts.get(usize::from(byte)) == Some(&true)
     }
 }
 
@@ -104,7 +150,9 @@ fn place_of(first: u8, second: u8) -> (usize, u64) {
 
 impl Form {
     /// Follows every reading of `text` at once, since `%` or `\` may be a character or begin an escape.
-    fn follow(&self, text: &[u8], sighting: &mut Sighting) {
+    /// Gives the number of steps that it took.
+    fn follow(&self, text: &[u8], sighting: &mut Sighting) -> usize {
+        let mut steps = 0;
         let mut ends = Ends::default();
         ends.add(0);
         for (matched, wanted) in self.text.iter().enumerate() {
@@ -115,17 +163,23 @@ impl Form {
                 let may_wrap = self.alphabet == Alphabet::Base64 && matched > 0;
                 let after_break = may_wrap.then(|| reader.line_break(end)).flatten();
                 for start in [Some(end), after_break].into_iter().flatten() {
-                    reader.character(start, variants, &mut next);
+                    reader.character(start, |byte, end| {
+                        if variants.contains(&byte) {
+                            next.add(end)
+                        }
+                    });
                 }
                 sighting.unfinished |= reader.ran_out;
                 sighting.telling |= reader.ran_out && matched > (self.text.len() / 4).min(3);
             }
             if next.count == 0 {
-                return;
+                return steps;
             }
+            steps += next.count;
             ends = next;
         }
         sighting.whole = ends.iter().fold(sighting.whole, usize::max);
+        steps
     }
 }
 
@@ -172,47 +226,50 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn character(&mut self, at: usize, variants: [u8; 2], ends: &mut Ends) {
+    /// Calls `read` with each character that could stand at `at`, and the place after it.
+    fn character(&mut self, at: usize, mut read: impl FnMut(u8, usize)) {
         let Some(first) = self.byte(at) else { return };
-        if variants.contains(&first) {
-            ends.add(at + 1);
-        }
-        let variants = variants.into_iter().take(if variants[0] == variants[1] { 1 } else { 2 });
-        for wanted in variants.filter(|_| matches!(first, b'%' | b'\\' | b'&')) {
-            let mut found = |end: Option<usize>| end.into_iter().for_each(|end| ends.add(end));
-            match first {
-                // Once or twice encoded.
-                b'%' => {
-                    found(self.hex(at + 1, wanted));
-                    found(self.word(at + 1, b"25").and_then(|at| self.hex(at, wanted)));
-                }
-                // JSON has one backslash, and JSON inside a JSON string two or three.
-                b'\\' => {
-                    for after in (at + 1..).take(3) {
-                        if !wanted.is_ascii_alphanumeric() {
-                            found(self.word(after, &[wanted]));
-                        }
-                        found(self.word(after, b"u00").and_then(|at| self.hex(at, wanted)));
-                        found(self.word(after, b"x").and_then(|at| self.hex(at, wanted)));
-                        if self.byte(after) != Some(b'\\') {
-                            break;
-                        }
-                    }
-                }
-                _ => found(self.entity(at + 1, wanted).and_then(|at| self.word(at, b";"))),
+        read(first, at + 1);
+        let mut maybe =
+            |reading: Option<(u8, usize)>| reading.into_iter().for_each(|(byte, end)| read(byte, end));
+        match first {
+            // Once or twice encoded.
+            b'%' => {
+                let once = self.hex(at + 1);
+                maybe(once);
+                maybe(once.filter(|(byte, _)| *byte == b'%').and_then(|(_, end)| self.hex(end)));
             }
+            // JSON has one backslash, and JSON inside a JSON string two or three.
+            b'\\' => {
+                for after in (at + 1..).take(3) {
+                    match self.byte(after) {
+                        Some(b'\\') => {
+                            maybe(Some((b'\\', after + 1)));
+                            continue;
+                        }
+                        Some(b'u') => maybe(self.word(after, b"u00").and_then(|digits| self.hex(digits))),
+                        Some(b'x') => maybe(self.hex(after + 1)),
+                        other => maybe(other.filter(u8::is_ascii_punctuation).map(|byte| (byte, after + 1))),
+                    }
+                    break;
+                }
+            }
+            b'&' => maybe(self.entity(at + 1).and_then(|(byte, end)| Some((byte, self.word(end, b";")?)))),
+            _ => {}
         }
     }
 
-    fn entity(&mut self, at: usize, wanted: u8) -> Option<usize> {
+    fn entity(&mut self, at: usize) -> Option<(u8, usize)> {
         let Some(number) = self.word(at, b"#") else {
             let names = [(b'&', "amp"), (b'<', "lt"), (b'>', "gt"), (b'"', "quot"), (b'\'', "apos")];
-            return self.word(at, names.iter().find(|(byte, _)| *byte == wanted)?.1.as_bytes());
+            return names.into_iter().find_map(|(byte, name)| Some((byte, self.word(at, name.as_bytes())?)));
         };
-        let digits = [b'0' + wanted / 100, b'0' + wanted / 10 % 10, b'0' + wanted % 10];
-        (self.word(number, b"x").and_then(|at| self.hex(at, wanted)))
-            .or_else(|| self.word(number, &digits))
-            .or_else(|| self.word(number, digits.strip_prefix(b"0")?))
+        if let Some(digits) = self.word(number, b"x") {
+            return self.hex(digits);
+        }
+        let digits = (number..).take(3).map_while(|at| self.digit(at, 10));
+        let (value, end) = digits.fold((0, number), |(value, end), digit| (value * 10 + digit, end + 1));
+        Some((value.try_into().ok()?, end))
     }
 
     fn line_break(&mut self, at: usize) -> Option<usize> {
@@ -221,9 +278,12 @@ impl Reader<'_> {
         breaks.into_iter().find_map(|line_break| self.word(at, line_break))
     }
 
-    fn hex(&mut self, at: usize, byte: u8) -> Option<usize> {
-        let digit = |nibble: u8| if nibble < 10 { b'0' + nibble } else { b'a' + nibble - 10 };
-        self.word(at, &[digit(byte >> 4), digit(byte & 15)])
+    fn hex(&mut self, at: usize) -> Option<(u8, usize)> {
+        Some(((self.digit(at, 16)? << 4 | self.digit(at + 1, 16)?) as u8, at + 2))
+    }
+
+    fn digit(&mut self, at: usize, radix: u32) -> Option<u32> {
+        char::from(self.byte(at)?).to_digit(radix)
     }
 
     /// In any letter case.

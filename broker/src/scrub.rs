@@ -1,6 +1,16 @@
 //! Masks secrets in what an origin sends back.
 //!
 //! A mask is as long as what it covers, so `Content-Length` and framed protocols stay whole.
+//!
+//! When a piece of a stream ends in the beginning of a secret, that beginning must wait for the next
+//! piece. But a sandbox that has an origin echo its guesses could see which of them wait, and learn
+//! the secret a character at a time. So there are two ways of holding back:
+//!
+//! - *Blindly*: all the text at a piece's end waits, whatever it says. That tells nothing, and stalls a
+//!   peer who is waiting for that text. It is used wherever more is sure to come.
+//! - *Sparingly*: only four or more of a secret's first characters wait. Fewer go on and are
+//!   remembered, so that the rest is still masked. Each such wait that turns out not to be the secret
+//!   may have confirmed a guess, and after a few the credential is held back blindly everywhere.
 
 use std::{ops::Range, sync::Arc};
 
@@ -11,94 +21,158 @@ use crate::Credential;
 const MASK: u8 = b'*';
 
 /// Scrubs one stream for the credentials that it could hold.
-///
-/// When a piece ends in the beginning of a secret, that beginning waits for the next piece. Up to
-/// three characters do not wait, since any message may end in those by chance and a peer may be
-/// waiting for it. They are remembered, so the rest is still masked.
 pub struct Scrubber {
-    credentials: Vec<(Arc<Credential>, bool)>,
+    watched: Vec<Watched>,
+    /// More of the stream is sure to come, so nobody waits for what is held back.
+    is_patient: bool,
+    /// How many bytes have been fed. Places below are counted from the stream's start.
+    fed: u64,
     /// The end of the stream so far, from where a secret may have begun.
     tail: Vec<u8>,
-    /// The last of `tail`, which has not been given out, with the masks that it has so far.
+    /// The end of the stream that has not been given out, with the masks that it has so far.
     held: Vec<u8>,
+    is_overwhelmed: bool,
 }
 
-#[derive(Default)]
-struct Scan {
-    masks: Vec<Range<usize>>,
-    remember_from: Option<usize>,
-    hold_from: Option<usize>,
+struct Watched {
+    credential: Arc<Credential>,
+    was_echoed: bool,
+    /// The place of the last sparing wait, and how many waits have not proved to be the secret.
+    waited_at: Option<u64>,
+    guesses: u32,
 }
 
 impl Scrubber {
     pub fn new(credentials: impl IntoIterator<Item = Arc<Credential>>) -> Self {
-        let credentials = credentials.into_iter().map(|credential| (credential, false)).collect();
-        Self { credentials, tail: Vec::new(), held: Vec::new() }
+        let watch = |credential| Watched { credential, was_echoed: false, waited_at: None, guesses: 0 };
+        let watched = credentials.into_iter().map(watch).collect();
+        Self { watched, is_patient: false, fed: 0, tail: Vec::new(), held: Vec::new(), is_overwhelmed: false }
+    }
+
+    /// Says whether more is sure to follow the pieces that are fed next.
+    pub fn set_patient(&mut self, is_patient: bool) {
+        self.is_patient = is_patient;
     }
 
     /// The masked copy of a text that stands alone, such as a header's value. `None` if it is clean.
     pub fn scrub_whole(&mut self, text: &[u8]) -> Option<Vec<u8>> {
-        let masks = self.scan(text).masks;
-        (!masks.is_empty()).then(|| {
-            let mut masked = text.to_vec();
-            mask(&mut masked, &masks, 0);
-            masked
-        })
+        let mut masked: Option<Vec<u8>> = None;
+        for watched in &mut self.watched {
+            let found = watched.credential.needles.search(text);
+            watched.was_echoed |= !found.whole.is_empty();
+            for range in found.whole.into_iter().chain(found.unsearched.map(|from| from..text.len())) {
+                mask(masked.get_or_insert_with(|| text.to_vec()), text.len(), &range);
+            }
+        }
+        masked
     }
 
     /// Takes the next piece of the stream, and gives what can be passed on now.
     pub fn feed(&mut self, piece: Bytes) -> Bytes {
-        let given = self.tail.len() - self.held.len();
-        let joined = (!self.tail.is_empty()).then(|| [&self.tail, &*piece].concat());
-        let text = joined.as_deref().unwrap_or(&piece);
-        let Scan { masks, remember_from, hold_from } = self.scan(text);
-        self.tail = remember_from.and_then(|at| text.get(at..)).unwrap_or_default().to_vec();
-        if masks.is_empty() && hold_from.is_none() && self.held.is_empty() {
-            return piece;
-        }
-        let mut out = [&self.held, &*piece].concat();
-        mask(&mut out, &masks, given);
-        self.held = out.split_off(hold_from.map_or(out.len(), |at| at.saturating_sub(given)));
-        out.into()
+        self.take(piece, false)
     }
 
-    /// Gives what was waiting, at the end of the stream or of one of its messages.
-    pub fn release(&mut self) -> Bytes {
-        std::mem::take(&mut self.held).into()
+    /// Takes the last piece of the stream or of one of its messages, and holds nothing back.
+    pub fn feed_last(&mut self, piece: Bytes) -> Bytes {
+        self.take(piece, true)
+    }
+
+    /// The stream was so like a secret that searching it took too long. Nothing more comes out.
+    pub fn is_overwhelmed(&self) -> bool {
+        self.is_overwhelmed
     }
 
     /// The names of the credentials that have been seen.
     pub fn echoed(&self) -> impl Iterator<Item = &str> {
-        self.credentials.iter().filter(|(_, seen)| *seen).map(|(credential, _)| credential.name())
+        self.watched.iter().filter(|watched| watched.was_echoed).map(|watched| watched.credential.name())
     }
 
-    fn scan(&mut self, text: &[u8]) -> Scan {
-        let mut scan = Scan::default();
-        let earliest = |known: Option<usize>, at: usize| Some(known.map_or(at, |known| known.min(at)));
-        for (credential, seen) in &mut self.credentials {
-            for (at, sighting) in credential.needles.sightings(text) {
-                if sighting.whole > 0 {
-                    *seen = true;
-                    scan.masks.push(at..at + sighting.whole);
-                }
-                if sighting.unfinished {
-                    scan.remember_from = earliest(scan.remember_from, at);
-                }
-                if sighting.telling {
-                    scan.hold_from = earliest(scan.hold_from, at);
-                }
+    /// Whether a piece ended in a secret's beginning, and the rest of it never came.
+    pub fn was_guessed_at(&self) -> bool {
+        self.watched.iter().any(|watched| watched.guesses > 0)
+    }
+
+    fn take(&mut self, piece: Bytes, is_last: bool) -> Bytes {
+        let joined = (!self.tail.is_empty()).then(|| [&self.tail, &*piece].concat());
+        let (text, start) = (joined.as_deref().unwrap_or(&piece), self.fed - self.tail.len() as u64);
+        let (mut masks, mut remember, mut hold, mut blind_reach) = (Vec::new(), 0, 0, 0);
+        for watched in &mut self.watched {
+            let found = watched.credential.needles.search(text);
+            self.is_overwhelmed |= found.unsearched.is_some();
+            remember = remember.max(found.unfinished.map_or(0, |at| text.len() - at));
+            watched.note_echoes(&found.whole, start);
+            masks.extend(found.whole);
+            let telling = found.telling.filter(|_| !is_last);
+            if self.is_patient || !watched.may_wait_at(telling.map(|at| start + at as u64)) {
+                blind_reach = blind_reach.max(watched.credential.needles.longest_spelling());
+            } else {
+                hold = hold.max(telling.map_or(0, |at| text.len() - at));
             }
         }
-        scan
+        let length = text.len();
+        self.tail = text.get(length - remember..).unwrap_or_default().to_vec();
+        self.fed += piece.len() as u64;
+        if self.is_overwhelmed {
+            return Bytes::new();
+        }
+
+        let mut out = if self.held.is_empty() { piece } else { [&self.held, &*piece].concat().into() };
+        if !masks.is_empty() {
+            let mut masked = Vec::from(out);
+            masks.iter().for_each(|range| mask(&mut masked, length, range));
+            out = masked.into();
+        }
+        let hold = if is_last { 0 } else { hold.max(trailing_text(&out, blind_reach)) };
+        self.held = out.split_off(out.len().saturating_sub(hold)).into();
+        out
     }
 }
 
-/// `text` lacks the first `gone` bytes of what the masks were measured on.
-fn mask(text: &mut [u8], masks: &[Range<usize>], gone: usize) {
-    for range in masks {
-        let covered = text.get_mut(range.start.saturating_sub(gone)..range.end.saturating_sub(gone));
-        covered.into_iter().for_each(|bytes| bytes.fill(MASK));
+impl Watched {
+    fn note_echoes(&mut self, found: &[Range<usize>], start: u64) {
+        self.was_echoed |= !found.is_empty();
+        let is_found = |place: &mut u64| found.iter().any(|range| start + range.start as u64 == *place);
+        if self.waited_at.take_if(is_found).is_some() {
+            self.guesses -= 1;
+            self.credential.forgive_guess();
+        }
     }
+
+    /// Whether holding back may still be sparing, with a wait at `place` if there is one. That wait
+    /// counts as a guess from now, since a sandbox that has seen it need not send any more.
+    fn may_wait_at(&mut self, place: Option<u64>) -> bool {
+        if self.credential.has_been_guessed_at_too_often() {
+            return false;
+        }
+        if place.is_some() && place != self.waited_at {
+            (self.waited_at, self.guesses) = (place, self.guesses + 1);
+            self.credential.count_guess();
+        }
+        true
+    }
+}
+
+/// How many of the last `reach` bytes could be part of some secret, whichever it is: printable text,
+/// and the line breaks of wrapped base64.
+fn trailing_text(bytes: &[u8], reach: usize) -> usize {
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
+    let mut rest = bytes;
+    while bytes.len() - rest.len() < reach {
+        let line = rest.strip_suffix(b"\n").map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+        rest = match (rest, line) {
+            ([before @ .., b' '..=b'~'], _) => before,
+            (_, Some(line)) if line.last_chunk::<16>().is_some_and(|end| end.iter().all(is_base64)) => line,
+            _ => break,
+        };
+    }
+    bytes.len() - rest.len()
+}
+
+/// `range` was measured on a text of `length` bytes that ends where `bytes` does.
+fn mask(bytes: &mut [u8], length: usize, range: &Range<usize>) {
+    let place = |at: usize| (bytes.len() + at).saturating_sub(length);
+    let range = place(range.start)..place(range.end);
+    bytes.get_mut(range).into_iter().for_each(|covered| covered.fill(MASK));
 }
 
 #[cfg(test)]

@@ -44,7 +44,7 @@ pub struct Authority {
 
 impl Authority {
     pub fn generate(org: &OrgId) -> Result<NewAuthority, CertError> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let certificate_pem = authority_params(org)?.self_signed(&key)?.pem();
         Ok(NewAuthority { certificate_pem, key: key.serialize_der().into() })
     }
@@ -53,7 +53,7 @@ impl Authority {
     pub fn open(org: &OrgId, key: &SecretSlice<u8>) -> Result<Self, CertError> {
         Ok(Self {
             issuer: Issuer::new(authority_params(org)?, KeyPair::try_from(key.expose_secret())?),
-            leaf_key: KeyPair::generate()?,
+            leaf_key: new_key()?,
             leaves: Cache::new(LEAVES_KEPT),
             mints: RateLimiter::direct(MINTS),
         })
@@ -88,6 +88,11 @@ impl Authority {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         Ok(params.signed_by(&self.leaf_key, &self.issuer)?)
     }
+}
+
+/// rcgen's own choice, P-384, makes each handshake several times dearer.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 /// Leaves name their issuer from this, so the subject must stay as stored certificates have it.

@@ -18,7 +18,7 @@ fn stream<'a>(credential: &Arc<Credential>, pieces: impl IntoIterator<Item = &'a
     let mut scrubber = Scrubber::new([credential.clone()]);
     let mut out: Vec<u8> =
         pieces.into_iter().flat_map(|piece| scrubber.feed(piece.to_vec().into())).collect();
-    out.extend(scrubber.release());
+    out.extend(scrubber.feed_last(Bytes::new()));
     (String::from_utf8(out).unwrap(), scrubber.echoed().count() == 1)
 }
 
@@ -119,15 +119,59 @@ fn a_message_that_ends_like_a_secrets_start_is_not_held_back() {
     for piece in ["data: yes\n\n", "pings", "100%", "ask-", "data: sk-Zq\n\n", "data: c2stWnEv\n\n"] {
         assert_eq!(scrubber.feed(piece.into()), piece);
     }
-    assert_eq!(scrubber.echoed().count(), 0);
+    assert_eq!((scrubber.echoed().count(), scrubber.was_guessed_at()), (0, false));
 }
 
 #[test]
 fn a_secret_split_over_two_messages_loses_its_second_part() {
     let mut scrubber = Scrubber::new([bearer("abcdefghijklmnop")]);
-    assert_eq!(scrubber.feed("x abcdefgh".into()), "x ");
-    assert_eq!(scrubber.release(), "abcdefgh");
-    assert_eq!(scrubber.feed("ijklmnop y".into()), "******** y");
+    assert_eq!(scrubber.feed_last("x abcdefgh".into()), "x abcdefgh");
+    assert_eq!(scrubber.feed_last("ijklmnop y".into()), "******** y");
+}
+
+#[test]
+fn what_is_held_back_confirms_only_a_few_guesses_over_all_streams() {
+    let credential = bearer(SECRET);
+    // As a sandbox would: it has its guess echoed, and hangs up once it has seen whether that waits.
+    let tells_apart = |known: usize| {
+        let comes_back =
+            |guess: &[u8]| Scrubber::new([credential.clone()]).feed([b"\0", guess].concat().into()).len();
+        comes_back(&[&SECRET.as_bytes()[..known], b"!"].concat()) != comes_back(&SECRET.as_bytes()[..=known])
+    };
+
+    assert_eq!((3..SECRET.len() - 1).filter(|known| tells_apart(*known)).count(), 4);
+
+    let mut scrubber = Scrubber::new([credential.clone()]);
+    for event in ["data: sk-Zq\n\n", "{\"text\": \"sk-Zq\"}\n"] {
+        assert_eq!(scrubber.feed(event.into()), event);
+    }
+    assert_eq!(stream(&credential, SECRET.as_bytes().chunks(1)).0, "*".repeat(SECRET.len()));
+}
+
+#[test]
+fn true_echoes_and_bodies_of_known_length_are_no_guesses() {
+    let credential = bearer(SECRET);
+    for _ in 0..10 {
+        assert!(stream(&credential, SECRET.as_bytes().chunks(5)).1);
+        let mut scrubber = Scrubber::new([credential.clone()]);
+        scrubber.set_patient(true);
+        assert_eq!([scrubber.feed("\nsk-Zq/".into()), scrubber.feed("\nwrong".into())], ["\n", "sk-Zq/\n"]);
+    }
+    assert!(!credential.has_been_guessed_at_too_often());
+}
+
+#[test]
+fn a_text_that_keeps_almost_matching_is_given_up_on_and_not_passed() {
+    let mut scrubber = Scrubber::new([bearer(&("a".repeat(4000) + "b"))]);
+    let text = "a".repeat(16_000);
+    assert_eq!(scrubber.scrub_whole(text.as_bytes()).unwrap().last(), Some(&MASK));
+    assert_eq!([scrubber.feed(text.into()), scrubber.feed_last("b".into())], ["", ""]);
+    assert!(scrubber.is_overwhelmed());
+
+    let mut scrubber = Scrubber::new([bearer(SECRET)]);
+    for text in ["\\", "%", "&#", "s", "sk-Zq/8+", SECRET].map(|unit| unit.repeat(20_000)) {
+        assert_eq!(scrubber.feed_last(text.clone().into()).len(), text.len());
+    }
 }
 
 proptest! {
