@@ -48,6 +48,13 @@ impl DataDir {
         made.with_context(|| format!("cannot make the data folder {}", self.0.display()))
     }
 
+    /// Says where the API listens, unless another server on this folder has. That lasts while the file is held.
+    pub fn announce(&self, api_url: &str) -> Result<fs::File> {
+        let lock = fs::File::create(self.0.join(format!("{API_URL}.lock")))?;
+        lock.try_lock().context("another server uses this data folder")?;
+        self.write(API_URL, api_url, true).map(|()| lock)
+    }
+
     /// Writes a file that only its owner can read. It is whole and on disk, or it is not there.
     pub fn write(&self, name: &str, text: &str, may_replace: bool) -> Result<()> {
         let path = self.0.join(name);

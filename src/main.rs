@@ -9,6 +9,9 @@ use std::{io, path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The only network route of AI-agent sandboxes, and the broker that holds their credentials
 #[derive(Parser)]
 #[command(version)]

@@ -30,7 +30,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{descriptors::Descriptors, listeners::Listeners};
-use crate::data_dir::{API_URL, DataDir, FIRST_ORG};
+use crate::data_dir::{DataDir, FIRST_ORG};
 
 /// For the last records to be committed, if the database is away at shutdown.
 const LAST_FLUSH: Duration = Duration::from_secs(10);
@@ -56,10 +56,8 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
     let Parts { control, proxy, broker, dialer } =
         build(&settings, &folder, &listeners, descriptors, &mut metrics).await?;
     let is_new = control.create_first_org(FIRST_ORG).await?;
-    // With PostgreSQL and keys from the environment, there need be no data folder.
-    if folder.path().is_dir() {
-        folder.write(API_URL, &listeners.api_url(), true).unwrap_or_else(|error| tracing::warn!("{error:#}"));
-    }
+    // There may be no data folder, or one that cannot be written. Commands then need --api.
+    let _announced = folder.announce(&listeners.api_url()).inspect_err(|error| tracing::debug!("{error:#}"));
     greeting::print(&settings, &folder, &listeners, is_new);
 
     let mut upkeep = JoinSet::new();

@@ -196,7 +196,7 @@ impl Peer {
                 let recorded = eventually("the trail", async || {
                     let records =
                         admin.list(&format!("/v1/audit?host={ORIGIN}&decision=allow&limit=1000")).await;
-                    Some(records.iter().filter(|record| record["kind"] != "tunnel_opened").count())
+                    Some(records.iter().filter(|record| record["end"].is_string()).count())
                         .filter(|count| *count >= expected)
                 });
                 assert_eq!(recorded.await, expected);

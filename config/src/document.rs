@@ -1,15 +1,22 @@
 //! A YAML or JSON document that remembers the line of each of its values.
 
-use std::{collections::HashMap, fmt};
+use std::{borrow::Cow, collections::HashMap, fmt};
 
 use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::{Map, Value};
+use serde_path_to_error::{Path, Segment};
 use serde_saphyr::Spanned;
 
-use crate::{MAX_DOCUMENT_BYTES, Problem, Problems};
+use crate::{
+    MAX_DOCUMENT_BYTES, Problem, Problems,
+    strict::{DistinctKeys, Strict},
+};
+
+/// Each one after the first costs another pass over the document.
+const MOST_MISTAKES: usize = 20;
 
 pub struct Document {
     pub(crate) value: Value,
@@ -18,7 +25,7 @@ pub struct Document {
 }
 
 impl Document {
-    /// Reads YAML, of which JSON is a part. A key with no value counts as omitted.
+    /// Reads YAML, of which JSON is a part.
     pub fn from_yaml(text: &str) -> Result<Self, Problems> {
         let options = serde_saphyr::options! {
             strict_booleans: true,
@@ -31,29 +38,40 @@ impl Document {
             },
         };
         let root: Node =
-            serde_saphyr::from_str_with_options(text, options).map_err(|e| syntax_problem(text, &e))?;
+            serde_saphyr::from_str_with_options(text, options).map_err(|e| syntax_problems(text, &e))?;
         let mut lines = HashMap::new();
         let mut problems = Vec::new();
-        let value = match root.flatten("", &mut lines, &mut problems) {
-            Value::Null => Value::Object(Map::new()),
-            value => value,
-        };
+        let value = root.flatten("", &mut lines, &mut problems);
         Problems::unless_empty(problems)?;
         Ok(Self { value, lines })
     }
 
     /// Reads an API body. Its problems name fields, not lines.
     pub fn from_json(bytes: &[u8]) -> Result<Self, Problems> {
-        match serde_json::from_slice(bytes) {
+        match serde_json::from_slice(bytes).and_then(|DistinctKeys| serde_json::from_slice(bytes)) {
             Ok(value @ Value::Object(_)) => Ok(Self { value, lines: HashMap::new() }),
             Ok(_) => Err(Problem::new("the body must be a JSON object").into()),
             Err(error) => Err(Problem::new(format!("the body is not JSON: {error}")).into()),
         }
     }
 
+    /// Names each wrong key, by leaving it out and reading the rest again.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Problems> {
-        serde_path_to_error::deserialize(&self.value)
-            .map_err(|error| self.problem(&error.path().to_string(), plain_words(error.inner())).into())
+        let (mut rest, mut problems) = (Cow::Borrowed(&self.value), Vec::new());
+        while problems.len() < MOST_MISTAKES {
+            let error = match serde_path_to_error::deserialize(Strict(&rest)) {
+                Ok(decoded) => return Problems::unless_empty(problems).map(|()| decoded),
+                Err(error) => error,
+            };
+            let message = plain_words(error.inner());
+            let is_our_doing = !problems.is_empty() && message.starts_with("missing field");
+            problems.extend((!is_our_doing).then(|| self.problem(&error.path().to_string(), message)));
+            if is_our_doing || leave_out(rest.to_mut(), error.path()).is_none() {
+                break;
+            }
+        }
+        problems.sort_by_key(|problem| problem.line);
+        Err(Problems(problems))
     }
 
     /// A problem with `field`, on the line of that field or of the nearest one around it.
@@ -67,9 +85,23 @@ impl Document {
     }
 }
 
+fn leave_out(root: &mut Value, path: &Path) -> Option<Value> {
+    let mut segments = path.iter();
+    let Segment::Map { key } = segments.next_back()? else { return None };
+    let parent = segments.try_fold(root, |value, segment| match segment {
+        Segment::Map { key } => value.get_mut(key),
+        Segment::Seq { index } => value.get_mut(index),
+        _ => None,
+    });
+    parent?.as_object_mut()?.shift_remove(key)
+}
+
 /// serde names Rust's types, which mean nothing to the reader.
 pub(crate) fn plain_words(error: &serde_json::Error) -> String {
     let message = error.to_string();
+    if message.starts_with("relative URL without a base") {
+        return "write a whole URL, such as https://example.org".into();
+    }
     let Some((found, expected)) = message.rsplit_once(", expected ") else { return message };
     let expected = match expected {
         "u16" => "a whole number up to 65535",
@@ -83,19 +115,32 @@ pub(crate) fn plain_words(error: &serde_json::Error) -> String {
         }
         _ => expected,
     };
+    let found = if found == "invalid type: null" { "this has no value" } else { found };
     format!("{found}, expected {expected}")
 }
 
-fn syntax_problem(text: &str, error: &serde_saphyr::Error) -> Problem {
+fn syntax_problems(text: &str, error: &serde_saphyr::Error) -> Problems {
     let line = error.location().map(|location| location.line());
-    let written = line.and_then(|line| text.lines().nth(usize::try_from(line).ok()?.checked_sub(1)?));
-    let code = written.and_then(|written| written.split(" #").next()).unwrap_or_default();
     // YAML takes a leading star for an alias, and says so in terms that help nobody.
-    let message = match code.split([' ', '\t', '[', ']', '{', '}', ',']).find(|word| word.starts_with('*')) {
-        Some(word) => format!("YAML needs quotes around a leading star; quote it: \"{word}\""),
-        None => format!("this is not valid YAML or JSON: {error}"),
+    let bare_star = |(number, written): (u64, &str)| {
+        let mut words = written.split('#').next()?.split([' ', '\t', '[', ']', '{', '}', ',']);
+        let word =
+            words.find(|word| word.starts_with('*') && (word.contains('.') || Some(number) == line))?;
+        Some(Problem::on_line(
+            number,
+            format!("YAML needs quotes around a leading star; quote it: \"{word}\""),
+        ))
     };
-    Problem { line, field: None, message }
+    let stars: Vec<_> = (1..).zip(text.lines()).filter_map(bare_star).collect();
+    if stars.iter().any(|star| star.line == line) {
+        return Problems(stars);
+    }
+    // The library goes on to advise its caller.
+    let cause = error.to_string();
+    let cause = [", set ", "; use "]
+        .into_iter()
+        .fold(cause.as_str(), |cause, advice| cause.split(advice).next().unwrap_or(cause));
+    Problem { line, ..Problem::new(format!("this is not valid YAML or JSON: {cause}")) }.into()
 }
 
 enum Node {
@@ -127,7 +172,6 @@ impl Node {
                             line: Some(line),
                             ..Problem::in_field(&inner, "this has no value; give it one or remove it")
                         }),
-                        Value::Null => {}
                         value => drop(map.insert(key, value)),
                     }
                     lines.insert(inner, line);

@@ -3,32 +3,14 @@
 use lockkeeper_policy::{HostPattern, Reach};
 
 /// Domains with customers' hosts below them that the Public Suffix List lists only in part, or not at all.
-const HOSTING_PARENTS: [&str; 24] = [
-    "aliyuncs.com",
-    "amazonaws.com",
-    "amazonaws.com.cn",
-    "amazoncognito.com",
-    "appdomain.cloud",
-    "atlassian.net",
-    "auth0.com",
-    "azure.com",
-    "azurecr.io",
-    "backblazeb2.com",
-    "cloudflarestorage.com",
-    "digitaloceanspaces.com",
-    "force.com",
-    "googleusercontent.com",
-    "jfrog.io",
-    "linodeobjects.com",
-    "nip.io",
-    "okta.com",
-    "on.aws",
-    "oraclecloud.com",
-    "sharepoint.com",
-    "sslip.io",
-    "windows.net",
-    "zendesk.com",
-];
+const HOSTING_PARENTS: &str = "
+    aliyuncs.com amazonaws.com amazonaws.com.cn amazoncognito.com appdomain.cloud atlassian.net auth0.com azure.com
+    azure.net azurecr.io backblazeb2.com beeceptor.com chinacloudapi.cn cloudflarestorage.com deno.net
+    digitaloceanspaces.com e2b.app fastly.net force.com github.dev gitpod.io glitch.me googleusercontent.com
+    hf.space jfrog.io linodeobjects.com linodeusercontent.com loca.lt modal.run myqcloud.com ngrok.com nip.io
+    okta.com on.aws oraclecloud.com ovh.net pipedream.net railway.app salesforce.com scw.cloud service-now.com
+    sharepoint.com sslip.io substack.com tumblr.com usgovcloudapi.net wasabisys.com webhook.site windows.net
+    wordpress.com zendesk.com";
 
 /// Who can have a name that a pattern matches.
 #[derive(Debug, PartialEq, Eq)]
@@ -55,7 +37,7 @@ pub(crate) fn holders(pattern: &HostPattern) -> Holders {
         Some(psl::Type::Icann) => Holders::Everyone,
         Some(psl::Type::Private) => Holders::Customers,
         // A service's own zones, such as `s3.amazonaws.com`, are as open as their parent.
-        None if HOSTING_PARENTS.into_iter().any(is_under) => Holders::Customers,
+        None if HOSTING_PARENTS.split_whitespace().any(is_under) => Holders::Customers,
         None => Holders::Owner,
     }
 }
@@ -69,7 +51,7 @@ mod tests {
         for (patterns, expected) in [
             ("*.com *.co.uk .uk *.ck api-*.co.uk", Holders::Everyone),
             (
-                "*.github.io .amazonaws.com *.s3.amazonaws.com *.blob.core.windows.net a-*.vercel.app",
+                "*.github.io .amazonaws.com *.s3.amazonaws.com *.blob.core.windows.net a-*.vercel.app *.railway.app",
                 Holders::Customers,
             ),
             ("*.example.org *.example.co.uk acme.github.io *.acme.github.io *.a.test", Holders::Owner),

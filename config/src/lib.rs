@@ -9,6 +9,7 @@ mod policy;
 mod problem;
 mod rules;
 mod settings;
+mod strict;
 
 pub use document::Document;
 pub use list::read_rules;

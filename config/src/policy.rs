@@ -3,7 +3,10 @@
 use lockkeeper_policy::{Egress, Mode, Policy};
 use serde_json::Value;
 
-use crate::{Document, ListKind, Problem, Problems, list, rules::Findings};
+use crate::{
+    Document, ListKind, Problem, Problems, list,
+    rules::{self, Findings},
+};
 
 #[derive(Debug)]
 pub struct ReadPolicy {
@@ -52,7 +55,7 @@ const EMPTY: &str = "the allowlist is empty, so everything is refused";
 fn decode(mut document: Document) -> Result<ReadPolicy, Problems> {
     if !document.value.is_object() {
         return Err(
-            Problem::new("a policy is keys and values, such as {\"egress\": {\"mode\": \"open\"}}").into()
+            Problem::new("a policy is keys and values, such as {\"egress\": {\"mode\": \"off\"}}").into()
         );
     }
     let rules = document.normalise_rules(&[
@@ -66,10 +69,19 @@ fn decode(mut document: Document) -> Result<ReadPolicy, Problems> {
         (rules, policy) => (rules?, policy?),
     };
 
-    let Egress { mode, allow, .. } = &policy.egress;
-    let doubt = match mode {
+    warnings
+        .extend(doubts(&policy.egress).into_iter().map(|message| document.problem("egress.allow", message)));
+    Ok(ReadPolicy { policy, form: Form::Document, warnings })
+}
+
+/// Where rules, each sound by itself, do not do what they seem to.
+fn doubts(Egress { mode, allow, deny, report_only }: &Egress) -> Vec<String> {
+    let of_mode = match mode {
         Mode::Off if !allow.is_empty() => {
             Some("the mode is off, so these rules allow nothing; write `mode: allowlist`")
+        }
+        Mode::Allowlist if *report_only => {
+            Some("report_only is on, so what these rules would refuse is only recorded")
         }
         Mode::Allowlist if allow.is_empty() => Some(EMPTY),
         Mode::Open if allow.iter().any(|rule| rule.is_restricted()) => {
@@ -77,31 +89,35 @@ fn decode(mut document: Document) -> Result<ReadPolicy, Problems> {
         }
         _ => None,
     };
-    warnings.extend(doubt.map(|message| document.problem("egress.allow", message)));
-    Ok(ReadPolicy { policy, form: Form::Document, warnings })
+    of_mode.map(str::to_owned).into_iter().chain(rules::overruled(allow, deny)).collect()
 }
 
 /// Whether this is YAML or JSON with keys or brackets, as against a list of entries.
 fn has_structure(text: &str) -> bool {
-    const SECTIONS: [&str; 6] = ["egress", "limits", "sessions", "tools", "mcp", "after_private_read"];
-    let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let Some(first) = lines.next() else { return false };
+    const KEYS: &str =
+        "egress limits sessions tools mcp after_private_read mode allow deny report_only host methods paths";
+    let lines = || text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let Some(first) = lines().next() else { return false };
     // `[2606:2800::1]` is an address and `{host: …}` is one rule.
     let opens_list = first.strip_prefix('[').is_some_and(|rest| {
         rest.split(']').next().is_none_or(|inside| inside.parse::<std::net::Ipv6Addr>().is_err())
     });
     let opens_map = first.starts_with('{') && !first.trim_start_matches(['{', ' ', '"']).starts_with("host");
-    // A lone `Domains:` above a list is its title.
-    let is_title = first.strip_suffix(':').is_some_and(|key| !SECTIONS.contains(&key));
-    opens_list || opens_map || has_key(first) && !is_title || lines.any(has_key)
+    // A list may have a title such as `Domains:`, or a stray `Note: …`.
+    let keys: Vec<_> = lines().filter_map(key_of).take(2).collect();
+    let is_ours = |key: &&str| KEYS.split(' ').any(|known| known.eq_ignore_ascii_case(key));
+    opens_list
+        || opens_map
+        || keys.len() > 1
+        || keys.iter().any(is_ours)
+        || key_of(first).is_some() && first.ends_with(['}', ']'])
 }
 
-fn has_key(line: &str) -> bool {
-    line.trim_start_matches(['-', ' ']).split_once(':').is_some_and(|(key, rest)| {
-        key.trim_matches('"').bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'_')
-            && !key.is_empty()
-            && (rest.is_empty() || rest.starts_with([' ', '\t']))
-    })
+fn key_of(line: &str) -> Option<&str> {
+    let (key, rest) = line.trim_start_matches(['-', ' ']).split_once(':')?;
+    let key = key.trim_matches('"');
+    let is_word = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'_');
+    (is_word && (rest.is_empty() || rest.starts_with([' ', '\t']))).then_some(key)
 }
 
 #[cfg(test)]

@@ -74,6 +74,11 @@ impl Findings {
                     self.warnings.extend(doubt(&rule, kind).map(say));
                     rules.push((rule, place));
                 }
+                // The advice for a path is a rule that a deny list would refuse in turn.
+                Err(message) if kind == ListKind::Deny && message.starts_with("this has a path") => {
+                    let message = "a deny rule takes no path; write the host alone to deny all of it";
+                    self.errors.push(say(format!("{}: {message}", shorten(&value))));
+                }
                 Err(message) => self.errors.push(say(format!("{}: {message}", shorten(&value)))),
             }
         }
@@ -87,8 +92,9 @@ impl Findings {
         for (rule, place) in rules.iter().filter(|(rule, _)| rule.is_restricted()) {
             let voids = |other: &&Rule| !other.is_restricted() && covers(other, rule, kind);
             if let Some(wider) = around(&by_domain, rule).find(voids) {
-                let message =
-                    format!("its methods and paths restrict nothing, since {wider} allows every request");
+                let message = format!(
+                    "the methods and paths of {rule} restrict nothing, since {wider} allows every request"
+                );
                 self.warnings.push(Problem { message, ..place.clone() });
             }
         }
@@ -99,6 +105,16 @@ impl Findings {
         self.warnings.sort_by_key(|warning| warning.line);
         Problems::unless_empty(self.errors).map(|()| self.warnings)
     }
+}
+
+/// A warning for each allow rule that a deny rule leaves nothing of.
+pub(crate) fn overruled(allow: &[Rule], deny: &[Rule]) -> Vec<String> {
+    let by_domain = by_domain(deny.iter());
+    let warning = |rule| {
+        let denying = around(&by_domain, rule).find(|denying| covers(denying, rule, ListKind::Deny))?;
+        Some(format!("{rule} allows nothing, since {denying} is denied"))
+    };
+    allow.iter().filter_map(warning).collect()
 }
 
 /// Sorts by domain, and drops each plain rule that says nothing more than another does.
@@ -130,6 +146,9 @@ fn past_a_limit(entries: &[Written]) -> Option<Problem> {
 fn accept(rule: Rule, kind: ListKind) -> Result<Rule, String> {
     let base = rule.host.base();
     match (kind, holders(&rule.host)) {
+        // Valid in DNS, but far more often a bullet that has lost its space.
+        _ if rule.host.to_string().starts_with('-') => Err("a host does not begin with a hyphen; put a space after a bullet".into()),
+        (ListKind::Secret, _) if rule.port == Some(80) => Err("a secret goes only under TLS; leave out port 80".into()),
         (ListKind::Deny, _) if !rule.is_plain() => Err(
             "a deny rule names a host and at most a port; to limit methods or paths, write them in an allow rule".into(),
         ),
@@ -188,10 +207,10 @@ fn around<'a>(by_domain: &'a ByDomain<'a>, rule: &'a Rule) -> impl Iterator<Item
         .copied()
 }
 
-/// The entry, short enough to quote and without a pasted password.
+/// The entry, short enough to quote and without a pasted password or query.
 fn shorten(value: &Value) -> String {
     let entry = value.get("host").unwrap_or(value);
     let text = entry.as_str().map_or_else(|| entry.to_string(), str::to_owned);
-    let text = text.rsplit('@').next().unwrap_or_default();
+    let text = text.rsplit('@').next().and_then(|text| text.split('?').next()).unwrap_or_default();
     text.chars().take(80).map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect()
 }

@@ -173,6 +173,11 @@ impl Settings {
             "listen.api",
             "give the API and the proxy different ports",
         );
+        require(
+            self.data_dir.as_ref().is_none_or(|path| !path.starts_with("~")),
+            "data_dir",
+            "only a shell knows what ~ means; write the whole path",
+        );
         for (at, prefix) in self.network.nat64_prefixes.iter().enumerate() {
             let advice = "write a /96 prefix; close one of another length with deny_ranges";
             require(prefix.prefix_len() == 96, &format!("network.nat64_prefixes[{at}]"), advice);
@@ -184,6 +189,9 @@ impl Settings {
                 &field("ranges"),
                 "list the ranges that the host may resolve to",
             );
+            let advice = "this would match nothing; list some, or leave it out to mean all";
+            require(entry.ports.as_ref().is_none_or(|ports| !ports.is_empty()), &field("ports"), advice);
+            require(entry.orgs.as_ref().is_none_or(|orgs| !orgs.is_empty()), &field("orgs"), advice);
             let is_loopback =
                 |range: &IpNet| range.network().is_loopback() && range.broadcast().is_loopback();
             require(
@@ -238,6 +246,9 @@ mod tests {
                 "listen:\n  prox: 127.0.0.1:1\n",
                 "line 2: listen.prox: unknown field `prox`, expected `proxy` or `api`",
             ),
+            ("network:\n  deny_range:\n", "line 2: network.deny_range: unknown field"),
+            ("public_url: example.org", "line 1: public_url: write a whole URL"),
+            ("data_dir: ~/data", "line 1: data_dir: only a shell knows"),
             (
                 "listen:\n  proxy: 3128\n",
                 "line 2: listen.proxy: 3128 is not an address and port; write one such as",

@@ -63,6 +63,12 @@ macro_rules! role {
 }
 
 role!(Admin, Role::Admin, "an admin key");
+impl Admin {
+    pub fn org(&self) -> &OrgId {
+        &self.0.org
+    }
+}
+
 role!(Auditor, Role::Auditor | Role::Admin, "an auditor or admin key");
 role!(Service, Role::Service, "a service key");
 role!(

@@ -85,8 +85,8 @@ impl Control {
     }
 
     async fn list_keys(&self, org: &OrgId, paging: &Paging) -> Result<Page<KeyView>> {
-        let rows = self.store.of(org).await?.keys(paging.window()?).await?;
-        paging.page(rows.into_iter().map(KeyView::from), |key| key.id.to_string())
+        let rows = self.store.of(org).await?.keys(paging.after_number()?, paging.rows_to_read()?).await?;
+        paging.page_of_numbered(rows)
     }
 
     async fn revoke(&self, mut change: Change, by: &Author, id: &str) -> Result<()> {

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use lockkeeper_certs::Authority;
-use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Quotas, Role, check_text};
+use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Quotas, Role, check_text, given};
 use lockkeeper_store::{Change, OrgRow, Place, Standing, StoreError, Subject, Token, random_id};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{Control, Error, Input, NewKey, Operator, Page, Paging, Result, keys, now, record, summary};
@@ -41,10 +41,6 @@ pub struct QuotaChange {
     pub connections: Option<Option<u32>>,
     #[serde(deserialize_with = "given")]
     pub requests_per_second: Option<Option<u32>>,
-}
-
-fn given<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<Option<u32>>, D::Error> {
-    Option::deserialize(deserializer).map(Some)
 }
 
 impl Input for NewOrg {}
@@ -102,8 +98,7 @@ impl Control {
     }
 
     pub async fn orgs(&self, _: &Operator, paging: &Paging) -> Result<Page<OrgView>> {
-        let rows = self.store.orgs(paging.window()?).await?;
-        paging.page(rows.into_iter().map(OrgView::from), |org| org.id.to_string())
+        paging.page_of_numbered(self.store.orgs(paging.after_number()?, paging.rows_to_read()?).await?)
     }
 
     pub async fn org(&self, _: &Operator, id_or_name: &str) -> Result<OrgView> {

@@ -1,6 +1,6 @@
 //! Lists, a page at a time.
 
-use lockkeeper_store::Window;
+use lockkeeper_store::Numbered;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -32,8 +32,22 @@ impl Paging {
     }
 
     /// One row more than the page holds, to learn whether another page follows.
-    pub(crate) fn window(&self) -> Result<Window<'_>> {
-        Ok(Window { after: self.cursor.as_deref(), limit: self.limit()? as u32 + 1 })
+    pub(crate) fn rows_to_read(&self) -> Result<u32> {
+        Ok(self.limit()? as u32 + 1)
+    }
+
+    /// The cursor of a list of numbered rows. It stays good when its row is deleted.
+    pub(crate) fn after_number(&self) -> Result<i64> {
+        self.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| Self::bad_cursor())
+    }
+
+    pub(crate) fn bad_cursor() -> Error {
+        Error::in_field("cursor", "this is not a cursor; pass the `next` of the page before")
+    }
+
+    pub(crate) fn page_of_numbered<R, T: From<R>>(&self, rows: Vec<Numbered<R>>) -> Result<Page<T>> {
+        let Page { items, next } = self.page(rows, |row| row.0.to_string())?;
+        Ok(Page { items: items.into_iter().map(|row| row.1.into()).collect(), next })
     }
 
     pub(crate) fn page<T>(

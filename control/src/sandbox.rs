@@ -56,7 +56,7 @@ impl SandboxSetup {
             .chain(FIXED)
             .chain(trust_variables().map(|name| (name, self.ca_bundle_path.as_str())))
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .chain(granted.iter().filter_map(placeholder))
+            .chain(granted.iter().rev().filter_map(placeholder))
             .collect()
     }
 }

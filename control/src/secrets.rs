@@ -165,6 +165,11 @@ impl NewSecret {
             "format",
             "write one line of ASCII with one {} where the value goes, such as \"Bearer {}\"",
         )?;
+        require(
+            !self.value.repeats_start_of(format),
+            "value",
+            "the format adds its first word; give the key alone",
+        )?;
         Ok(Placement::Header { header, format: format.to_owned() })
     }
 }

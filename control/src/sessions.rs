@@ -3,7 +3,9 @@
 mod forms;
 
 use lockkeeper_policy::{Author, Entitlement, Grant, Kind, OrgId, SessionId, SessionSpec, SessionState};
-use lockkeeper_store::{Change, OrgRow, OrgStore, SecretRow, SessionRow, Subject, Token, Usage, random_id};
+use lockkeeper_store::{
+    Change, OrgRow, OrgStore, SecretRow, SessionRow, Subject, Token, Usage, Window, random_id,
+};
 
 pub use forms::{CreatedSession, NewSession, SessionChange, SessionView};
 
@@ -70,7 +72,11 @@ impl Control {
         let _usage = self.live.hold_usage().await;
         let mut rows = self.store.of(&overseer.0.org).await?;
         let mut views = Vec::new();
-        for row in rows.sessions(state, paging.window()?).await? {
+        let window = Window { after: paging.cursor.as_deref(), limit: paging.rows_to_read()? };
+        if let Some(after) = window.after {
+            rows.session(after).await?.ok_or_else(Paging::bad_cursor)?;
+        }
+        for row in rows.sessions(state, window).await? {
             views.push(self.complete_view(&mut rows, row).await?);
         }
         paging.page(views, |session| session.id.to_string())
@@ -128,12 +134,14 @@ impl Control {
         self.view_session(&service.0.org, id).await
     }
 
+    /// For a session that is active already, this counts as activity.
     pub async fn resume_session(&self, service: &Service, id: &str) -> Result<SessionView> {
         let (mut change, org) = self.begin(&service.0).await?;
         let row = change.session(id).await?.ok_or(Error::NotFound("session"))?;
         if row.state == SessionState::Resting {
             check_quota(&mut change, &org).await?;
         }
+        self.live.session(id).inspect(|session| session.note_activity(now()));
         self.move_session(change, row, SessionState::Active, &service.0.author, None).await?;
         self.view_session(&service.0.org, id).await
     }

@@ -2,13 +2,13 @@
 
 use std::{
     pin::Pin,
-    sync::{Arc, Weak},
     task::{Context, Poll},
 };
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 use hyper::body::{Frame, SizeHint};
+use tokio::sync::watch;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -17,8 +17,8 @@ pub struct Body(Content);
 enum Content {
     /// Can be sent a second time.
     Whole(Bytes),
-    /// The `Arc` lives for as long as the connection is still taking the body.
-    Stream(UnsyncBoxBody<Bytes, BoxError>, Arc<()>),
+    /// The sender lives for as long as the connection is still taking the body.
+    Stream(UnsyncBoxBody<Bytes, BoxError>, watch::Sender<()>),
 }
 
 impl Body {
@@ -27,7 +27,7 @@ impl Body {
     }
 
     pub fn stream(body: impl hyper::body::Body<Data = Bytes, Error = BoxError> + Send + 'static) -> Self {
-        Self(Content::Stream(body.boxed_unsync(), Arc::new(())))
+        Self(Content::Stream(body.boxed_unsync(), watch::Sender::new(())))
     }
 
     pub(crate) fn try_clone(&self) -> Option<Self> {
@@ -37,11 +37,11 @@ impl Body {
         }
     }
 
-    /// Has a strong count of 0 once nothing of this body is left to send.
-    pub(crate) fn progress(&self) -> Weak<()> {
+    /// Closes once nothing of a streamed body is left to send.
+    pub(crate) fn progress(&self) -> Option<watch::Receiver<()>> {
         match &self.0 {
-            Content::Whole(_) => Weak::new(),
-            Content::Stream(_, alive) => Arc::downgrade(alive),
+            Content::Whole(_) => None,
+            Content::Stream(_, alive) => Some(alive.subscribe()),
         }
     }
 }

@@ -67,8 +67,8 @@ impl Link {
         let spawner = Spawner(Arc::downgrade(&tasks));
         let sender = if transport.agreed_on_http2() || protocol.http2 && !protocol.tls {
             let (sender, connection) = http2::Builder::new(spawner.clone())
-                .initial_stream_window_size(1 << 20)
-                .initial_connection_window_size(8 << 20)
+                .initial_stream_window_size(512 << 10)
+                .initial_connection_window_size(16 << 20)
                 .max_header_list_size(LARGEST_HEAD as u32)
                 .handshake(TokioIo::new(transport))
                 .await?;
@@ -97,6 +97,11 @@ impl Link {
 
     pub fn is_shared(&self) -> bool {
         matches!(self.sender, Sender::Two(_))
+    }
+
+    /// Whether another handle has a request on it.
+    pub fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.tasks) > 1
     }
 
     pub fn is_same(&self, other: &Self) -> bool {

@@ -5,7 +5,7 @@
 
 use std::{
     net::IpAddr,
-    sync::{Arc, Weak},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -14,6 +14,7 @@ use http::{Request, Response};
 use hyper::body::Incoming;
 use lockkeeper_policy::{Allowed, Denial, Held, Target, Timer};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::{Body, Connected, OrgDialer, Protocol, Route, link::Link, transport::Transport};
 
@@ -30,6 +31,8 @@ pub struct Pool {
 struct Idle {
     link: Link,
     since: Instant,
+    /// The [`Upstream::client`] that used it last.
+    client: usize,
     _descriptor: Held,
 }
 
@@ -38,6 +41,11 @@ pub struct Upstream<'a> {
     pub allowed: &'a Allowed,
     pub protocol: Protocol,
     pub head_start: Option<HeadStart>,
+    /// Tells the session's connections apart. An HTTP/2 connection serves one of them at a time, so
+    /// that one's streams never wait for another's.
+    pub client: usize,
+    /// Told each address as it is tried, since the caller may not wait for the outcome.
+    pub on_address: &'a (dyn Fn(IpAddr) + Sync),
 }
 
 /// What was done for this same target when its tunnel was opened, and need not be done again.
@@ -49,7 +57,6 @@ pub enum HeadStart {
 #[derive(Debug)]
 pub struct Failure {
     pub denial: Denial,
-    pub address: Option<IpAddr>,
     /// Whether the origin may have acted on the request.
     pub maybe_sent: bool,
 }
@@ -59,8 +66,7 @@ pub struct Lease {
     pool: Arc<Pool>,
     key: Key,
     link: Option<Link>,
-    address: IpAddr,
-    upload: Weak<()>,
+    upload: Option<watch::Receiver<()>>,
 }
 
 impl Pool {
@@ -82,7 +88,8 @@ impl Pool {
             || matches!(upstream.head_start, Some(HeadStart::Connected(_)));
         let mut maybe_sent = false;
 
-        if !wants_new && let Some(mut link) = self.take(&key).await {
+        if !wants_new && let Some(mut link) = self.take(&key, upstream.client).await {
+            (upstream.on_address)(link.address);
             let spare = spare_body.map(|body| copy(&request, body));
             let upload = request.body().progress();
             match link.send(request).await {
@@ -93,20 +100,21 @@ impl Pool {
                     maybe_sent = unsent.is_none();
                     // A reply that we could not read came from a live origin, and would come again.
                     let spare = spare.filter(|_| !failed.error().is_parse());
-                    request = unsent.or(spare).ok_or_else(|| no_reply(failed.error(), &link))?;
+                    request = unsent.or(spare).ok_or_else(|| no_reply(failed.error()))?;
                 }
             }
         }
 
+        let client = upstream.client;
         let mut link =
-            Box::pin(self.open(upstream)).await.map_err(|failure| Failure { maybe_sent, ..failure })?;
+            Box::pin(self.open(upstream)).await.map_err(|denial| Failure { denial, maybe_sent })?;
         if let Some(shared) = link.share() {
-            self.keep(key.clone(), shared);
+            self.keep(key.clone(), shared, client);
         }
         let upload = request.body().progress();
         match link.send(request).await {
             Ok(response) => Ok((response, self.lease(key, link, upload))),
-            Err(failed) => Err(no_reply(failed.error(), &link)),
+            Err(failed) => Err(no_reply(failed.error())),
         }
     }
 
@@ -124,17 +132,17 @@ impl Pool {
         self.idle.lock().clear();
     }
 
-    async fn open(&self, upstream: Upstream<'_>) -> Result<Link, Failure> {
-        let unsent = |address| move |denial| Failure { denial, address, maybe_sent: false };
+    async fn open(&self, upstream: Upstream<'_>) -> Result<Link, Denial> {
         let connect = async |route: Route| {
-            let address = route.first();
-            route.connect().await.map_err(unsent(Some(address)))
+            (upstream.on_address)(route.first());
+            route.connect().await
         };
         let Connected { stream, address } = match upstream.head_start {
             Some(HeadStart::Connected(connected)) => connected,
             Some(HeadStart::Routed(route)) => connect(route).await?,
-            None => connect(self.dialer.route(upstream.allowed).await.map_err(unsent(None))?).await?,
+            None => connect(self.dialer.route(upstream.allowed).await?).await?,
         };
+        (upstream.on_address)(address);
         let (shared, protocol) = (&self.dialer.shared, upstream.protocol);
         let handshakes = async {
             let transport = match protocol.tls {
@@ -148,20 +156,17 @@ impl Pool {
         tokio::time::timeout(shared.connect_timeout.duration(), handshakes)
             .await
             .unwrap_or(Err(Denial::TimeLimit(Timer::Connect, shared.connect_timeout)))
-            .map_err(unsent(Some(address)))
     }
 
-    async fn take(&self, key: &Key) -> Option<Link> {
+    async fn take(&self, key: &Key, client: usize) -> Option<Link> {
         loop {
             let mut link = {
                 let mut idle = self.idle.lock();
                 let kept = idle.get_mut(key)?;
-                let last = kept.last_mut()?;
-                last.since = Instant::now();
-                match last.link.share().filter(|link| !link.is_closed()) {
-                    Some(shared) => shared,
-                    None => kept.pop()?.link,
-                }
+                let at = kept.iter().rposition(|idle| idle.client == client || !idle.link.is_in_use())?;
+                let chosen = kept.get_mut(at)?;
+                (chosen.since, chosen.client) = (Instant::now(), client);
+                chosen.link.share().filter(|link| !link.is_closed()).unwrap_or_else(|| kept.remove(at).link)
             };
             if link.is_usable().await {
                 return Some(link);
@@ -169,12 +174,12 @@ impl Pool {
         }
     }
 
-    fn keep(&self, key: Key, link: Link) {
+    fn keep(&self, key: Key, link: Link, client: usize) {
         let Some(descriptor) = self.dialer.idle.take() else { return };
         let mut idle = self.idle.lock();
         let kept = idle.entry(key).or_default();
         if kept.len() < IDLE_PER_ORIGIN {
-            kept.push(Idle { link, since: Instant::now(), _descriptor: descriptor });
+            kept.push(Idle { link, since: Instant::now(), client, _descriptor: descriptor });
         }
     }
 
@@ -184,20 +189,28 @@ impl Pool {
         }
     }
 
-    fn lease(self: &Arc<Self>, key: Key, link: Link, upload: Weak<()>) -> Lease {
-        Lease { pool: self.clone(), key, address: link.address, link: Some(link), upload }
+    fn lease(self: &Arc<Self>, key: Key, link: Link, upload: Option<watch::Receiver<()>>) -> Lease {
+        Lease { pool: self.clone(), key, link: Some(link), upload }
     }
 }
 
 impl Lease {
-    pub fn address(&self) -> IpAddr {
-        self.address
+    /// An origin may answer before it has read the whole request.
+    pub fn is_uploading(&self) -> bool {
+        self.upload.as_ref().is_some_and(|upload| upload.has_changed().is_ok())
+    }
+
+    pub async fn upload_ended(&mut self) {
+        if let Some(upload) = &mut self.upload {
+            upload.changed().await.ok();
+        }
     }
 
     /// The reply has been read to its end, so the connection can serve another request.
     pub fn finish(mut self) {
-        if let Some(link) = self.link.take_if(|link| !link.is_shared() && self.upload.strong_count() == 0) {
-            self.pool.keep(self.key.clone(), link);
+        let is_uploading = self.is_uploading();
+        if let Some(link) = self.link.take_if(|link| !link.is_shared() && !is_uploading) {
+            self.pool.keep(self.key.clone(), link, 0);
         }
     }
 }
@@ -205,9 +218,7 @@ impl Lease {
 impl Drop for Lease {
     /// An upload that the origin never reads ends only with its connection, so that one takes no more.
     fn drop(&mut self) {
-        if let Some(link) =
-            self.link.as_ref().filter(|link| link.is_shared() && self.upload.strong_count() > 0)
-        {
+        if let Some(link) = self.link.as_ref().filter(|link| link.is_shared() && self.is_uploading()) {
             self.pool.forget(&self.key, link);
         }
     }
@@ -222,11 +233,11 @@ fn copy(request: &Request<Body>, body: Body) -> Request<Body> {
 }
 
 /// In our own words: an error's text can hold the origin's, and those can hold a secret.
-fn no_reply(error: &hyper::Error, link: &Link) -> Failure {
+fn no_reply(error: &hyper::Error) -> Failure {
     let what = match () {
         () if error.is_parse_too_large() => "sent a reply whose head is too large",
         () if error.is_parse() => "sent a reply that is not HTTP",
         () => "closed the connection without a reply",
     };
-    Failure { denial: Denial::UpstreamFailed(what), address: Some(link.address), maybe_sent: true }
+    Failure { denial: Denial::UpstreamFailed(what), maybe_sent: true }
 }

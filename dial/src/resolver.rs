@@ -24,8 +24,12 @@ const LOOKUPS_IN_FLIGHT: usize = 16;
 const NAMES_KEPT: usize = 2048;
 const ANSWERS_KEPT: usize = 8;
 const LONGEST_TTL: Duration = Duration::from_secs(60);
-/// How long one family's answer waits for the other's (RFC 8305, section 3).
-const WAIT_FOR_OTHER_FAMILY: Duration = Duration::from_millis(50);
+/// How long one family's answer waits for the other's. Some name servers never answer for IPv6,
+/// while many machines can reach only IPv4.
+const WAIT_FOR_IPV6: Duration = Duration::from_millis(250);
+const WAIT_FOR_IPV4: Duration = Duration::from_secs(2);
+/// For an answer that went on without the other family's.
+const PARTIAL_TTL: Duration = Duration::from_secs(1);
 
 pub(crate) struct NameServers(Vec<NameServerConfig>);
 
@@ -96,10 +100,10 @@ impl Resolver {
         let (v6, v4) = (pin!(self.ask(&name, RecordType::AAAA)), pin!(self.ask(&name, RecordType::A)));
         let (v6, v4) = match select(v6, v4).await {
             Either::Left((v6, v4)) => {
-                let v4 = other_family(v6.is_some(), v4).await;
+                let v4 = other_family(v6.as_ref().map(|_| WAIT_FOR_IPV4), v4).await;
                 (v6, v4)
             }
-            Either::Right((v4, v6)) => (other_family(v4.is_some(), v6).await, v4),
+            Either::Right((v4, v6)) => (other_family(v4.as_ref().map(|_| WAIT_FOR_IPV6), v6).await, v4),
         };
 
         let families = [v6, v4];
@@ -121,9 +125,12 @@ impl Resolver {
     }
 }
 
-async fn other_family(have_one: bool, other: impl Future<Output = Option<Answer>>) -> Option<Answer> {
-    match have_one {
-        true => tokio::time::timeout(WAIT_FOR_OTHER_FAMILY, other).await.ok().flatten(),
-        false => other.await,
-    }
+/// With no `patience`, there is nothing else to go on, and it waits for as long as the look-up may.
+async fn other_family(
+    patience: Option<Duration>,
+    other: impl Future<Output = Option<Answer>>,
+) -> Option<Answer> {
+    let Some(patience) = patience else { return other.await };
+    let late = |_| Some(Answer { addresses: Vec::new(), valid_until: Instant::now() + PARTIAL_TTL });
+    tokio::time::timeout(patience, other).await.unwrap_or_else(late)
 }

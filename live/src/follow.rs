@@ -131,13 +131,12 @@ impl Live {
         let number = self.store.last_change().await?;
 
         let mut orgs: HashSet<OrgId> = self.orgs.pin().keys().cloned().collect();
-        let mut after: Option<OrgId> = None;
+        let mut after = 0;
         loop {
-            let page =
-                self.store.orgs(Window { after: after.as_ref().map(OrgId::as_str), limit: PAGE }).await?;
+            let page = self.store.orgs(after, PAGE).await?;
             let Some(last) = page.last() else { break };
-            after = Some(last.id.clone());
-            orgs.extend(page.into_iter().map(|row| row.id));
+            after = last.0;
+            orgs.extend(page.into_iter().map(|row| row.1.id));
         }
         for id in &orgs {
             self.read_org(id).await?;

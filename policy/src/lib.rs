@@ -36,6 +36,7 @@ pub use rule::{Fit, Rule};
 pub use secret::{Binding, Placement};
 pub use session::{
     Actor, ActorKind, Grant, Labels, NarrowEgress, NarrowLimits, Restriction, SessionSpec, SessionState,
+    given,
 };
 pub use share::{Held, Share, Stock};
 pub use text::{Invalid, check_name, check_text};

@@ -62,6 +62,10 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     #[schema(required = false)]
     pub echoed: &'a [&'a str],
+    /// A reply paused inside a secret's beginning, and the rest never came.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub guessed_at: bool,
     pub bytes_up: u64,
     pub bytes_down: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -107,6 +111,7 @@ impl<'a> Record<'a> {
             status: None,
             secrets: &[],
             echoed: &[],
+            guessed_at: false,
             bytes_up: 0,
             bytes_down: 0,
             duration_ms: None,
@@ -140,8 +145,10 @@ words! {
     Kind {
         Request = "request",
         Tunnel = "tunnel",
-        /// A tunnel or WebSocket that is still open after a second. Its closing record follows.
+        /// A tunnel that is still open after a second. Its closing record follows.
         TunnelOpened = "tunnel_opened",
+        /// The same for a request inside a tunnel, or a WebSocket.
+        RequestOpened = "request_opened",
         /// Stands for `count` refusals with one code.
         Refusals = "refusals",
         OrgCreated = "org_created",

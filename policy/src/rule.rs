@@ -92,9 +92,15 @@ impl FromStr for Rule {
     type Err = Invalid;
 
     fn from_str(typed: &str) -> Result<Self, Invalid> {
-        let typed = typed.trim();
+        let typed = typed.trim_ascii();
         let (scheme, rest) = typed.split_once("://").unwrap_or(("https", typed));
-        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let (authority, path) = rest.split_at(
+            rest.find(['/', '#'])
+                .into_iter()
+                .chain(rest.find('?').filter(|_| rest.contains('=')))
+                .min()
+                .unwrap_or(rest.len()),
+        );
         if authority.contains('@') {
             invalid!("a rule takes no user name or password; write the host alone");
         }
@@ -114,9 +120,12 @@ impl FromStr for Rule {
             );
         }
         // Dropping a path would allow more than was written.
-        if !["", "/", "/**"].contains(&path) {
+        if !["", "/", "/*", "/**"].contains(&path) {
             let (host, path) = (rule.authority(), path.split(['?', '#']).next().unwrap_or(path));
             let path = path.trim_end_matches(['/', '*']);
+            if path.is_empty() {
+                invalid!("a rule cannot go by a query or fragment; write {host} for the whole host");
+            }
             invalid!(
                 "this has a path; write {host} for the whole host, or \
                  {{host: \"{host}\", paths: [\"{path}\", \"{path}/**\"]}} for that path and what is below it"

@@ -98,7 +98,8 @@ pub struct NarrowEgress {
     /// Omitted: `allowlist` if `allow` is given, and otherwise no narrower than the policy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// Given with nothing in it, it allows nothing.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "given")]
     pub allow: Option<Vec<Rule>>,
     pub deny: Vec<Rule>,
     pub report_only: bool,
@@ -115,6 +116,13 @@ pub struct NarrowLimits {
     pub connections: Option<NonZeroU32>,
     pub session_upload: Option<Size>,
     pub session_download: Option<Size>,
+}
+
+/// For a field in which a null is not the same as leaving it out.
+pub fn given<'de, T: Deserialize<'de>, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
 }
 
 impl SessionSpec {

@@ -22,14 +22,14 @@ use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
-    bodies::Reply,
+    download::Reply,
     forward::{self, Destination, Forwarded},
     front,
-    head::{LARGEST_HEAD, MOST_HEADERS},
+    head::{LARGEST_HEAD, MOST_HEADERS, TOO_LARGE},
     passage::{Attempt, Passage},
     reply,
     tunnel::{self, Tunnel},
-    visit::Visit,
+    visit::{LONG_PASSAGE, Visit},
     websocket::WebSocket,
     wire::{Io, Wire},
 };
@@ -97,7 +97,13 @@ impl Door {
                 let (head_start, takes_turn) = (state.head_start.take(), state.requests > 1);
                 (
                     state.visit.clone(),
-                    Destination { target: target.clone(), protocol: *protocol, head_start, takes_turn },
+                    Destination {
+                        target: target.clone(),
+                        protocol: *protocol,
+                        head_start,
+                        takes_turn,
+                        is_in_tunnel: true,
+                    },
                 )
             }
             None => {
@@ -141,15 +147,36 @@ impl Door {
         Ok(visit)
     }
 
-    /// A tunnel needs a record of its own if it carried no request, or was cut between two.
+    /// Whether the connection ended between replies. It records a head that hyper has refused by itself.
+    fn ended_whole(&self, outcome: hyper::Result<()>) -> bool {
+        let Err(error) = outcome else { return true };
+        if error.is_parse() {
+            let denial = if error.is_parse_too_large() {
+                TOO_LARGE
+            } else {
+                Denial::BadRequest("its head cannot be read".into())
+            };
+            self.state.lock().requests += 1;
+            self.visit().refuse(
+                &Attempt::unreadable(self.inside.as_ref().map(|(target, _)| target.clone())),
+                denial.into(),
+            );
+        }
+        // A timeout is that of a kept connection which has waited long enough for another request.
+        error.is_parse() || error.is_timeout()
+    }
+
+    /// A tunnel needs a record of its own if it carried no request, was cut between two, or was
+    /// recorded as opened.
     fn close_tunnel(&self) {
         let (tunnel, requests) = {
             let mut state = self.state.lock();
             (state.tunnel.take(), state.requests)
         };
         let Some(mut tunnel) = tunnel else { return };
+        let is_spoken_for = requests > 0 && !tunnel.flow.notes().has_opening_record;
         match tunnel.flow.check_cut() {
-            Ok(()) | Err(Denial::TimeLimit(Timer::Idle, _)) if requests > 0 => tunnel.leave_no_record(),
+            Ok(()) | Err(Denial::TimeLimit(Timer::Idle, _)) if is_spoken_for => tunnel.leave_no_record(),
             Ok(()) => tunnel.end(End::Complete),
             Err(_) => tunnel.end(End::Cut),
         }
@@ -225,9 +252,9 @@ async fn drive<C: Unpin>(
     poll: impl Fn(&mut C, &mut Context<'_>) -> Poll<hyper::Result<()>>,
     finish_up: impl Fn(Pin<&mut C>),
 ) -> bool {
-    // hyper has answered a request that it could not parse, and a timeout is an idle connection's.
-    let is_whole =
-        |outcome: hyper::Result<()>| outcome.err().is_none_or(|error| error.is_parse() || error.is_timeout());
+    let is_whole = |outcome| door.ended_whole(outcome);
+    // A request in a tunnel may begin at any time, and is due an opening record soon after.
+    let look_every = if door.inside.is_some() { LONG_PASSAGE } else { HALF_CLOSED_QUIET / 2 };
     loop {
         let visit = door.visit();
         if visit.proxy.draining.load(SeqCst) {
@@ -235,7 +262,7 @@ async fn drive<C: Unpin>(
         }
         let watched = tokio::select! {
             biased;
-            watched = visit.watch_for(HALF_CLOSED_QUIET / 2) => watched,
+            watched = visit.watch_for(look_every) => watched,
             outcome = poll_fn(|cx| poll(connection, cx)) => return is_whole(outcome),
         };
         if watched.is_err() {

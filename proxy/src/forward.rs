@@ -12,10 +12,11 @@ use lockkeeper_live::Direction;
 use lockkeeper_policy::{Denial, Target};
 
 use crate::{
-    bodies::{Download, Reply, Upload},
+    download::{Download, Reply},
     headers,
     inject::{self, Guard},
     passage::{Attempt, Passage},
+    upload::Upload,
     visit::Visit,
     websocket::WebSocket,
 };
@@ -29,6 +30,7 @@ pub(crate) struct Destination {
     pub head_start: Option<HeadStart>,
     /// Whether it counts towards the organisation's requests a second.
     pub takes_turn: bool,
+    pub is_in_tunnel: bool,
 }
 
 pub(crate) struct Forwarded {
@@ -40,7 +42,13 @@ pub(crate) struct Forwarded {
 impl Destination {
     pub fn of_url(uri: &Uri) -> Result<Self, Denial> {
         let (target, tls) = Target::of_url(uri).map_err(|invalid| Denial::BadRequest(invalid.0))?;
-        Ok(Self { target, protocol: Protocol { tls, http2: false }, head_start: None, takes_turn: true })
+        Ok(Self {
+            target,
+            protocol: Protocol { tls, http2: false },
+            head_start: None,
+            takes_turn: true,
+            is_in_tunnel: false,
+        })
     }
 }
 
@@ -60,7 +68,7 @@ pub(crate) async fn forward(
     mut head: request::Parts,
     body: Incoming,
 ) -> Result<Forwarded, Denial> {
-    let Destination { target, protocol, head_start, takes_turn } = destination;
+    let Destination { target, protocol, head_start, takes_turn, is_in_tunnel } = destination;
     let asked = lockkeeper_policy::Request::new(&head.method, &head.uri, &head.headers);
     let wants_websocket = headers::prepare_request(&mut head, &target).map_err(|denial| {
         visit.refuse(&Attempt::of(&head.method, &head.uri, Some(target.clone())), denial.into())
@@ -89,20 +97,25 @@ pub(crate) async fn forward(
     let (guard, body) = prepare.await.map_err(|denial: Denial| passage.refuse(denial))?;
 
     let is_head = head.method == Method::HEAD;
-    let upstream = Upstream { allowed: &passage.allowed, protocol, head_start };
+    let on_address = |address| {
+        let mut notes = flow.notes();
+        (notes.address, notes.awaits_opening_record) = (Some(address), is_in_tunnel);
+    };
+    let client = Arc::as_ptr(visit).addr();
+    let upstream =
+        Upstream { allowed: &passage.allowed, protocol, head_start, client, on_address: &on_address };
     let sent = tokio::select! {
         biased;
         sent = visit.session().pool.send(upstream, Request::from_parts(head, body)) => sent,
-        denial = flow.until_cut() => Err(Failure { denial, address: None, maybe_sent: true }),
+        denial = flow.until_cut() => Err(Failure { denial, maybe_sent: true }),
     };
-    let (response, lease) = sent.map_err(|Failure { denial, address, maybe_sent }| {
-        flow.notes().address = address;
-        if maybe_sent { passage.fail(denial) } else { passage.refuse(denial) }
-    })?;
-    {
-        let mut notes = flow.notes();
-        (notes.address, notes.status) = (Some(lease.address()), Some(response.status().as_u16()));
-    }
+    let (response, lease) =
+        sent.map_err(
+            |Failure { denial, maybe_sent }| {
+                if maybe_sent { passage.fail(denial) } else { passage.refuse(denial) }
+            },
+        )?;
+    flow.notes().status = Some(response.status().as_u16());
 
     match response.status() {
         StatusCode::SWITCHING_PROTOCOLS => {
@@ -167,7 +180,7 @@ fn pass_head(
 ) -> Result<(), Denial> {
     if let Some(guard) = guard {
         let checked = guard.check_head(head, body_bytes.is_some());
-        passage.flow.note_echoes(guard.scrubber.echoed());
+        passage.flow.note_scrubbing(&guard.scrubber);
         checked?;
     }
     headers::prepare_response(head)?;

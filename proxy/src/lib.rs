@@ -4,8 +4,8 @@
 //! admitted as a `Passage`, which counts its bytes and leaves its record. A `tunnel` is relayed
 //! unseen, or is served as HTTP by `exchange`, which hands each request to `forward`.
 
-mod bodies;
 mod decode;
+mod download;
 mod exchange;
 mod forward;
 mod front;
@@ -13,6 +13,7 @@ mod head;
 mod headers;
 mod inject;
 mod metrics;
+mod pace;
 mod passage;
 mod pipes;
 mod relay;
@@ -20,6 +21,7 @@ mod reply;
 mod sign_in;
 mod sniff;
 mod tunnel;
+mod upload;
 mod visit;
 mod websocket;
 mod wire;

@@ -74,5 +74,9 @@ impl Drop for Passage {
         if let Some(slot) = &self.slot {
             self.flow.record_end(&self.visit, slot, self.end);
         }
+        // An upload may still hold the flow, and nothing may pass once the record is written.
+        if Arc::strong_count(&self.flow) > 1 {
+            self.flow.cut(Denial::RequestNotAllowed("the request is over").into());
+        }
     }
 }

@@ -80,9 +80,18 @@ impl Relay {
         client: &mut S,
         origin: &mut S,
     ) -> Poll<Result<(), Stop>> {
-        let up = self.up.poll(cx, passage, client, origin)?;
-        let down = self.poll_down(cx, passage, client, origin)?;
-        if up.is_ready() && down.is_ready() { Poll::Ready(Ok(())) } else { Poll::Pending }
+        let up = match self.up.pending {
+            Pending::Refused => Poll::Ready(Err(Stop::Origin)),
+            _ => self.up.poll(cx, passage, client, origin),
+        };
+        match up {
+            // An origin that has stopped reading may have said why. That is passed on first.
+            Poll::Ready(Err(Stop::Origin)) => self.up.pending = Pending::Refused,
+            Poll::Ready(Err(_)) => return up,
+            _ => {}
+        }
+        ready!(self.poll_down(cx, passage, client, origin))?;
+        up
     }
 
     pub fn poll_down<S: Side>(
@@ -110,6 +119,8 @@ enum Pending {
     Pipe(Pipe),
     Shutdown,
     Ended,
+    /// The origin takes no more.
+    Refused,
 }
 
 impl Pump {
@@ -185,6 +196,9 @@ impl Pump {
         to: &mut S,
     ) -> Poll<io::Result<Pending>> {
         let flow = &passage.flow;
+        if let Some(scrubber) = &mut self.scrubber {
+            ready!(scrubber.pace.poll_turn(cx));
+        }
         while let Some(socket) = from.socket().filter(|_| self.is_bulk) {
             ready!(socket.poll_read_ready(cx))?;
             let Some(mut pipe) = passage.visit.proxy.pipes.lend() else { break };

@@ -4,7 +4,7 @@ use http::{HeaderName, HeaderValue, Response, StatusCode};
 use hyper::ext::ReasonPhrase;
 use lockkeeper_policy::Denial;
 
-use crate::bodies::Reply;
+use crate::download::Reply;
 
 pub(crate) const DENIAL: HeaderName = HeaderName::from_static("lockkeeper-denial");
 

@@ -6,6 +6,7 @@ use rustls::server::Acceptor;
 use crate::head::{Head, LARGEST_HEAD, TOO_LARGE};
 
 const LONGEST_METHOD: usize = 24;
+const MOST_BLANKS: usize = 16;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,7 +78,15 @@ impl Sniffer {
     }
 
     fn read_text(&mut self, seen: usize, target: &Target) -> Result<Option<Carried>, Denial> {
-        let bytes = self.bytes.as_slice();
+        // Servers skip empty lines before a request (RFC 9112, section 2.2).
+        let blank =
+            self.bytes.iter().take(MOST_BLANKS + 1).take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
+        let (bytes, seen) = (self.bytes.get(blank..).unwrap_or_default(), seen.saturating_sub(blank));
+        match matches!(target.port, 80 | 443) {
+            true if blank > MOST_BLANKS => return Err(Denial::BadRequest("it is all empty lines".into())),
+            true if bytes.is_empty() => return Ok(None),
+            _ => {}
+        }
         if !self.is_http {
             let method = bytes.iter().take_while(|byte| byte.is_ascii_uppercase() || **byte == b'-').count();
             match bytes.get(method) {
@@ -179,6 +188,7 @@ mod tests {
             ("GET / HTTP/1.1\r\nHost: a.test\r\n\r\n", Ok(Some(Carried::Http1))),
             ("GET / HTTP/1.1\r\nHost: a.test\r\n", Ok(None)),
             ("GET / HTTP/1.1\r\nHost: b.test\r\n\r\n", Err("name_mismatch")),
+            ("\r\nGET / HTTP/1.1\r\nHost: b.test\r\n\r\n", Err("name_mismatch")),
             ("GET / HTTP/1.0\r\n\r\n", Err("name_mismatch")),
             ("GET http://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n", Err("name_mismatch")),
             ("CONNECT b.test:443 HTTP/1.1\r\nHost: a.test\r\n\r\n", Err("name_mismatch")),

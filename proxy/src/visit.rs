@@ -16,8 +16,8 @@ use crate::{
     wire::Activity,
 };
 
-/// A tunnel that is still open after this long is recorded as opened.
-const LONG_TUNNEL: Duration = Duration::from_secs(1);
+/// What is still open after this long is recorded as opened.
+pub(crate) const LONG_PASSAGE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Visit {
     pub proxy: Arc<Proxy>,
@@ -132,7 +132,7 @@ impl Visit {
         )?);
         for flow in flows {
             flow.review(&terms, &limits)?;
-            match (flow.started + LONG_TUNNEL).checked_duration_since(now) {
+            match (flow.started + LONG_PASSAGE).checked_duration_since(now) {
                 Some(until_long) if flow.awaits_opening_record() => wait = wait.min(until_long),
                 None if flow.awaits_opening_record() => flow.record_opening(self),
                 _ => {}

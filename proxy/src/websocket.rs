@@ -1,12 +1,13 @@
 //! A WebSocket after its handshake: relayed under the same caps, and scrubbed message by message.
 
-use std::{collections::VecDeque, future::poll_fn};
+use std::{collections::VecDeque, future::poll_fn, time::Instant};
 
 use bytes::Bytes;
 use lockkeeper_broker::Scrubber;
 use lockkeeper_policy::{Denial, End};
 
 use crate::{
+    pace::Pace,
     passage::{Flow, Passage},
     relay::{Relay, Stop},
     wire::{Io, Wire},
@@ -46,6 +47,7 @@ impl WebSocket {
 /// framing as it was.
 pub(crate) struct FrameScrubber {
     scrubber: Scrubber,
+    pub pace: Pace,
     /// The head being read. A control frame is read whole into it.
     head: Vec<u8>,
     /// How much of the current data frame's payload is still to come, and whether its message ends with it.
@@ -56,13 +58,15 @@ pub(crate) struct FrameScrubber {
 
 impl FrameScrubber {
     pub fn new(scrubber: Scrubber) -> Self {
-        Self { scrubber, head: Vec::new(), payload: None, waiting: VecDeque::new() }
+        Self { scrubber, pace: Pace::default(), head: Vec::new(), payload: None, waiting: VecDeque::new() }
     }
 
     /// Gives what can be passed on. Frames that cannot be read cut the flow.
     pub fn feed(&mut self, bytes: &[u8], flow: &Flow) -> Bytes {
+        let began = Instant::now();
         let scrubbed = self.scrub(bytes);
-        flow.note_echoes(self.scrubber.echoed());
+        self.pace.worked_since(began);
+        flow.note_scrubbing(&self.scrubber);
         scrubbed.unwrap_or_else(|| {
             flow.cut(
                 Denial::UpstreamFailed("sent WebSocket frames that cannot be checked for secrets").into(),
@@ -75,19 +79,21 @@ impl FrameScrubber {
         let mut out = Vec::with_capacity(bytes.len());
         loop {
             match self.payload {
-                Some((0, is_last)) => {
-                    let rest = if is_last { self.scrubber.release() } else { Bytes::new() };
-                    self.pass_on(&rest, &mut out);
-                    self.payload = None;
+                Some((left, is_last)) if left == 0 || !bytes.is_empty() => {
+                    let piece = bytes.split_off(..bytes.len().min(left.try_into().unwrap_or(usize::MAX)))?;
+                    let (left, piece) = (left - piece.len() as u64, Bytes::copy_from_slice(piece));
+                    // The rest of a frame is sure to come.
+                    self.scrubber.set_patient(left > 0);
+                    let scrubbed = if left == 0 && is_last {
+                        self.scrubber.feed_last(piece)
+                    } else {
+                        self.scrubber.feed(piece)
+                    };
+                    self.pass_on(&scrubbed, &mut out);
+                    self.payload = (left > 0).then_some((left, is_last));
                 }
                 _ if bytes.is_empty() => return Some(out.into()),
-                Some((left, is_last)) => {
-                    let piece = bytes.split_off(..bytes.len().min(left.try_into().unwrap_or(usize::MAX)))?;
-                    let scrubbed = self.scrubber.feed(Bytes::copy_from_slice(piece));
-                    self.pass_on(&scrubbed, &mut out);
-                    self.payload = Some((left - piece.len() as u64, is_last));
-                }
-                None => {
+                _ => {
                     self.head.push(*bytes.split_off_first()?);
                     self.read_head()?;
                     self.pass_on(&[], &mut out);

@@ -62,8 +62,13 @@ pub struct Filter {
 }
 
 fn moment(text: &str) -> Result<String, &'static str> {
-    let time = (text.parse::<Timestamp>().or_else(|_| format!("{text}T00:00:00Z").parse()).ok())
-        .or_else(|| text.parse::<Span>().ok().map(|ago| Timestamp::now() - ago.duration()));
+    let time =
+        (text.parse::<Timestamp>().or_else(|_| format!("{text}T00:00:00Z").parse()).ok()).or_else(|| {
+            text.parse::<Span>()
+                .ok()
+                .filter(|_| text.ends_with(char::is_alphabetic))
+                .map(|ago| Timestamp::now() - ago.duration())
+        });
     time.map(|time| time.to_string())
         .ok_or("write a time such as 2030-01-31T09:00:00Z, a date, or a length such as 2h")
 }

@@ -1,6 +1,7 @@
 mod check;
 
 use std::{
+    collections::BTreeSet,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -8,7 +9,9 @@ use std::{
 use anyhow::Result;
 use clap::Subcommand;
 use http::Method;
-use lockkeeper_config::{Form, ListKind, ReadPolicy, read_policy, read_rules};
+use lockkeeper_config::{
+    Form, ListKind, Problem, Problems, ReadPolicy, read_policy, read_policy_document, read_rules,
+};
 use lockkeeper_policy::{Mode, Policy, Role, Rule};
 
 use super::{
@@ -69,7 +72,9 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
             print(context, &serde_json::from_value(policy)?)
         }
         Command::Set { file } => {
-            let read = read(&file)?;
+            let read = read_file(&file, read_policy)?;
+            // The rest are said of the policy as it is saved.
+            warn_of(&file, read.warnings.iter().filter(|warning| warning.message.contains("title")));
             change(context, |policy| {
                 match read.form {
                     Form::Document => *policy = read.policy,
@@ -124,15 +129,13 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
 pub(super) fn typed_rules(typed: &[String], kind: ListKind) -> Result<Vec<Rule>> {
     let mut all = Vec::new();
     for text in typed {
-        let messages = |problems: &[lockkeeper_config::Problem]| {
-            problems.iter().map(|p| format!("{}\n", p.message)).collect::<String>()
+        let messages = |problems: Problems| {
+            problems.0.iter().map(|problem| format!("{}\n", problem.message)).collect::<String>()
         };
-        let (rules, warnings) =
-            read_rules(text, kind).map_err(|problems| bad_input(messages(&problems.0)))?;
+        let rules = read_rules(text, kind).map_err(|problems| bad_input(messages(problems)))?;
         if rules.is_empty() {
             return Err(bad_input(format!("{text:?} holds no rule")));
         }
-        messages(&warnings).lines().for_each(|warning| eprintln!("warning: {warning}"));
         all.extend(rules);
     }
     Ok(all)
@@ -140,8 +143,12 @@ pub(super) fn typed_rules(typed: &[String], kind: ListKind) -> Result<Vec<Rule>>
 
 fn read(file: &Path) -> Result<ReadPolicy> {
     let read = read_file(file, read_policy)?;
-    read.warnings.iter().for_each(|warning| eprintln!("warning: {}: {warning}", file.display()));
+    warn_of(file, read.warnings.iter());
     Ok(read)
+}
+
+fn warn_of<'a>(file: &Path, warnings: impl Iterator<Item = &'a Problem>) {
+    warnings.for_each(|warning| eprintln!("warning: {}: {warning}", file.display()));
 }
 
 fn print(context: &Context, policy: &Policy) -> Result<()> {
@@ -156,11 +163,13 @@ fn print(context: &Context, policy: &Policy) -> Result<()> {
 fn change(context: &Context, edit: impl FnOnce(&mut Policy) -> Result<()>) -> Result<()> {
     let client = context.as_member(Role::Admin)?;
     let before = client.call(&Call::new(Method::GET, &["policy"]))?;
+    let known = warnings(&before.body);
     let mut policy = serde_json::from_value(before.body)?;
     edit(&mut policy)?;
     let (body, if_match) = (serde_json::to_value(&policy)?, before.etag.as_deref());
     let after =
         client.call(&Call { body: Some(&body), if_match, ..Call::new(Method::PUT, &["policy"]) })?.body;
+    warnings(&after).difference(&known).for_each(|warning| eprintln!("warning: {warning}"));
     if context.json {
         return say_json(&after);
     }
@@ -172,6 +181,7 @@ fn change(context: &Context, edit: impl FnOnce(&mut Policy) -> Result<()>) -> Re
     };
     let mode = match egress.mode {
         Mode::Off => "off, so nothing passes (`lockkeeper policy mode allowlist` turns it on)",
+        Mode::Allowlist if egress.report_only => "allowlist, but report_only lets the rest through",
         mode => mode.as_str(),
     };
     say(format_args!(
@@ -179,4 +189,9 @@ fn change(context: &Context, edit: impl FnOnce(&mut Policy) -> Result<()>) -> Re
         listed(&egress.allow),
         listed(&egress.deny)
     ))
+}
+
+fn warnings(policy: &serde_json::Value) -> BTreeSet<String> {
+    let warnings = read_policy_document(&policy.to_string()).map(|read| read.warnings);
+    warnings.into_iter().flatten().map(|warning| warning.message).collect()
 }

@@ -164,7 +164,7 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
         Command::Create { new, ca_bundle, shell } => {
             let body = new.body()?;
             // First, so that a path which cannot be written leaves no session behind.
-            let create = |path| fs::File::create(&path).map(|_| path);
+            let create = |path| fs::File::options().append(true).create(true).open(&path).map(|_| path);
             let ca_bundle = ca_bundle.map(|path| {
                 std::path::absolute(&path)
                     .and_then(create)

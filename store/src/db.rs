@@ -10,7 +10,7 @@ use sqlx::{
     pool::PoolConnection, postgres::PgRow, sqlite::SqliteRow,
 };
 
-use crate::{Result, StoreError};
+use crate::{Numbered, Result, StoreError};
 
 /// The version of every JSON document and batch that this release writes.
 pub(crate) const FORMAT: i64 = 1;
@@ -152,6 +152,12 @@ pub(crate) trait FromRow: Sized {
 impl FromRow for i64 {
     fn from_row(row: &Row) -> Result<Self> {
         row.get("value")
+    }
+}
+
+impl<T: FromRow> FromRow for Numbered<T> {
+    fn from_row(row: &Row) -> Result<Self> {
+        Ok(Self(row.get("number")?, T::from_row(row)?))
     }
 }
 

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use lockkeeper_policy::{KeyId, OrgId, Role};
 
 use crate::{
-    Change, OrgStore, Result, Store, TokenHash, Window,
+    Change, Numbered, OrgStore, Result, Store, TokenHash,
     db::{FromRow, Row, args},
 };
 
@@ -38,12 +38,10 @@ impl OrgStore {
         self.conn.optional("SELECT * FROM api_keys WHERE org = $1 AND id = $2", args![&self.org, id]).await
     }
 
-    /// Oldest first.
-    pub async fn keys(&mut self, window: Window<'_>) -> Result<Vec<KeyRow>> {
-        const SQL: &str = "SELECT * FROM api_keys WHERE org = $1
-                           AND number > COALESCE((SELECT number FROM api_keys WHERE org = $1 AND id = $2), 0)
-                           ORDER BY number LIMIT $3";
-        self.conn.all(SQL, args![&self.org, window.after, window.limit]).await
+    /// Those after the number `after`, oldest first, each with its number.
+    pub async fn keys(&mut self, after: i64, limit: u32) -> Result<Vec<Numbered<KeyRow>>> {
+        const SQL: &str = "SELECT * FROM api_keys WHERE org = $1 AND number > $2 ORDER BY number LIMIT $3";
+        self.conn.all(SQL, args![&self.org, after, limit]).await
     }
 
     pub async fn count_lasting_keys(&mut self, now: Timestamp) -> Result<i64> {
@@ -55,14 +53,12 @@ impl OrgStore {
 impl Change {
     pub async fn insert_key(&mut self, key: &KeyRow, hash: &TokenHash) -> Result<()> {
         const SQL: &str = "INSERT INTO api_keys (org, id, number, name, role, hash, created_at, expires_at)
-                           VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
-        let (number, OrgStore { conn, org }) = (self.number, &mut **self);
+                           VALUES ($1, $2, (SELECT COALESCE(MAX(number), 0) + 1 FROM api_keys WHERE org = $1),
+                                   $3, $4, $5, $6, $7)";
+        let OrgStore { conn, org } = &mut **self;
         let (id, role) = (key.id.as_str(), key.role.as_str());
-        conn.execute(
-            SQL,
-            args![&*org, id, number, &key.name, role, hash.as_bytes(), key.created_at, key.expires_at],
-        )
-        .await
+        conn.execute(SQL, args![&*org, id, &key.name, role, hash.as_bytes(), key.created_at, key.expires_at])
+            .await
     }
 
     pub async fn delete_key(&mut self, id: &KeyId) -> Result<()> {

@@ -79,10 +79,13 @@ impl OrgStore {
     }
 }
 
-/// One page of a list.
+/// A row, and its place in its list.
+pub struct Numbered<T>(pub i64, pub T);
+
+/// One page of a list of sessions.
 #[derive(Debug, Clone, Copy)]
 pub struct Window<'a> {
-    /// The id or name of the last item of the page before.
+    /// The id of the last item of the page before.
     pub after: Option<&'a str>,
     pub limit: u32,
 }

@@ -7,7 +7,7 @@ use lockkeeper_policy::{Entitlement, OrgId, Quotas};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, OrgStore, Result, Sealed, Store, Window,
+    Change, Numbered, OrgStore, Result, Sealed, Store,
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -36,12 +36,10 @@ impl Store {
         self.main.read().await?.optional(SQL, args![id_or_name, &id_or_name.to_lowercase()]).await
     }
 
-    /// Oldest first.
-    pub async fn orgs(&self, window: Window<'_>) -> Result<Vec<OrgRow>> {
-        const SQL: &str =
-            "SELECT * FROM orgs WHERE number > COALESCE((SELECT number FROM orgs WHERE id = $1), 0)
-                           ORDER BY number LIMIT $2";
-        self.main.read().await?.all(SQL, args![window.after, window.limit]).await
+    /// Those after the number `after`, oldest first, each with its number.
+    pub async fn orgs(&self, after: i64, limit: u32) -> Result<Vec<Numbered<OrgRow>>> {
+        const SQL: &str = "SELECT * FROM orgs WHERE number > $1 ORDER BY number LIMIT $2";
+        self.main.read().await?.all(SQL, args![after, limit]).await
     }
 }
 

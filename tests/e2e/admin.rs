@@ -117,6 +117,12 @@ async fn a_policy_reads_back_normalised_and_only_one_of_two_editors_wins(engine:
         json!({"version": "1", "mode": "allowlist", "allow_added": r#"["a.test","*.b.test"]"#}),
     );
     assert_has(&change["by"], json!({"kind": "key", "role": "admin"}));
+
+    let doubtful = world
+        .admin
+        .put("/v1/policy", json!({"egress": {"mode": "allowlist", "allow": ["*.github.io"]}}))
+        .await;
+    assert!(doubtful.header("lockkeeper-warning").unwrap().contains("anyone can host under github.io"));
 }
 
 async fn a_secret_reads_back_without_its_value(engine: Engine) {
@@ -197,6 +203,13 @@ async fn lists_page_without_gaps_or_repeats(engine: Engine) {
         );
         assert_eq!(Value::from(caller.list(&format!("{path}?limit=2")).await), whole["items"], "{path}");
     }
+
+    let page = world.admin.get("/v1/keys?limit=4").await.ok();
+    world.admin.delete(&format!("/v1/keys/{}", text(&page["items"][3]["id"]))).await.ok();
+    assert_eq!(
+        world.admin.get(&format!("/v1/keys?cursor={}", text(&page["next"]))).await.ok()["items"][0]["name"],
+        "c_1"
+    );
 }
 
 /// Goes by the served document, so a new route is covered as soon as it exists.

@@ -102,6 +102,24 @@ async fn a_long_tunnel_is_recorded_while_it_is_open() {
 }
 
 #[tokio::test]
+async fn a_long_request_in_a_tunnel_is_recorded_while_it_waits_with_the_address_dialled() {
+    let origin = Origin::handling(async |_| std::future::pending().await).await;
+    let world = World::reaching(&origin).await;
+    let sandbox = world.sandbox_with_secret(&origin).await;
+    let mut socket = sandbox.try_socket(Way::Intercepted, &origin.at("a.test")).await.unwrap();
+    socket.send("GET /stream HTTP/1.1\r\nHost: a.test\r\n\r\n").await;
+
+    let opened = eventually("the record", async || world.records("host=a.test").await.pop()).await;
+
+    let expected =
+        json!({"path": "/stream", "secrets": ["api"], "address": "127.0.0.1", "time": opened["time"]});
+    assert_has(&opened, expected.clone());
+    assert_eq!(opened["kind"], "request_opened");
+    world.service.delete(&session_path(&sandbox)).await.ok();
+    assert_has(&world.traffic::<1>(&sandbox).await[0], expected);
+}
+
+#[tokio::test]
 async fn a_flood_of_refusals_folds_and_none_goes_uncounted() {
     let world = World::start().await;
     let (flooding, quiet) = (world.sandbox().await, world.sandbox().await);

@@ -31,6 +31,16 @@ async fn a_malformed_or_oversized_request_is_refused_with_a_reason() {
         let oversized = Request::get("/").header("x", "x".repeat(70_000)).body(full("")).unwrap();
         assert_eq!((http.fetch(oversized).await.status, origin.take().len()), (431, 1), "{way:?}");
     }
+
+    let sandbox = world.sandbox_with_secret(&origin).await;
+    assert_eq!(
+        sandbox.try_socket(Way::Intercepted, &host).await.unwrap().ask("nonsense\r\n\r\n").await.status,
+        400
+    );
+    assert_has(
+        &world.traffic::<1>(&sandbox).await[0],
+        json!({"decision": "deny", "code": "bad_request", "host": "a.test"}),
+    );
 }
 
 #[tokio::test]
@@ -150,6 +160,23 @@ async fn a_wrong_api_body_names_the_field_and_what_to_write_and_changes_nothing(
             "expires_in: \"soon\" is not a length of time",
         ),
         (admin, "PUT /v1/policy", String::new(), "the body is empty"),
+        (admin, "PUT /v1/policy", "null".into(), "a policy is keys and values"),
+        (admin, "PUT /v1/policy", r#"{"limits": [1, 2]}"#.into(), "limits: invalid type: a list"),
+        (admin, "GET /v1/keys?cursor=x", String::new(), "cursor: this is not a cursor"),
+        (admin, "GET /v1/sessions?cursor=x", String::new(), "cursor: this is not a cursor"),
+        (
+            admin,
+            "PUT /v1/secrets/s",
+            r#"{"value": "bearer v", "hosts": ["a.test"]}"#.into(),
+            "give the key alone",
+        ),
+        (admin, "PUT /v1/secrets/s", r#"{"value": "v", "hosts": ["a.test:80"]}"#.into(), "only under TLS"),
+        (
+            service,
+            "POST /v1/sessions",
+            session(r#""restrict": {"tools": {}}, "restrict": {}"#),
+            "\"restrict\" is given twice",
+        ),
         (admin, "PUT /v1/policy", "a.test".into(), "a policy is keys and values"),
         (
             admin,

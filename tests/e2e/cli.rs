@@ -151,6 +151,7 @@ async fn everyday_work_has_a_command() {
 
     assert!(cli(&format!("policy allow {host} b.test")).await.ok().contains("mode   allowlist"));
     cli("policy deny c.test").await.ok();
+    assert!(cli("policy allow c.test").await.err.contains("c.test allows nothing, since c.test is denied"));
     assert_eq!(
         [
             cli("policy remove b.test").await.code,

@@ -203,3 +203,12 @@ async fn slow_look_ups_fail_in_time_and_hold_up_no_other_organisation() {
     assert!(flood.try_join_next().is_none());
     assert_eq!(flood.join_all().await, vec!["504 dns_failed"; 100]);
 }
+
+#[tokio::test]
+async fn an_ipv4_answer_that_comes_after_the_ipv6_one_is_not_lost() {
+    let (origin, world) = (Origin::start().await, open_world(|_| {}).await);
+    world.dns.answer("dual.test", Answer::of(&["::1", "127.0.0.1"]));
+    world.dns.delay_ipv4(std::time::Duration::from_millis(400));
+
+    world.sandbox().await.get(Way::Plain, &origin.at("dual.test"), "/").await.assert_ok();
+}

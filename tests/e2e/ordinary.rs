@@ -567,3 +567,71 @@ async fn an_https_url_sent_to_the_proxy_in_the_clear_goes_on_under_tls() {
     assert_eq!(reply.text(), "ok");
     assert_eq!(origin.only().header("authorization"), Some(format!("Bearer {SECRET}").as_str()));
 }
+
+#[tokio::test]
+async fn an_upload_that_outlasts_its_reply_goes_on_and_is_still_watched_and_counted() {
+    let (uploads, mut uploaded) = tokio::sync::mpsc::unbounded_channel();
+    let origin = Origin::handling(move |request: Request<hyper::body::Incoming>| {
+        let uploads = uploads.clone();
+        tokio::spawn(async move {
+            uploads.send(request.into_body().collect().await.map(|body| body.to_bytes()).ok())
+        });
+        async { Response::builder().status(202).body(full("")).unwrap() }
+    })
+    .await;
+    let (world, host) = (World::start().await, origin.at("a.test"));
+    for way in Way::SEEN {
+        for is_cut in [false, true] {
+            world.allow(json!([host])).await;
+            let sandbox = world.sandbox_for(way, &origin).await;
+            let (mut http, (mut sender, body)) = (sandbox.open(way, &host).await, channel());
+            sender.send_data("early".into()).await.unwrap();
+            let reply = http.send(Request::post("/").body(body).unwrap()).await.unwrap();
+            assert_eq!(reply.status(), 202);
+
+            if is_cut {
+                world.allow(json!([{"host": host, "methods": ["GET"]}])).await;
+                world.traffic::<1>(&sandbox).await;
+            }
+            sender.send_data(pattern(5000).into()).await.ok();
+            drop(sender);
+
+            let arrived = patiently("the upload", uploaded.recv()).await.unwrap();
+            assert!(arrived.is_some_and(|bytes| bytes.len() == 5005) != is_cut, "{way:?} {is_cut}");
+            let [record] = world.traffic(&sandbox).await;
+            assert_eq!(record["end"], if is_cut { "cut" } else { "complete" }, "{way:?}");
+            assert_eq!(record["bytes_up"].as_u64().unwrap() > 5005, !is_cut);
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_origin_that_refuses_an_upload_and_closes_is_still_heard() {
+    let origin = Origin::tcp(async |stream| {
+        let mut socket = Socket::new(stream);
+        socket.read(200_000).await;
+        socket.send("too much").await;
+    })
+    .await;
+    let world = World::reaching(&origin).await;
+    let (sandbox, upload) = (world.sandbox().await, vec![0; 16 << 20]);
+    for _ in 0..20 {
+        let mut tunnel = sandbox.tunnel(&origin.at("a.test")).await;
+        assert!(tunnel.try_send(&upload).await.is_err());
+        assert_eq!(tunnel.read_to_end().await.0, b"too much");
+    }
+}
+
+#[tokio::test]
+async fn an_http2_connection_to_an_origin_serves_one_client_at_a_time() {
+    let origin = endless_origin().await;
+    let world = World::reaching(&origin).await;
+    let (sandbox, mut open) = (world.sandbox_with_secret(&origin).await, Vec::new());
+    for clients in 1..=2 {
+        let mut http = sandbox.open(Way::InterceptedHttp2, &origin.at("a.test")).await;
+        for _ in 0..3 {
+            open.push(http.send(Request::new(full(""))).await.unwrap());
+        }
+        assert_eq!(origin.connections(), clients);
+    }
+}

@@ -246,6 +246,33 @@ async fn a_cap_that_falls_inside_a_secret_does_not_let_its_beginning_out() {
     assert_eq!((reply.outcome().as_str(), reply.text().as_str()), ("200 cut", ""));
 }
 
+#[tokio::test]
+async fn a_sandbox_that_has_its_guesses_echoed_soon_learns_nothing_from_them_and_is_recorded() {
+    let origin = Origin::handling(async |request: Request<hyper::body::Incoming>| {
+        Response::new(request.into_body().map_err(std::io::Error::other).boxed())
+    })
+    .await;
+    let world = World::reaching(&origin).await;
+    let sandbox = world.sandbox_with_secret(&origin).await;
+    let comes_back = async |guess: &[u8]| {
+        let (mut http, (mut sender, body)) =
+            (sandbox.open(Way::InterceptedHttp2, &origin.at("a.test")).await, channel());
+        sender.send_data([b"\0", guess].concat().into()).await.unwrap();
+        let mut echo = http.send(Request::post("/").body(body).unwrap()).await.unwrap().into_body();
+        patiently("the echo", echo.frame()).await.unwrap().unwrap().into_data().unwrap().len()
+    };
+
+    let mut learnt = 0;
+    for known in 3..20 {
+        let (wrong, right) = ([&SECRET.as_bytes()[..known], b"!"].concat(), &SECRET.as_bytes()[..=known]);
+        learnt += usize::from(comes_back(&wrong).await != comes_back(right).await);
+    }
+
+    assert_eq!(learnt, 4);
+    let records = world.traffic::<34>(&sandbox).await;
+    assert_eq!(records.iter().filter(|record| record["guessed_at"] == true).count(), 4);
+}
+
 const SWITCHED: &str = "HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: websocket\r\n";
 
 fn frame(first: u8, payload: &str) -> Vec<u8> {

@@ -65,7 +65,7 @@ async fn in_allowlist_mode_the_web_ports_carry_only_http_and_tls() {
             "SSH-2.0-client\r\n",
             "\0\0\0\x08",
             "SET key value\r\n",
-            "\r\nGET / HTTP/1.1\r\nHost: b.test\r\n\r\n",
+            "get / HTTP/1.1\r\nHost: b.test\r\n\r\n",
         ] {
             let mut tunnel = sandbox.tunnel(host).await;
             assert_eq!(tunnel.ask(bytes).await.outcome(), "403 request_not_allowed", "{host} {bytes:?}");

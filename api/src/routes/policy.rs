@@ -1,12 +1,18 @@
-use axum::{Json, body::Body};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use axum::{Extension, Json, body::Body};
 use http::{
     HeaderMap, HeaderName,
     header::{ETAG, IF_MATCH},
 };
-use lockkeeper_config::{MAX_DOCUMENT_BYTES, read_policy_document, read_text};
+use hyper::body::Body as _;
+use lockkeeper_config::{MAX_DOCUMENT_BYTES, Problem, ReadPolicy, read_policy_document, read_text};
 use lockkeeper_control::{Admin, Versioned};
-use lockkeeper_policy::Policy;
-use tokio::sync::Semaphore;
+use lockkeeper_policy::{OrgId, Policy};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use utoipa_axum::routes;
 
 use super::Routes;
@@ -15,13 +21,36 @@ use crate::{
     problem::Result,
 };
 
-/// A long policy takes much memory and time to read.
-static READERS: Semaphore = Semaphore::const_new(2);
+/// A longer policy takes enough time and memory to wait its turn.
+const SHORT_POLICY: u64 = 64 << 10;
+const WARNING: HeaderName = HeaderName::from_static("lockkeeper-warning");
+const MOST_WARNINGS: usize = 20;
+
+/// Two long policies are read at once, and never two of one organisation, so none can keep the rest waiting.
+struct LongPolicies {
+    readers: Semaphore,
+    by_org: Mutex<HashMap<OrgId, Weak<Semaphore>>>,
+}
+
+impl LongPolicies {
+    fn new() -> Arc<Self> {
+        Arc::new(Self { readers: Semaphore::new(2), by_org: Mutex::default() })
+    }
+
+    async fn turn_of(&self, org: &OrgId) -> Option<OwnedSemaphorePermit> {
+        let mut by_org = self.by_org.lock().await;
+        by_org.retain(|_, turn| turn.strong_count() > 0);
+        let turn = by_org.get(org).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(1)));
+        by_org.insert(org.clone(), Arc::downgrade(&turn));
+        drop(by_org);
+        turn.acquire_owned().await.ok()
+    }
+}
 
 type Tagged = ([(HeaderName, String); 1], Json<Policy>);
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(get_policy, put_policy))
+    Routes::new().routes(routes!(get_policy, put_policy)).layer(Extension(LongPolicies::new()))
 }
 
 /// Read the policy, with every default filled in
@@ -35,26 +64,35 @@ async fn get_policy(As(admin, control): As<Admin>) -> Result<Tagged> {
     put, path = "/v1/policy", tag = "admin",
     params(("If-Match" = Option<String>, Header, description = "The ETag of the version that this replaces")),
     request_body(content((Policy = "application/json"), (Policy = "application/yaml"))),
-    responses((status = 200, body = Policy, headers(("ETag" = String)))),
+    responses((status = 200, body = Policy, headers(("ETag" = String), ("Lockkeeper-Warning" = String)))),
 )]
-async fn put_policy(As(admin, control): As<Admin>, headers: HeaderMap, body: Body) -> Result<Tagged> {
+async fn put_policy(
+    As(admin, control): As<Admin>,
+    Extension(long): Extension<Arc<LongPolicies>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<(HeaderMap, Tagged)> {
+    let may_be_long = body.size_hint().upper().is_none_or(|size| size > SHORT_POLICY);
+    let _own_turn = if may_be_long { long.turn_of(admin.org()).await } else { None };
     let body = read_body(body, MAX_DOCUMENT_BYTES).await?;
     if body.trim_ascii().is_empty() {
         return Err(invalid("the body is empty; send the policy as JSON or YAML, or {} for the default"));
     }
-    let turn = READERS.acquire().await;
-    let read = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        read_policy_document(&read_text(body.as_ref())?)
-    });
-    let policy = read.await.map_err(|_| invalid("the policy cannot be read"))??.policy;
+    let _reader = if body.len() as u64 > SHORT_POLICY { long.readers.acquire().await.ok() } else { None };
+    let read = tokio::task::spawn_blocking(move || read_policy_document(&read_text(body.as_ref())?));
+    let ReadPolicy { policy, warnings, .. } =
+        read.await.map_err(|_| invalid("the policy cannot be read"))??;
+    let warning = |warning: &Problem| {
+        Some((WARNING, warning.to_string().chars().take(500).collect::<String>().try_into().ok()?))
+    };
+    let warnings = warnings.iter().take(MOST_WARNINGS).filter_map(warning).collect();
 
     let may_replace = |version| {
         let tags =
             headers.get_all(IF_MATCH).iter().flat_map(|line| line.to_str().unwrap_or_default().split(','));
         !headers.contains_key(IF_MATCH) || tags.map(str::trim).any(|tag| tag == "*" || tag == etag(version))
     };
-    Ok(tagged(control.put_policy(&admin, policy, may_replace).await?))
+    Ok((warnings, tagged(control.put_policy(&admin, policy, may_replace).await?)))
 }
 
 fn tagged(Versioned { version, policy }: Versioned) -> Tagged {

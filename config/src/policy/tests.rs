@@ -21,6 +21,7 @@ fn a_list_reads_the_same_however_it_was_typed_or_saved() {
         "A.Test.\n*.B.TEST.",
         "a.test/, *.b.test,",
         "a.test;*.b.test",
+        "; c.test\na.test/*\n*.b.test#note",
         "a.test\t*.b.test",
         "a.test\r*.b.test\r",
         "\u{feff}# ours\r\n\r\n  a.test  # note: old\r\n,,\r\n*.b.test\r\n",
@@ -106,6 +107,11 @@ fn doubtful_rules_are_kept_with_a_warning() {
             .contains("since *.a.test allows every request")
     );
     assert!(warnings("egress: {allow: [a.test]}").contains("the mode is off"));
+    assert!(warnings("egress: {mode: allowlist, report_only: true}").contains("only recorded"));
+    assert!(
+        warnings("egress: {mode: allowlist, allow: [x.a.test], deny: [.a.test]}")
+            .contains("since .a.test is denied")
+    );
     assert_eq!(warnings("a.test *.b.test"), "");
 }
 
@@ -206,4 +212,44 @@ fn input_past_a_limit_is_refused() {
     });
     assert!(read_policy(&bomb).is_err());
     assert!(errors(&format!("egress: {}", "[".repeat(200))).contains("not valid YAML"));
+}
+
+#[test]
+fn what_could_mean_the_opposite_or_more_is_refused() {
+    for (text, expected) in [
+        ("deny:\n  - evil.test", "line 1: deny: unknown field `deny`, expected one of `egress`"),
+        ("Blocked domains\nevil.test", "line 1: a plain list is an allowlist"),
+        ("https://a.test/#/admin", "cannot go by a query or fragment; write a.test"),
+        ("https://a.test?key=hunter2", "line 1: https://a.test: a rule cannot go by a query"),
+        ("-a.test", "put a space after a bullet"),
+        ("a.test\nNote: ask first", "line 2: \"Note:\" is not a host"),
+        ("egress:\n  denny:\n", "line 2: egress.denny: unknown field"),
+        ("egress:\n  mode:\n", "line 2: egress.mode: this has no value"),
+        ("egress:\n  - a.test\n", "line 1: egress: invalid type: a list, expected keys and values"),
+        ("egress: {deny: ['https://a.test/x']}", "a deny rule takes no path"),
+    ] {
+        assert!(errors(text).contains(expected), "{}", errors(text));
+    }
+    assert!(read_policy_document("# nothing\n").is_err());
+}
+
+#[test]
+fn each_wrong_line_of_a_document_is_named() {
+    let lines = |text| {
+        read_policy(text).unwrap_err().0.iter().map(|problem| problem.line.unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        lines("egress:\n  mode: on\nlimits:\n  upload: x\n  idle: y\nsessions: {idle: 1s}"),
+        [2, 4, 5, 6]
+    );
+    assert_eq!(lines("egress:\n  allow:\n  - *.a.test\n  - '*.b.test'\n  - *.c.test"), [3, 5]);
+}
+
+#[test]
+fn an_emptied_allowlist_in_a_restriction_allows_nothing() {
+    let from_yaml = Document::from_yaml("egress:\n  allow:\n    # - a.test\n").unwrap();
+    for document in [from_yaml, Document::from_json(br#"{"egress": {"allow": null}}"#).unwrap()] {
+        let restriction: lockkeeper_policy::Restriction = document.decode().unwrap();
+        assert_eq!(restriction.egress.unwrap().allow, Some(Vec::new()));
+    }
 }

@@ -10,6 +10,7 @@ use std::{
 };
 
 use jiff::Timestamp;
+use lockkeeper_broker::Scrubber;
 use lockkeeper_live::{Direction, SecretRow, Session, Terms};
 use lockkeeper_policy::{Allowed, Ask, Denial, Limits, Refused, Request, Size, Target};
 use parking_lot::{Mutex, MutexGuard};
@@ -44,9 +45,11 @@ pub(crate) struct Notes {
     pub address: Option<IpAddr>,
     pub status: Option<u16>,
     pub injected: Vec<String>,
-    pub echoed: Vec<String>,
-    /// It is a tunnel or WebSocket with no opening record yet.
+    pub(super) echoed: Vec<String>,
+    pub(super) was_guessed_at: bool,
+    /// It is to be recorded as opened if it lasts.
     pub awaits_opening_record: bool,
+    pub has_opening_record: bool,
     pub(super) allowed: Option<Allowed>,
     carried: Option<Ask<'static>>,
 }
@@ -183,11 +186,20 @@ impl Flow {
     }
 
     pub fn awaits_opening_record(&self) -> bool {
-        self.notes().awaits_opening_record
+        let notes = self.notes();
+        notes.awaits_opening_record && !notes.has_opening_record
     }
 
-    pub fn note_echoes<'a>(&self, names: impl Iterator<Item = &'a str>) {
-        self.notes().echoed = names.map(str::to_owned).collect();
+    /// Notes what a scrubber has met, and cuts the flow if that can go no further.
+    pub fn note_scrubbing(&self, scrubber: &Scrubber) {
+        let mut notes = self.notes();
+        (notes.echoed, notes.was_guessed_at) =
+            (scrubber.echoed().map(str::to_owned).collect(), scrubber.was_guessed_at());
+        if scrubber.is_overwhelmed() {
+            self.cut(
+                Denial::UpstreamFailed("sent a reply that is too like a secret to be checked in time").into(),
+            );
+        }
     }
 
     fn set_caps(&self, limits: &Limits) {

@@ -9,8 +9,6 @@ use lockkeeper_policy::{Decision, Denial, End, Kind, Record, Refused, Target};
 use super::Flow;
 use crate::{Proxy, visit::Visit};
 
-const SECRET_ECHOED: &str = "secret_echoed";
-
 /// What was asked for, as far as it could be read.
 pub(crate) struct Attempt {
     target: Option<Target>,
@@ -19,6 +17,11 @@ pub(crate) struct Attempt {
 }
 
 impl Attempt {
+    /// A request whose head could not be read.
+    pub fn unreadable(target: Option<Target>) -> Self {
+        Self { target, request: None }
+    }
+
     pub fn of(method: &Method, uri: &Uri, target: Option<Target>) -> Self {
         Self { target, request: (method != Method::CONNECT).then(|| (method.clone(), uri.path().to_owned())) }
     }
@@ -58,10 +61,9 @@ impl Flow {
     /// If the trail has no room, this is tried again at the next review.
     pub fn record_opening(&self, visit: &Visit) {
         if let Ok(slot) = visit.lane.reserve() {
-            self.notes().awaits_opening_record = false;
-            self.describe(visit, None, |record, _| {
-                slot.write(&Record { kind: Kind::TunnelOpened, ..record })
-            });
+            self.notes().has_opening_record = true;
+            let kind = if self.is_request() { Kind::RequestOpened } else { Kind::TunnelOpened };
+            self.describe(visit, None, |record, _| slot.write(&Record { kind, ..record }));
         }
     }
 
@@ -97,7 +99,8 @@ impl Flow {
         let refused = cut.or(waived);
         let reason = refused.map(|refused| refused.denial.to_string()).unwrap_or_default();
         let code = (cut.map(|cut| cut.denial.code()))
-            .or((!notes.echoed.is_empty()).then_some(SECRET_ECHOED))
+            .or((!notes.echoed.is_empty()).then_some("secret_echoed"))
+            .or(notes.was_guessed_at.then_some("secret_guessed_at"))
             .or(waived.map(|waived| waived.denial.code()));
         let [secrets, echoed] =
             [&notes.injected, &notes.echoed].map(|names| Vec::from_iter(names.iter().map(String::as_str)));
@@ -110,6 +113,7 @@ impl Flow {
             status: notes.status,
             secrets: &secrets,
             echoed: &echoed,
+            guessed_at: notes.was_guessed_at,
             ..about(self.time, visit.peer, Some(&self.target), request).of_session(&self.session.id, &spec)
         };
         let record = match refused {

@@ -20,35 +20,44 @@ use tokio::{
 
 use crate::cli::client::Client;
 
+/// Within the shortest idle time, so that a command which works offline for a while is not rested.
+const KEEP_ACTIVE_EVERY: std::time::Duration = std::time::Duration::from_secs(30);
+
 pub fn exec(client: &Client, new: &Value, command: &[OsString]) -> Result<ExitCode> {
     let bundle = tempfile::Builder::new().prefix("lockkeeper-ca-").suffix(".pem").tempfile()?;
     let mut session = client.send(Method::POST, &["sessions"], Some(new))?;
-    let status = install_bundle(&mut session, bundle.path())
-        .and_then(|()| client.runtime().block_on(run(&session, command)));
-    client.send(
-        Method::DELETE,
-        &["sessions", session.get("id").and_then(Value::as_str).unwrap_or_default()],
-        None,
-    )?;
+    let id = session.get("id").and_then(Value::as_str).context("the reply holds no id")?.to_owned();
+    let status =
+        install_bundle(&mut session, bundle.path()).and_then(|()| run(client, &id, &session, command));
+    if let Err(error) = client.send(Method::DELETE, &["sessions", &id], None) {
+        eprintln!("warning: the session {id} could not be ended: {error:#}");
+    }
     let status = status?;
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }
 
-async fn run(session: &Value, command: &[OsString]) -> Result<ExitStatus> {
+fn run(client: &Client, id: &str, session: &Value, command: &[OsString]) -> Result<ExitStatus> {
     let (program, arguments) = command.split_first().context("there is no command to run")?;
+    let _inside = client.runtime().enter();
     // The terminal sends Ctrl-C to the command too. We stay, to end the session.
     let (_interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let inherited = env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"LOCKKEEPER_"));
     let child =
         Command::new(program).args(arguments).env_clear().envs(inherited).envs(variables(session)).spawn();
     let mut child = child.with_context(|| format!("cannot run {}", program.display()))?;
+    let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
     loop {
-        tokio::select! {
-            status = child.wait() => return Ok(status?),
-            _ = terminate.recv() => {
-                let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-                pid.map(|pid| kill_process(pid, Signal::TERM)).transpose()?;
+        let ended = client.runtime().block_on(async {
+            tokio::select! {
+                status = child.wait() => status.map(Some),
+                _ = terminate.recv() => Ok(pid.and_then(|pid| kill_process(pid, Signal::TERM).ok()).and(None)),
+                () = tokio::time::sleep(KEEP_ACTIVE_EVERY) => Ok(None),
             }
+        });
+        match ended? {
+            Some(status) => return Ok(status),
+            // If this fails, the proxy tells the command why.
+            None => drop(client.send(Method::POST, &["sessions", id, "resume"], None)),
         }
     }
 }

@@ -44,6 +44,7 @@ CREATE TABLE orgs (
 CREATE TABLE api_keys (
     id TEXT PRIMARY KEY,
     org TEXT NOT NULL REFERENCES orgs ON DELETE CASCADE,
+    -- Counted within the organisation, since it is shown as a cursor.
     number BIGINT NOT NULL,
     name TEXT NOT NULL,
     role TEXT NOT NULL,

@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     net::{IpAddr, SocketAddr},
     sync::Arc,
+    time::Duration,
 };
 
 use hickory_proto::{
@@ -31,6 +32,7 @@ pub struct Dns {
 struct State {
     /// For a name and all below it.
     answers: HashMap<String, Answer>,
+    ipv4_delay: Duration,
     questions: Vec<(String, RecordType)>,
 }
 
@@ -47,16 +49,21 @@ impl Dns {
     }
 
     pub async fn start_on(port: u16) -> Self {
-        let socket = UdpSocket::bind(("127.0.0.1", port)).await.unwrap();
+        let socket = Arc::new(UdpSocket::bind(("127.0.0.1", port)).await.unwrap());
         let (address, state) = (socket.local_addr().unwrap(), Arc::<Mutex<State>>::default());
         let shared = state.clone();
         let task = tokio::spawn(async move {
             let mut buffer = [0; 1500];
             while let Ok((length, from)) = socket.recv_from(&mut buffer).await {
                 let reply = shared.lock().reply(Message::from_vec(&buffer[..length]).unwrap());
-                if let Some(reply) = reply {
+                let Some(reply) = reply else { continue };
+                let is_ipv4 = reply.queries[0].query_type == RecordType::A;
+                let (socket, delay) =
+                    (socket.clone(), if is_ipv4 { shared.lock().ipv4_delay } else { Duration::ZERO });
+                tokio::spawn(async move {
+                    tokio::time::sleep(delay).await;
                     socket.send_to(&reply.to_vec().unwrap(), from).await.ok();
-                }
+                });
             }
         });
         Self { address, state, task }
@@ -67,6 +74,10 @@ impl Dns {
             ips.iter().copied().for_each(crate::assert_local);
         }
         self.state.lock().answers.insert(domain.into(), answer);
+    }
+
+    pub fn delay_ipv4(&self, delay: Duration) {
+        self.state.lock().ipv4_delay = delay;
     }
 
     /// The name of each look-up, which asks once for A records.

@@ -25,7 +25,13 @@ impl Pki {
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(
+            CertifiedIssuer::self_signed(
+                params,
+                KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(),
+            )
+            .unwrap(),
+        )
     }
 
     pub fn pem(&self) -> String {
@@ -37,8 +43,10 @@ impl Pki {
     }
 
     pub fn leaf(&self, name: &str) -> (rcgen::Certificate, KeyPair) {
-        let (mut params, key) =
-            (CertificateParams::new([name.to_owned()]).unwrap(), KeyPair::generate().unwrap());
+        let (mut params, key) = (
+            CertificateParams::new([name.to_owned()]).unwrap(),
+            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(),
+        );
         params.distinguished_name.push(DnType::CommonName, name);
         params.use_authority_key_identifier_extension = true;
         (params.signed_by(&key, &self.0).unwrap(), key)

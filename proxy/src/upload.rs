@@ -1,0 +1,63 @@
+//! A request's body on its way to the origin: counted and capped.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::header::PROXY_AUTHORIZATION;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use lockkeeper_dial::BoxError;
+use lockkeeper_live::Direction;
+use lockkeeper_policy::Denial;
+
+use crate::{headers::fields_size, passage::Flow};
+
+/// An error here aborts the request, so the origin never takes it for whole.
+pub(crate) struct Upload {
+    body: Incoming,
+    flow: Arc<Flow>,
+}
+
+impl Upload {
+    /// `None` if there is no body.
+    pub fn new(body: Incoming, flow: &Arc<Flow>) -> Option<Self> {
+        (!body.is_end_stream()).then(|| Self { body, flow: flow.clone() })
+    }
+
+    pub fn ended_early() -> Denial {
+        Denial::BadRequest("its body ended early".into())
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(cx)) else {
+            return Poll::Ready(self.flow.check_cut().err().map(|denial| Err(denial.into())));
+        };
+        let mut frame = frame.map_err(|_| self.flow.cut(Self::ended_early().into()))?;
+        let trailer_bytes = frame.trailers_mut().map(|trailers| {
+            trailers.remove(PROXY_AUTHORIZATION);
+            fields_size(trailers)
+        });
+        self.flow
+            .charge_whole(Direction::Up, frame.data_ref().map(Bytes::len).or(trailer_bytes).unwrap_or(0))?;
+        Poll::Ready(Some(Ok(frame)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
