@@ -58,10 +58,10 @@ impl Workload {
     pub async fn measure(self, peer: Peer) -> f64 {
         // Clients at once, connections of each in turn, and requests on each connection.
         let (clients, connections, requests) = match self {
-            Self::Plain | Self::Intercepted => (64, 1, 600),
-            Self::Connect => (32, 300, 1),
-            Self::Handshake => (32, 40, 1),
-            Self::Bulk => (1, 1, 16),
+            Self::Plain | Self::Intercepted => (64, 1, 400),
+            Self::Connect => (32, 200, 1),
+            Self::Handshake => (32, 100, 1),
+            Self::Bulk => (1, 1, 8),
             Self::Idle => return idle_kib(&peer).await,
         };
         let records = |connections, requests| {

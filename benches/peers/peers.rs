@@ -72,10 +72,10 @@ impl Site {
             &r#"{"id": 17, "name": "a sample item", "tags": ["stock", "sale"]}, "#.repeat(SMALL_BYTES / 64),
         );
         fs::File::create(folder.path().join("large")).unwrap().set_len(LARGE_BYTES as u64).unwrap();
-        // OpenSSL may be set to prefer P-384, which would make Squid's handshakes unfairly dear.
+        // The curves and cipher that Lockkeeper prefers, so that Squid's handshakes are not unfairly dear.
         write(
             "openssl.cnf",
-            "openssl_conf = a\n[a]\nssl_conf = b\n[b]\nsystem_default = c\n[c]\nGroups = X25519:P-256\n",
+            "openssl_conf = a\n[a]\nssl_conf = b\n[b]\nsystem_default = c\n[c]\nGroups = X25519:P-256\nCiphersuites = TLS_AES_128_GCM_SHA256\n",
         );
         let temporary: String = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path {at};"))

@@ -18,7 +18,7 @@ use rustls::{ServerConfig, pki_types::PrivateKeyDer, server::NoServerSessionStor
 use secrecy::{ExposeSecret, SecretSlice};
 use time::OffsetDateTime;
 
-use crate::{CertError, provider};
+use crate::{CertError, sandbox_provider};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3653);
@@ -66,11 +66,12 @@ impl Authority {
         }
         self.mints.check().map_err(|_| CertError::TooMany)?;
         let key = PrivateKeyDer::Pkcs8(self.leaf_key.serialize_der().into());
-        let mut config = ServerConfig::builder_with_provider(provider())
+        let mut config = ServerConfig::builder_with_provider(sandbox_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![self.mint(host)?.into()], key)?;
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        config.ignore_client_order = true;
         // Resuming would save one signature, and cost a table of sessions for every leaf.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;

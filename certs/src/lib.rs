@@ -8,7 +8,11 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use rustls::crypto::{CryptoProvider, ring as provider};
+use rustls::CipherSuite;
+use rustls::crypto::{
+    CryptoProvider, SupportedKxGroup,
+    ring::kx_group::{SECP256R1, SECP384R1, X25519},
+};
 
 pub use authority::{Authority, NewAuthority};
 pub use roots::Roots;
@@ -25,15 +29,25 @@ pub enum CertError {
     File(PathBuf, String),
 }
 
-/// The one place where the ciphers are chosen.
+/// The ciphers towards origins, a few of which take nothing but P-384.
 pub fn provider() -> Arc<CryptoProvider> {
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange, which docs/limits.md says")]
-        let mut crypto = provider::default_provider();
-        // P-384 first would make each handshake up to ten times dearer.
-        crypto.kx_groups =
-            vec![provider::kx_group::X25519, provider::kx_group::SECP256R1, provider::kx_group::SECP384R1];
-        Arc::new(crypto)
-    });
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+        LazyLock::new(|| with_groups(&[X25519, SECP256R1, SECP384R1]));
     PROVIDER.clone()
+}
+
+/// The ciphers towards sandboxes. Offered P-384, rustls picks it whatever either side puts first,
+/// at several times the cost and a second round trip.
+fn sandbox_provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| with_groups(&[X25519, SECP256R1]));
+    PROVIDER.clone()
+}
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, which docs/limits.md says")]
+fn with_groups(groups: &[&'static dyn SupportedKxGroup]) -> Arc<CryptoProvider> {
+    let mut provider =
+        CryptoProvider { kx_groups: groups.to_vec(), ..rustls::crypto::ring::default_provider() };
+    // Processors have instructions for SHA-256, and few for the SHA-384 that comes with AES-256.
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    Arc::new(provider)
 }

@@ -13,3 +13,4 @@ pub use dialer::{Dialer, Options, OrgDialer};
 pub use link::{Protocol, request_own_api};
 pub use pool::{Failure, HeadStart, Lease, Pool, Upstream};
 pub use socket::{Connected, Route};
+pub use transport::poll_gathered;

@@ -103,7 +103,10 @@ impl AsyncWrite for Transport {
         cx: &mut Context<'_>,
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        on_stream!(self.get_mut(), stream => Pin::new(stream).poll_write_vectored(cx, bufs))
+        match self.get_mut() {
+            Self::Plain(stream) => poll_gathered(stream, cx, bufs),
+            Self::Tls(stream) => Pin::new(stream).poll_write_vectored(cx, bufs),
+        }
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -116,5 +119,24 @@ impl AsyncWrite for Transport {
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         on_stream!(self.get_mut(), stream => Pin::new(stream).poll_shutdown(cx))
+    }
+}
+
+/// A vectored write. `writev` goes through the file layer, so a short one is cheaper copied and sent.
+pub fn poll_gathered(
+    stream: &mut TcpStream,
+    cx: &mut Context<'_>,
+    bufs: &[io::IoSlice<'_>],
+) -> Poll<io::Result<usize>> {
+    const SHORT: usize = 2048;
+    match bufs {
+        [only] => Pin::new(stream).poll_write(cx, only),
+        _ if bufs.iter().map(|buf| buf.len()).sum::<usize>() <= SHORT => {
+            let mut space = [std::mem::MaybeUninit::uninit(); SHORT];
+            let mut gathered = ReadBuf::uninit(&mut space);
+            bufs.iter().for_each(|buf| gathered.put_slice(buf));
+            Pin::new(stream).poll_write(cx, gathered.filled())
+        }
+        _ => Pin::new(stream).poll_write_vectored(cx, bufs),
     }
 }

@@ -25,7 +25,7 @@ use crate::{
     download::Reply,
     forward::{self, Destination, Forwarded},
     front,
-    head::{LARGEST_HEAD, MOST_HEADERS, TOO_LARGE},
+    head::{LARGEST_HEAD, TOO_LARGE},
     passage::{Attempt, Passage},
     reply,
     tunnel::{self, Tunnel},
@@ -221,7 +221,7 @@ pub(crate) async fn serve(
         .max_header_size(LARGEST_HEAD)
         .max_buf_size(2 * LARGEST_HEAD)
         .serve_connection(TokioIo::new(io), service);
-    const { assert!(MOST_HEADERS == 100, "hyper's own limit, which is faster when left alone") };
+
     let poll = http1::Connection::poll_without_shutdown;
     let is_whole = drive(&door, &wire, &mut connection, poll, http1::Connection::graceful_shutdown).await;
     let (io, unread) = {

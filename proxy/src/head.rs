@@ -4,7 +4,8 @@ use http::{Method, Uri};
 use lockkeeper_policy::{Denial, Size};
 
 pub(crate) const LARGEST_HEAD: usize = 64 << 10;
-pub(crate) const MOST_HEADERS: usize = 100;
+/// As many as hyper takes in the heads that follow.
+const MOST_HEADERS: usize = 100;
 pub(crate) const TOO_LARGE: Denial = Denial::HeadTooLarge(Size(LARGEST_HEAD as u64));
 
 #[derive(Debug)]

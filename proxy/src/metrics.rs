@@ -1,9 +1,9 @@
-//! The proxy's metrics. No label holds a host, a session or an organisation.
+//! The proxy's metrics and debug log. No label holds a host, a session or an organisation.
 
 use std::{fmt, sync::Arc};
 
 use lockkeeper_live::Live;
-use lockkeeper_policy::{Decision, Denial, Kind, Record};
+use lockkeeper_policy::{Denial, Record, SessionId};
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, EncodeLabelSet, EncodeMetric},
@@ -41,18 +41,24 @@ impl Metrics {
         metrics
     }
 
-    pub fn count(&self, kind: Kind, decision: Decision, code: Option<&'static str>) {
-        let outcome =
-            Outcome { kind: kind.as_str(), decision: decision.as_str(), code: code.unwrap_or_default() };
-        self.requests.get_or_create(&outcome).inc();
-    }
-
-    pub fn count_bytes(&self, record: &Record<'_>) {
+    /// Counts a request or tunnel that has ended. `code` is the record's.
+    pub fn count(&self, record: &Record<'_>, code: Option<&'static str>) {
+        let (kind, decision) = (record.kind.as_str(), record.decision.as_str());
+        tracing::debug!(
+            session = record.session.map(SessionId::as_str),
+            host = record.host,
+            port = record.port,
+            decision,
+            code,
+            "{kind}"
+        );
+        self.requests.get_or_create(&Outcome { kind, decision, code: code.unwrap_or_default() }).inc();
         self.bytes_up.inc_by(record.bytes_up);
         self.bytes_down.inc_by(record.bytes_down);
     }
 
     pub fn count_stranger(&self, denial: &Denial) {
+        tracing::debug!(code = denial.code(), "turned away before signing in");
         self.turned_away.get_or_create(&[("code", denial.code())]).inc();
     }
 }

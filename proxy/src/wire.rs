@@ -14,6 +14,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use lockkeeper_dial::poll_gathered;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockRef;
@@ -157,7 +158,7 @@ impl AsyncWrite for Wire {
         cx: &mut Context<'_>,
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.moving(|socket| Pin::new(&mut socket.stream).poll_write_vectored(cx, bufs))
+        self.moving(|socket| poll_gathered(&mut socket.stream, cx, bufs))
     }
 
     fn is_write_vectored(&self) -> bool {

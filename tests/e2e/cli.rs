@@ -249,3 +249,23 @@ async fn tail_prints_each_new_matching_record_once_and_never_a_control_character
         assert!(next().await.ends_with(&format!("GET {host}:80/\u{fffd}2J\u{fffd} (host_not_allowed)")));
     }
 }
+
+#[test]
+fn the_manuals_examples_are_read_as_it_says() {
+    let block = |page: &'static str, kind| {
+        page.split(&format!("```{kind}\n")).nth(1).unwrap().split("```").next().unwrap()
+    };
+    let (policy, operations) =
+        (include_str!("../../docs/policy.md"), include_str!("../../docs/operations.md"));
+
+    assert_eq!(
+        lockkeeper_config::read_policy(block(policy, "yaml")).unwrap().policy,
+        lockkeeper_policy::Policy::default()
+    );
+    assert_eq!(lockkeeper_config::read_policy(block(policy, "text")).unwrap().policy.egress.allow.len(), 4);
+    let settings = lockkeeper_config::Settings::read(block(operations, "yaml"), "/".as_ref()).unwrap();
+    let shown = |settings: &lockkeeper_config::Settings| {
+        format!("{:?}", (&settings.listen, settings.timeouts, settings.log))
+    };
+    assert_eq!(shown(&settings), shown(&Default::default()));
+}

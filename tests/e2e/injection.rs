@@ -271,3 +271,20 @@ async fn a_sessions_env_has_the_proxy_the_trust_bundle_and_placeholders() {
             && !session.to_string().contains(SECRET)
     );
 }
+
+#[tokio::test]
+async fn an_intercepted_handshake_takes_one_round_trip_on_the_cheapest_curve() {
+    let (origin, world) = (Origin::start().await, World::open(json!({})).await);
+    let sandbox = world.sandbox_with_secret(&origin).await;
+
+    let tls = sandbox
+        .tunnel(&origin.at("a.test"))
+        .await
+        .start_tls(&tls_connector(sandbox.ca_pem(), "h2"), "a.test")
+        .await
+        .unwrap();
+
+    let connection = tls.get_ref().1;
+    assert_eq!(connection.handshake_kind(), Some(rustls::HandshakeKind::Full));
+    assert_eq!(connection.negotiated_key_exchange_group().unwrap().name(), rustls::NamedGroup::X25519);
+}

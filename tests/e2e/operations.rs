@@ -263,6 +263,9 @@ async fn metrics_count_without_naming_hosts_and_the_log_can_be_json() {
         assert!(metrics.lines().any(|found| found == line), "{line} in {metrics}");
     }
     assert!(!metrics.contains(".test") && !metrics.contains(&world.id));
-    let first: Value = serde_json::from_str(world.server.output().lines().next().unwrap()).unwrap();
+    let log: Vec<Value> =
+        world.server.output().lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+    assert!(log.iter().any(|line| line["host"] == "b.test" && line["code"] == "host_not_allowed"));
+    let first = log[0].clone();
     assert_has(&first, json!({"level": "INFO", "message": "listening", "proxy": world.server.proxy}));
 }

@@ -13,7 +13,7 @@ use http_body_util::BodyExt;
 use tokio_tungstenite::tungstenite::Message;
 
 use crate::{
-    ordinary::{upgrade, websocket},
+    streaming::{upgrade, websocket},
     world::*,
 };
 

@@ -5,6 +5,7 @@ use futures_util::future::join_all;
 use crate::world::*;
 
 on_both_engines!(
+    pruning_deletes_only_what_nothing_needs,
     a_resting_session_keeps_its_token_and_budget_and_an_ended_one_is_over,
     the_session_quota_counts_active_sessions_even_in_a_race,
 );
@@ -163,4 +164,38 @@ async fn the_janitor_rests_an_idle_session_and_not_one_with_a_connection_open() 
     act(&world, &idle, "resume").await.ok();
     tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     assert_eq!(idle.connect(&host).await, "200");
+}
+
+/// The janitor prunes once an hour, so this calls the store as it would, with a time a day ahead.
+async fn pruning_deletes_only_what_nothing_needs(engine: Engine) {
+    use lockkeeper_store::{Location, Store};
+    let origin = Origin::start().await;
+    let (world, host) = (World::on(engine).await, origin.at("a.test"));
+    world.allow(json!([host])).await;
+    let (ended, holding) = (world.sandbox().await, world.sandbox_with_secret(&origin).await);
+    world.service.delete(&session_path(&ended)).await.ok();
+    world.admin.delete("/v1/secrets/api").await.ok();
+    world.admin.post("/v1/keys", json!({"role": "auditor", "expires_in": "1h"})).await.ok();
+    let (launch, org) = (&world.server.launch, world.id.clone().into());
+    let folder = launch.path("data");
+    let store = Store::open(
+        launch.settings["database_url"].as_str().map_or(Location::Sqlite(&folder), Location::Postgres),
+    );
+    let (store, tomorrow) =
+        (store.await.unwrap(), jiff::Timestamp::now() + std::time::Duration::from_secs(86_400));
+    let secrets_left = async || {
+        store.prune_secrets().await.unwrap();
+        store.of(&org).await.unwrap().secrets().await.unwrap().len()
+    };
+
+    store.prune_changes(tomorrow).await.unwrap();
+    store.prune_keys(tomorrow).await.unwrap();
+    store.prune_sessions(tomorrow).await.unwrap();
+
+    assert_eq!((store.changes_after(0, 100).await.unwrap().len(), secrets_left().await), (1, 1));
+    assert_eq!(world.admin.list("/v1/keys?").await.len(), 2);
+    assert_eq!(world.service.get(&session_path(&ended)).await.status, 404);
+    assert_eq!(holding.get(Way::Intercepted, &host, "/").await.outcome(), "503 credential_unavailable");
+    world.service.delete(&session_path(&holding)).await.ok();
+    assert_eq!(secrets_left().await, 0);
 }

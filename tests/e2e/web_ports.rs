@@ -145,14 +145,22 @@ async fn the_readmes_first_commands_work_as_written() {
     assert!(lines.len() > 3 && lines[..3].iter().all(|line| server.output().contains(line)));
 
     let mut said = String::new();
-    for line in &lines[..3] {
-        let mut command = launch.command();
-        command.args(line.split(' '));
-        let ran = run(command, "").await;
+    for line in lines {
+        let shell =
+            Launch { through: vec!["sh".into(), "-c".into(), format!("\"$0\" {line}")], ..launch.clone() }
+                .command();
+
+        let ran = run(shell, SECRET).await;
         said += &(ran.out + &ran.err);
     }
 
-    assert_eq!((origin.only().method.as_str(), dns.lookups()), ("HEAD", vec!["example.org".to_owned()]));
+    let sent: Vec<_> =
+        origin.take().iter().map(|seen| seen.header("authorization").map(str::to_owned)).collect();
+    assert_eq!(
+        (sent, dns.lookups()),
+        (vec![None, Some(format!("Bearer {SECRET}"))], vec!["example.org".to_owned(); 2])
+    );
+    assert!(said.contains("lockkeeper-placeholder-demo") && !said.contains(SECRET));
     let has_line = |parts: &[&str]| said.lines().any(|line| parts.iter().all(|part| line.contains(part)));
     assert!(
         has_line(&["HTTP/2 200"])

@@ -45,7 +45,7 @@ impl Proxy {
             end: Some(End::Refused),
             ..because(record, &refused, &reason)
         };
-        self.metrics.count(record.kind, record.decision, Some(refused.denial.code()));
+        self.metrics.count(&record, Some(refused.denial.code()));
         self.trail.lane(&session.org.id).refuse(&record);
         refused.denial
     }
@@ -79,8 +79,7 @@ impl Flow {
                 end: Some(end),
                 ..record
             };
-            visit.proxy.metrics.count(record.kind, record.decision, code);
-            visit.proxy.metrics.count_bytes(&record);
+            visit.proxy.metrics.count(&record, code);
             match end {
                 End::Refused => visit.lane.refuse(&record),
                 _ => slot.write(&record),
