@@ -96,7 +96,8 @@ fn doubts(Egress { mode, allow, deny, report_only }: &Egress) -> Vec<String> {
 fn has_structure(text: &str) -> bool {
     const KEYS: &str =
         "egress limits sessions tools mcp after_private_read mode allow deny report_only host methods paths";
-    let lines = || text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines =
+        || text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
     let Some(first) = lines().next() else { return false };
     // `[2606:2800::1]` is an address and `{host: …}` is one rule.
     let opens_list = first.strip_prefix('[').is_some_and(|rest| {

@@ -222,7 +222,13 @@ pub(crate) async fn serve(
         .max_buf_size(2 * LARGEST_HEAD)
         .serve_connection(TokioIo::new(io), service);
 
-    let poll = http1::Connection::poll_without_shutdown;
+    // hyper calls a connection done with its last reply still buffered, and writes that when polled again.
+    let poll = |connection: &mut _, cx: &mut Context<'_>| match http1::Connection::poll_without_shutdown(
+        connection, cx,
+    ) {
+        Poll::Ready(Ok(())) if wire.is_blocked() => Poll::Pending,
+        outcome => outcome,
+    };
     let is_whole = drive(&door, &wire, &mut connection, poll, http1::Connection::graceful_shutdown).await;
     let (io, unread) = {
         let parts = connection.into_parts();

@@ -102,21 +102,30 @@ struct Socket {
     stream: TcpStream,
     /// Bytes that were read to be looked at, and are read again first.
     replay: Bytes,
+    is_blocked: bool,
 }
 
 impl Wire {
     pub fn new(stream: TcpStream, replay: Vec<u8>, activity: Arc<Activity>) -> Self {
-        Self { socket: Arc::new(Mutex::new(Socket { stream, replay: replay.into() })), activity }
+        Self {
+            socket: Arc::new(Mutex::new(Socket { stream, replay: replay.into(), is_blocked: false })),
+            activity,
+        }
     }
 
     /// The socket and the bytes yet to be replayed, once no other clone is left.
     pub fn into_socket(self) -> Option<(TcpStream, Bytes)> {
-        let Socket { stream, replay } = Arc::into_inner(self.socket)?.into_inner();
+        let Socket { stream, replay, .. } = Arc::into_inner(self.socket)?.into_inner();
         Some((stream, replay))
     }
 
     pub fn reset(&self) {
         reset(&self.socket.lock().stream);
+    }
+
+    /// Whether the last write had to wait.
+    pub fn is_blocked(&self) -> bool {
+        self.socket.lock().is_blocked
     }
 
     /// Whether the sandbox has closed at least its writing side.
@@ -138,7 +147,7 @@ impl Wire {
 
 impl AsyncRead for Wire {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.moving(|Socket { stream, replay }| {
+        self.moving(|Socket { stream, replay, .. }| {
             if replay.is_empty() {
                 return Pin::new(stream).poll_read(cx, buf);
             }
@@ -150,7 +159,7 @@ impl AsyncRead for Wire {
 
 impl AsyncWrite for Wire {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.moving(|socket| Pin::new(&mut socket.stream).poll_write(cx, buf))
+        self.poll_write_vectored(cx, &[io::IoSlice::new(buf)])
     }
 
     fn poll_write_vectored(
@@ -158,7 +167,11 @@ impl AsyncWrite for Wire {
         cx: &mut Context<'_>,
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.moving(|socket| poll_gathered(&mut socket.stream, cx, bufs))
+        self.moving(|socket| {
+            let written = poll_gathered(&mut socket.stream, cx, bufs);
+            socket.is_blocked = written.is_pending();
+            written
+        })
     }
 
     fn is_write_vectored(&self) -> bool {

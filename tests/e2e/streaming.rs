@@ -289,3 +289,33 @@ async fn an_upload_that_outlasts_its_reply_goes_on_and_is_still_watched_and_coun
         }
     }
 }
+
+#[tokio::test]
+async fn the_last_reply_on_a_connection_reaches_a_slow_reader_whole() {
+    let origin = Origin::answering(|seen| {
+        Response::new(full(vec![7; seen.target.trim_matches('/').parse().unwrap()]))
+    })
+    .await;
+    let (world, host) = (World::reaching(&origin).await, origin.at("a.test"));
+    for way in [Way::Plain, Way::Intercepted] {
+        let (sandbox, mut unread) = (world.sandbox_for(way, &origin).await, Vec::new());
+        let prefix = if way == Way::Plain { format!("http://{host}") } else { String::new() };
+        // Some of these end just past what the kernel takes, so that their last bytes have to wait.
+        for length in (400_000..1_200_000).step_by(40_000) {
+            let mut socket = sandbox.try_socket(way, &host).await.unwrap();
+            socket
+                .send(sandbox.head(
+                    &format!("GET {prefix}/{length}"),
+                    &format!("Host: {host}\r\nConnection: close\r\n"),
+                ))
+                .await;
+            unread.push((length, socket));
+        }
+        sleep(Duration::from_secs(1)).await;
+
+        for (length, mut socket) in unread {
+            socket.read_head().await;
+            assert_eq!(socket.read_to_end().await.0.len(), length, "{way:?}");
+        }
+    }
+}

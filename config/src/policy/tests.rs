@@ -21,6 +21,7 @@ fn a_list_reads_the_same_however_it_was_typed_or_saved() {
         "A.Test.\n*.B.TEST.",
         "a.test/, *.b.test,",
         "a.test;*.b.test",
+        "# ours\regress:\r  mode: allowlist\r  allow: [a.test, '*.b.test']\r",
         "; c.test\na.test/*\n*.b.test#note",
         "a.test\t*.b.test",
         "a.test\r*.b.test\r",
