@@ -21,11 +21,20 @@ pub enum Workload {
     Idle,
     Intercepted,
     Handshake,
+    /// Squid signs handshakes with its authority's own key, so the kind of that key sets its cost.
+    HandshakeRsa,
 }
 
 impl Workload {
-    pub const ALL: [Self; 6] =
-        [Self::Plain, Self::Connect, Self::Bulk, Self::Idle, Self::Intercepted, Self::Handshake];
+    pub const ALL: [Self; 7] = [
+        Self::Plain,
+        Self::Connect,
+        Self::Bulk,
+        Self::Idle,
+        Self::Intercepted,
+        Self::Handshake,
+        Self::HandshakeRsa,
+    ];
 
     pub fn name(self) -> &'static str {
         self.words().0
@@ -45,13 +54,14 @@ impl Workload {
                 ("intercepted", "Intercepted, header injected, 64 kept-alive connections (µs a request)")
             }
             Self::Handshake => {
-                ("handshake", "Intercepted, a new handshake each time; 32 at a time (µs a request)")
+                ("handshake", "Intercepted, a new handshake each time; Squid's key is P-256 (µs a request)")
             }
+            Self::HandshakeRsa => ("handshake-rsa", "The same; Squid's key is RSA-2048 (µs a request)"),
         }
     }
 
     pub fn is_intercepted(self) -> bool {
-        matches!(self, Self::Intercepted | Self::Handshake)
+        matches!(self, Self::Intercepted | Self::Handshake | Self::HandshakeRsa)
     }
 
     /// The cost of one unit of work, in the unit that the title names.
@@ -60,7 +70,7 @@ impl Workload {
         let (clients, connections, requests) = match self {
             Self::Plain | Self::Intercepted => (64, 1, 400),
             Self::Connect => (32, 200, 1),
-            Self::Handshake => (32, 100, 1),
+            Self::Handshake | Self::HandshakeRsa => (32, 100, 1),
             Self::Bulk => (1, 1, 8),
             Self::Idle => return idle_kib(&peer).await,
         };

@@ -47,7 +47,7 @@ async fn compare(workloads: &[Workload]) {
     for &workload in workloads {
         let (mut squid, mut ours) = (Vec::new(), Vec::new());
         for _ in 0..ROUNDS {
-            squid.push(workload.measure(Peer::squid(&site, workload.is_intercepted()).await).await);
+            squid.push(workload.measure(Peer::squid(&site, workload).await).await);
             ours.push(workload.measure(Peer::lockkeeper(&site, workload.is_intercepted()).await).await);
         }
         let mut ratios: Vec<f64> = squid.iter().zip(&ours).map(|(squid, ours)| squid / ours).collect();

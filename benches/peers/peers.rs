@@ -11,7 +11,10 @@ use lockkeeper_testkit::{Answer, Api, Dns, Launch, PUBLIC_RANGE, Pki, Sandbox, S
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::process::{PROXY_CORE, Running};
+use crate::{
+    load::Workload,
+    process::{PROXY_CORE, Running},
+};
 
 pub const ORIGIN: &str = "origin.example.org";
 pub const SMALL_BYTES: usize = 1024;
@@ -103,15 +106,29 @@ impl Site {
 }
 
 impl Peer {
-    pub async fn squid(site: &Site, intercepts: bool) -> Self {
-        let (folder, authority) = (site.folder.path(), Pki::new("Squid's CA"));
+    pub async fn squid(site: &Site, workload: Workload) -> Self {
+        let folder = site.folder.path();
         let (at, log) = (folder.display(), folder.join("access.log"));
-        fs::write(folder.join("squid.pem"), authority.pem() + &authority.key_pem()).unwrap();
+        let key = if workload == Workload::HandshakeRsa {
+            "rsa:2048"
+        } else {
+            "ec -pkeyopt ec_paramgen_curve:P-256"
+        };
+        let make = format!("req -x509 -newkey {key} -nodes -subj /CN=Squid -keyout squid.key -out squid.pem");
+        assert!(
+            Command::new("openssl")
+                .args(make.split(' '))
+                .current_dir(folder)
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
         fs::write(&log, "").unwrap();
-        let port = match intercepts {
+        let port = match workload.is_intercepted() {
             false => "http_port 127.0.0.1:3128".to_owned(),
             true => format!(
-                "http_port 127.0.0.1:3128 ssl-bump tls-cert={at}/squid.pem dynamic_cert_mem_cache_size=16MB
+                "http_port 127.0.0.1:3128 ssl-bump tls-cert={at}/squid.pem tls-key={at}/squid.key dynamic_cert_mem_cache_size=16MB
                  sslcrtd_program /usr/lib/squid/security_file_certgen
                  ssl_bump bump all
                  tls_outgoing_options cafile={at}/origins.pem
@@ -146,7 +163,7 @@ impl Peer {
         listening(proxy).await;
         let sandbox = Sandbox {
             proxy,
-            session: json!({"ca_pem": authority.pem()}),
+            session: json!({"ca_pem": fs::read_to_string(folder.join("squid.pem")).unwrap()}),
             credentials: None,
             source: "127.0.0.1",
         };

@@ -291,9 +291,15 @@ async fn an_upload_that_outlasts_its_reply_goes_on_and_is_still_watched_and_coun
 }
 
 #[tokio::test]
-async fn the_last_reply_on_a_connection_reaches_a_slow_reader_whole() {
-    let origin = Origin::answering(|seen| {
-        Response::new(full(vec![7; seen.target.trim_matches('/').parse().unwrap()]))
+async fn a_reply_to_an_unread_upload_reaches_a_slow_reader_whole() {
+    let origin = Origin::scripted(async |mut socket: Socket| {
+        let length: usize = socket.read_head().await.split(['/', ' ']).nth(2).unwrap().parse().unwrap();
+        socket
+            .send(format!("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n"))
+            .await;
+        socket.send(vec![7; length]).await;
+        socket.shut_down().await;
+        socket.read_to_end().await;
     })
     .await;
     let (world, host) = (World::reaching(&origin).await, origin.at("a.test"));
@@ -305,17 +311,22 @@ async fn the_last_reply_on_a_connection_reaches_a_slow_reader_whole() {
             let mut socket = sandbox.try_socket(way, &host).await.unwrap();
             socket
                 .send(sandbox.head(
-                    &format!("GET {prefix}/{length}"),
-                    &format!("Host: {host}\r\nConnection: close\r\n"),
+                    &format!("POST {prefix}/{length}"),
+                    &format!("Host: {host}\r\nContent-Length: 9\r\n"),
                 ))
                 .await;
             unread.push((length, socket));
         }
         sleep(Duration::from_secs(1)).await;
+        // With this the proxy finds that nobody wants the upload, and that the connection must close.
+        for (_, socket) in &mut unread {
+            socket.send("x").await;
+        }
+        sleep(Duration::from_millis(200)).await;
 
         for (length, mut socket) in unread {
             socket.read_head().await;
-            assert_eq!(socket.read_to_end().await.0.len(), length, "{way:?}");
+            assert!(socket.read(length).await == vec![7; length], "{way:?}");
         }
     }
 }
