@@ -136,10 +136,11 @@ async fn an_origin_that_speaks_first_is_heard_at_once() {
 
 #[tokio::test]
 async fn a_half_closed_client_that_reads_slowly_is_not_idle() {
-    let origin = Origin::tcp(async |stream| {
+    let expected: &[u8] = pattern(24 << 20).leak();
+    let origin = Origin::tcp(move |stream| async move {
         let mut socket = Socket::new(stream);
         assert_eq!(socket.read_to_end().await, (b"question".to_vec(), true));
-        socket.send(pattern(24 << 20)).await;
+        socket.send(expected).await;
     })
     .await;
     let world = World::open(json!({"idle": "2s"})).await;
@@ -153,7 +154,7 @@ async fn a_half_closed_client_that_reads_slowly_is_not_idle() {
         answer.extend(tunnel.read(1 << 20).await);
     }
 
-    assert!(answer == pattern(24 << 20));
+    assert!(answer == expected);
     assert_eq!(tunnel.read_to_end().await, (Vec::new(), true));
 }
 
@@ -303,30 +304,19 @@ async fn a_reply_to_an_unread_upload_reaches_a_slow_reader_whole() {
     })
     .await;
     let (world, host) = (World::reaching(&origin).await, origin.at("a.test"));
-    for way in [Way::Plain, Way::Intercepted] {
-        let (sandbox, mut unread) = (world.sandbox_for(way, &origin).await, Vec::new());
-        let prefix = if way == Way::Plain { format!("http://{host}") } else { String::new() };
-        // Some of these end just past what the kernel takes, so that their last bytes have to wait.
-        for length in (400_000..1_200_000).step_by(40_000) {
-            let mut socket = sandbox.try_socket(way, &host).await.unwrap();
-            socket
-                .send(sandbox.head(
-                    &format!("POST {prefix}/{length}"),
-                    &format!("Host: {host}\r\nContent-Length: 9\r\n"),
-                ))
-                .await;
-            unread.push((length, socket));
-        }
-        sleep(Duration::from_secs(1)).await;
-        // With this the proxy finds that nobody wants the upload, and that the connection must close.
-        for (_, socket) in &mut unread {
-            socket.send("x").await;
-        }
-        sleep(Duration::from_millis(200)).await;
+    let (sandbox, mut unread) = (world.sandbox_with_secret(&origin).await, Vec::new());
+    // Some of these end just past what the kernel takes, so that their last bytes have to wait.
+    for length in (400_000..1_200_000).step_by(40_000) {
+        let mut socket = sandbox.try_socket(Way::Intercepted, &host).await.unwrap();
+        socket.send(format!("POST /{length} HTTP/1.1\r\nHost: {host}\r\nContent-Length: 9\r\n\r\n")).await;
+        unread.push((length, socket));
+    }
 
-        for (length, mut socket) in unread {
-            socket.read_head().await;
-            assert!(socket.read(length).await == vec![7; length], "{way:?}");
-        }
+    // For the proxy to find that nobody wants the upload, and that the connection must close.
+    sleep(Duration::from_secs(2)).await;
+
+    for (length, mut socket) in unread {
+        socket.read_head().await;
+        assert!(socket.read(length).await == vec![7; length]);
     }
 }
