@@ -8,10 +8,10 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 use lockkeeper_testkit::{
-    Api, Dns, Launch, Pki, Server, Socket,
+    Api, Dns, Launch, Server, Socket,
+    figures::{median, spread},
     process::{PROXY_CORE, cpu_seconds, pin_to_load_core},
     provider::{CLIENT_ID, CLIENT_SECRET, Kind, Mail, Provider, Trouble},
-    tls_connector,
 };
 use serde_json::json;
 
@@ -48,11 +48,7 @@ fn main() {
             for _ in 0..ROUNDS {
                 rounds.push(Site::start().await.measure(workload, calls).await);
             }
-            let column = |at: usize, digits: usize| {
-                let mut values: Vec<f64> = rounds.iter().map(|round: &[f64; 5]| round[at]).collect();
-                let middle = median(&mut values);
-                format!("{middle:.digits$} ({:.digits$} to {:.digits$})", values[0], values[ROUNDS - 1])
-            };
+            let column = |at: usize, digits| spread(rounds.iter().map(|round: &[f64; 5]| round[at]), digits);
             println!("| {title} | {} |", [column(0, 2), column(1, 2), column(2, 2), column(3, 0), column(4, 0)].join(" | "));
         }
     });
@@ -162,19 +158,9 @@ impl Site {
 
     /// Sends the fake just what Lockkeeper last did, on one kept TLS connection.
     async fn repeat_last_request(&self, count: usize) -> Vec<f64> {
-        let seen = self.provider.take("graph.test").pop().unwrap().seen;
-        let fields: String = seen
-            .headers
-            .iter()
-            .map(|(name, value)| format!("{name}: {}\r\n", value.to_str().unwrap()))
-            .collect();
-        let request =
-            [format!("{} {} HTTP/1.1\r\n{fields}\r\n", seen.method, seen.target).as_bytes(), &seen.body]
-                .concat();
-        let socket = Socket::connect("127.0.0.1", self.provider.at("127.0.0.1").parse().unwrap()).await;
-        let mut socket = Socket::new(
-            socket.start_tls(&tls_connector(&Pki::trusted().pem(), "http/1.1"), "graph.test").await.unwrap(),
-        );
+        let request = self.provider.take("graph.test").pop().unwrap().seen.as_bytes();
+        let port = self.provider.at("").trim_start_matches(':').parse().unwrap();
+        let mut socket = Socket::to_origin(port, "graph.test").await;
         let mut times = Vec::new();
         for _ in 0..count {
             let began = Instant::now();
@@ -184,9 +170,4 @@ impl Site {
         }
         times
     }
-}
-
-fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }

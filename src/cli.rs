@@ -19,8 +19,8 @@ use std::{
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use lockkeeper_broker::without_nulls as given;
 use lockkeeper_config::{Problems, Settings};
-use serde_json::Value;
 use url::Url;
 
 #[derive(Args)]
@@ -96,10 +96,4 @@ pub fn shell_word(text: &str) -> String {
         true => text.to_owned(),
         false => format!("'{}'", text.replace('\'', r"'\''")),
     }
-}
-
-/// Leaves out of an object what the user did not give.
-fn given(mut object: Value) -> Value {
-    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-    object
 }

@@ -9,6 +9,7 @@ mod log;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use http_body_util::BodyExt;
 use lockkeeper_api::Api;
 use lockkeeper_audit::Trail;
 use lockkeeper_broker::{Broker, Providers};
@@ -27,7 +28,7 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use self::{descriptors::Descriptors, listeners::Listeners};
 use crate::data_dir::{DataDir, FIRST_ORG};
@@ -147,16 +148,34 @@ async fn build(
         lobby: descriptors.lobby,
         pipes: descriptors.pipes,
     };
-    let proxy = Proxy::new(live.clone(), trail.clone(), broker.clone(), options, metrics);
     let sandbox = SandboxSetup {
         proxy_authority: listeners.proxy_authority(settings.sandbox.proxy_url.as_ref()),
         ca_bundle_path: settings.sandbox.ca_bundle_path.clone(),
         roots: roots.to_pem(),
     };
-    Ok(Parts {
-        control: Arc::new(Control { store, vault, live, trail, broker, operator_key, sandbox }),
-        proxy,
-        dialer,
+    let control = Arc::new(Control { store, vault, live, trail, broker, operator_key, sandbox });
+    let Control { live, trail, broker, .. } = &*control;
+    let proxy = Proxy::new(
+        live.clone(),
+        trail.clone(),
+        broker.clone(),
+        tools_for_sandboxes(control.clone()),
+        options,
+        metrics,
+    );
+    Ok(Parts { control, proxy, dialer })
+}
+
+/// The MCP endpoint, and no other part of the API. It runs on the threads that this is called on, and not on traffic's.
+fn tools_for_sandboxes(control: Arc<Control>) -> lockkeeper_proxy::Tools {
+    let threads = Handle::current();
+    Box::new(move |session, request| {
+        let answering = AbortOnDropHandle::new(threads.spawn(lockkeeper_api::answer_mcp(
+            control.clone(),
+            session,
+            request,
+        )));
+        Box::pin(async { Some(answering.await.ok()?.map(|body| body.map_err(Into::into).boxed_unsync())) })
     })
 }
 

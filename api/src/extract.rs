@@ -20,7 +20,7 @@ use crate::{
     server::InFlight,
 };
 
-const LARGEST_BODY: usize = 1 << 20;
+pub(crate) const LARGEST_BODY: usize = 1 << 20;
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A caller who has proved to be `Role`, and what they can call. It stands first in each route, so

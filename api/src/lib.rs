@@ -1,6 +1,7 @@
-//! The REST API. Each route authenticates, calls one function of `control`, and renders the result.
+//! The REST API and the MCP endpoint. Each route authenticates, calls one function of `control`, and renders the result.
 
 mod extract;
+mod mcp;
 mod problem;
 mod routes;
 mod server;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use lockkeeper_control::Control;
 use prometheus_client::registry::Registry;
 
+pub use mcp::answer as answer_mcp;
 pub use server::serve;
 
 pub struct Api {

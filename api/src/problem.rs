@@ -8,7 +8,7 @@ use http::{
     HeaderValue, StatusCode,
     header::{CONTENT_TYPE, WWW_AUTHENTICATE},
 };
-use lockkeeper_broker::{CallError, Fault};
+use lockkeeper_broker::{CallError, Fault, ReviewError};
 use lockkeeper_config::Problems;
 use lockkeeper_control::Error;
 use lockkeeper_policy::CallCode;
@@ -73,9 +73,16 @@ impl From<Error> for Problem {
             Error::Suspended => (StatusCode::FORBIDDEN, "org_suspended"),
             Error::NotEntitled(_) => (StatusCode::FORBIDDEN, "not_entitled"),
             Error::Call(CallError::KeyReused) => (StatusCode::UNPROCESSABLE_ENTITY, "key_reused"),
-            Error::Call(CallError::StaleDigest) => (StatusCode::CONFLICT, "stale_digest"),
+            Error::Review(ReviewError::NoEffect(_)) | Error::Call(CallError::BadState) => {
+                (StatusCode::BAD_REQUEST, "invalid_input")
+            }
+            Error::Review(ReviewError::StaleDigest) | Error::Call(CallError::StaleDigest) => {
+                (StatusCode::CONFLICT, "stale_digest")
+            }
             Error::Call(CallError::NotPending(_)) => (StatusCode::CONFLICT, "not_pending"),
-            Error::NotFound(_) | Error::Call(CallError::NotFound) => (StatusCode::NOT_FOUND, "not_found"),
+            Error::NotFound(_)
+            | Error::Call(CallError::NotFound)
+            | Error::Review(ReviewError::NoSuchTool(_)) => (StatusCode::NOT_FOUND, "not_found"),
             Error::NameTaken => (StatusCode::CONFLICT, "name_taken"),
             Error::SessionInactive(_) => (StatusCode::CONFLICT, "session_inactive"),
             Error::Stale => (StatusCode::PRECONDITION_FAILED, "stale_version"),
@@ -98,19 +105,24 @@ impl From<Fault> for Problem {
             CallCode::InvalidArguments => {
                 return Problems::from(lockkeeper_config::Problem::new(fault)).into();
             }
-            CallCode::SizeLimit => return Self::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", fault),
             CallCode::ProviderRefused => StatusCode::BAD_REQUEST,
-            CallCode::NotEntitled | CallCode::AccountBlocked | CallCode::PrivateAddress => {
-                StatusCode::FORBIDDEN
-            }
+            CallCode::NotEntitled
+            | CallCode::AccountBlocked
+            | CallCode::PrivateAddress
+            | CallCode::InternetOff
+            | CallCode::HostNotAllowed
+            | CallCode::HostDenied
+            | CallCode::PortNotAllowed
+            | CallCode::RequestNotAllowed => StatusCode::FORBIDDEN,
             CallCode::QuotaReached | CallCode::RateLimited | CallCode::Throttled => {
                 StatusCode::TOO_MANY_REQUESTS
             }
-            CallCode::ProviderUnavailable => StatusCode::BAD_GATEWAY,
+            CallCode::ProviderUnavailable | CallCode::SizeLimit => StatusCode::BAD_GATEWAY,
+            CallCode::TimeLimit => StatusCode::GATEWAY_TIMEOUT,
             CallCode::Unavailable | CallCode::AuditUnavailable => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::CONFLICT,
         };
-        Self::new(status, fault.code.as_str(), fault)
+        Self::new(status, fault.code.as_str(), fault.in_full())
     }
 }
 

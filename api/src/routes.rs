@@ -12,12 +12,18 @@ mod health;
 mod keys;
 mod orgs;
 mod policy;
+mod reviews;
 mod secrets;
 mod sessions;
 
 use std::sync::Arc;
 
-use axum::{Json, Router, middleware::map_response, response::Response, routing::get};
+use axum::{
+    Json, Router,
+    middleware::map_response,
+    response::Response,
+    routing::{any, get},
+};
 use http::{HeaderValue, StatusCode, header};
 use utoipa::{
     OpenApi,
@@ -28,7 +34,7 @@ use utoipa::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use crate::{Api, problem::Problem};
+use crate::{Api, mcp, problem::Problem};
 
 type Routes = OpenApiRouter<Arc<Api>>;
 type Created<T> = (StatusCode, Json<T>);
@@ -50,6 +56,7 @@ pub(crate) fn router(api: Arc<Api>) -> Router {
         secrets::routes,
         sessions::routes,
         connectors::routes,
+        reviews::routes,
         connections::routes,
         calls::routes,
         files::routes,
@@ -65,6 +72,7 @@ pub(crate) fn router(api: Arc<Api>) -> Router {
     let no_route = "there is no such route; /v1/openapi.json lists them";
     router
         .route("/v1/openapi.json", get(async move || Json(document)))
+        .route("/mcp", any(mcp::route))
         .fallback(async move || Problem::new(StatusCode::NOT_FOUND, "not_found", no_route))
         .method_not_allowed_fallback(async move || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", no_route)

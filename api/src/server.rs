@@ -2,7 +2,9 @@
 
 use std::{io, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::FutureExt;
+use axum::{body::Body, response::Response};
+use futures_util::TryFutureExt;
+use http_body_util::BodyExt;
 use hyper::{
     body::Incoming,
     server::conn::http1,
@@ -46,7 +48,7 @@ pub async fn serve(
         let service = service_fn(move |mut request: http::Request<Incoming>| {
             request.extensions_mut().insert(shared.clone());
             let (answered, InFlight(place)) = (routes.call(request), shared.clone());
-            answered.inspect(move |_| *place.lock() = None)
+            answered.map_ok(move |response| keep_place(response, InFlight(place)))
         });
         tasks.spawn(async move {
             stream.set_nodelay(true).ok();
@@ -71,4 +73,19 @@ pub async fn serve(
     tasks.close();
     tasks.wait().await;
     Ok(())
+}
+
+/// A stream of events has its answer at its end, so it keeps its place until then.
+fn keep_place(response: Response, in_flight: InFlight) -> Response {
+    struct Place(InFlight);
+    impl Drop for Place {
+        fn drop(&mut self) {
+            *self.0.0.lock() = None;
+        }
+    }
+    let place = Place(in_flight);
+    match response.headers().get(http::header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
+        true => response.map(|body| Body::new(body.map_frame(move |frame| (frame, &place).0))),
+        false => response,
+    }
 }

@@ -4,6 +4,7 @@
 //! Any other call is a row, whose every move is a change with a record.
 
 mod approval;
+mod attend;
 mod job;
 mod lease;
 mod offer;
@@ -22,10 +23,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 use utoipa::ToSchema;
 
 pub use approval::{Approval, Approver, Choice};
+pub use attend::{Attended, Repeating};
 pub(crate) use job::Claim;
 pub(crate) use lease::{LEASE, Lease, RENEW_EVERY};
-pub(crate) use offer::Offer;
 pub use offer::ToolView;
+pub(crate) use offer::{Offer, own_connection};
 pub(crate) use record::Metrics;
 pub use trial::Check;
 
@@ -49,7 +51,8 @@ pub struct NewCall {
 pub struct CallView {
     pub id: CallId,
     pub status: CallStatus,
-    /// Text from outside stands between `<untrusted>` and `</untrusted>`.
+    /// From Microsoft or Google, text from outside stands between `<untrusted>` and `</untrusted>`. From an MCP
+    /// server it is `{content, structuredContent, isError}`, and all of it is the server's word.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Object>)]
     pub result: Option<Box<RawValue>>,
@@ -72,6 +75,8 @@ pub enum CallError {
     NotFound,
     #[error("this Idempotency-Key was used for a call with another tool or other arguments")]
     KeyReused,
+    #[error("this requestState is not one that was given for this request")]
+    BadState,
     #[error("this is not the digest of the card; read the card again")]
     StaleDigest,
     #[error("the call is no longer waiting for approval: it is {0}")]
@@ -82,6 +87,9 @@ pub enum CallError {
 
 /// How a call ended. It is sealed, and deleted after the retention time.
 type Ending = Result<Box<RawValue>, Fault>;
+
+/// The hashes of an idempotency key, and of what was asked for with it.
+type Key = (TokenHash, TokenHash);
 
 impl From<StoreError> for CallError {
     fn from(error: StoreError) -> Self {
@@ -94,30 +102,15 @@ impl Broker {
     pub async fn call(
         self: &Arc<Self>,
         session: &Arc<Session>,
-        mut new: NewCall,
+        new: NewCall,
         key: Option<&[u8]>,
     ) -> Result<CallView, CallError> {
-        if new.arguments.is_null() {
-            new.arguments = Value::Object(Default::default());
-        }
-        let key = key.map(|key| {
-            let mut sorted = new.arguments.clone();
-            sorted.sort_all_objects();
-            (TokenHash::of(key), TokenHash::of(serde_json::json!([new.tool, sorted]).to_string().as_bytes()))
-        });
+        let new = new.with_arguments();
+        let key = key.map(|key| new.keyed(key));
         if let Some(earlier) = self.call_with_key(session, key).await? {
             return Ok(earlier);
         }
-        let seal = |(key, request): (TokenHash, TokenHash)| {
-            let place = Place::Request { key: &format!("{key:x}"), session: session.id.as_str() };
-            self.vault.seal_json(&format!("{request:x}"), &session.org.id, place).map(|sealed| (key, sealed))
-        };
-        let job = Job::new(
-            self.clone(),
-            session.clone(),
-            &new.tool,
-            key.map(seal).transpose().map_err(Fault::from)?,
-        );
+        let job = self.job(session, &new.tool, key)?;
         let running = self.view_of(&job.row, None);
         // On a task of its own, so that a worker who hangs up cannot stop it halfway.
         match timeout(FIRST_WAIT, self.tasks.spawn(Box::pin(job.start(new.arguments)))).await {
@@ -139,6 +132,16 @@ impl Broker {
             Some(view) => Ok(view),
             None => self.watch_call(session, id, wait).await,
         }
+    }
+
+    fn job(self: &Arc<Self>, session: &Arc<Session>, tool: &str, key: Option<Key>) -> Result<Job, Fault> {
+        let seal = |(key, request): Key| {
+            let sealed = with_request_place(session, key, |place| {
+                self.vault.seal_json(&format!("{request:x}"), &session.org.id, place)
+            });
+            sealed.map(|sealed| (key, sealed))
+        };
+        Ok(Job::new(self.clone(), session.clone(), tool, key.map(seal).transpose()?))
     }
 
     async fn watch_call(&self, session: &Session, id: &str, wait: Duration) -> Result<CallView, CallError> {
@@ -165,12 +168,15 @@ impl Broker {
     async fn call_with_key(
         &self,
         session: &Session,
-        key: Option<(TokenHash, TokenHash)>,
+        key: Option<Key>,
     ) -> Result<Option<CallView>, CallError> {
         let Some((hash, request)) = key else { return Ok(None) };
         let found = self.store.of(&session.org.id).await?.call_by_key(&session.id, &hash).await?;
-        let place = Place::Request { key: &format!("{hash:x}"), session: session.id.as_str() };
-        let open = |(_, sealed): &(_, _)| self.vault.open_json::<String>(sealed, &session.org.id, place);
+        let open = |(_, sealed): &(_, _)| {
+            with_request_place(session, hash, |place| {
+                self.vault.open_json::<String>(sealed, &session.org.id, place)
+            })
+        };
         let asked =
             found.as_ref().and_then(|row| row.key.as_ref()).map(open).transpose().map_err(Fault::from)?;
         match found {
@@ -215,6 +221,27 @@ impl Broker {
     }
 }
 
+impl NewCall {
+    fn with_arguments(self) -> Self {
+        if self.arguments.is_null() {
+            Self { arguments: Value::Object(Default::default()), ..self }
+        } else {
+            self
+        }
+    }
+
+    /// The same for the same call, in whatever order its keys come.
+    fn canonical(&self) -> String {
+        let mut sorted = self.arguments.clone();
+        sorted.sort_all_objects();
+        format!("[{},{sorted}]", Value::from(self.tool.as_str()))
+    }
+
+    fn keyed(&self, key: &[u8]) -> Key {
+        (TokenHash::of(key), TokenHash::of(self.canonical().as_bytes()))
+    }
+}
+
 impl CallView {
     /// About how much memory it takes.
     pub(crate) fn weight(&self) -> usize {
@@ -225,4 +252,8 @@ impl CallView {
 
 fn ending_place(row: &CallRow) -> Place<'_> {
     Place::Ending { call: row.id.as_str(), session: row.session.as_str() }
+}
+
+fn with_request_place<T>(session: &Session, key: TokenHash, work: impl FnOnce(Place<'_>) -> T) -> T {
+    work(Place::Request { key: &format!("{key:x}"), session: session.id.as_str() })
 }

@@ -6,6 +6,7 @@ use icu_properties::{CodePointSetData, props::DefaultIgnorableCodePoint};
 use jiff::Timestamp;
 use lockkeeper_policy::Effect;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::FileInfo;
@@ -77,6 +78,24 @@ impl Card {
         )
     }
 
+    /// A field for each, or one for all if they are many. What is not plain text stands as JSON.
+    pub(crate) fn arguments(self, arguments: &Value) -> Self {
+        let is_few = |all: &&serde_json::Map<_, _>| {
+            all.len() <= 50 && all.keys().all(|name: &String| name.len() <= 100)
+        };
+        let Some(all) = arguments.as_object().filter(is_few) else {
+            return self.long_text("Arguments", &arguments.to_string());
+        };
+        all.iter().fold(self, |mut card, (name, value)| {
+            let label = card.show(name, false);
+            let text = value
+                .as_str()
+                .filter(|text| !text.is_empty())
+                .map_or_else(|| value.to_string(), str::to_owned);
+            card.field(&label, if text.contains('\n') { FieldKind::LongText } else { FieldKind::Text }, &text)
+        })
+    }
+
     pub(crate) fn attaching(mut self, files: &[FileInfo]) -> Self {
         self.attachments = files
             .iter()
@@ -131,6 +150,11 @@ impl Card {
             self.warnings.push(warning.to_owned());
         }
     }
+}
+
+/// One line, with each character that would not be seen spelt out.
+pub fn visible(text: &str) -> String {
+    Card::new("").show(text, false)
 }
 
 /// Whether a reader would not notice it, or would take it for a plain space.

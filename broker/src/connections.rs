@@ -1,63 +1,86 @@
 //! An actor's credential for one connector: getting it, keeping it fresh, and giving it up.
 
 mod agent;
+mod headers;
+mod hidden;
+mod issuer;
 mod oauth;
 mod refresh;
+mod registration;
 mod sign_in;
+mod tokens;
 
-use std::sync::Arc;
+use std::{ops::Deref, sync::Arc};
 
 use lockkeeper_live::Org;
-use lockkeeper_policy::ActorKind;
-use lockkeeper_store::{ConnectionRow, ConnectorRow, Place, Sealed, Vault};
+use lockkeeper_store::{ConnectionRow, ConnectorRow};
 
 pub use agent::{AgentIdentity, ServiceAccountKey};
-pub(crate) use refresh::{Bearer, TokenSlot};
+pub use headers::Headers;
+pub(crate) use issuer::scope_list;
+pub(crate) use refresh::{Bearer, Keeper, TokenSlot};
 pub use sign_in::{Begun, Redeemed};
 
-use self::oauth::Tokens;
 use crate::{Broker, fault::Result, home::Home, providers::Provider};
 
-/// A connector, ready for use.
+/// A connector of any kind, ready for use.
 #[derive(Clone)]
-pub(crate) struct Exchange {
+pub(crate) struct Site {
     pub broker: Arc<Broker>,
     pub org: Arc<Org>,
     pub home: Arc<Home>,
-    pub provider: Arc<Provider>,
     pub connector: Arc<ConnectorRow>,
+}
+
+/// A connector at Microsoft or Google.
+#[derive(Clone)]
+pub(crate) struct Exchange {
+    site: Site,
+    pub provider: Arc<Provider>,
 }
 
 /// One actor's way to a provider. Every request takes one, so no token is ever "the current one".
 #[derive(Clone)]
 pub(crate) struct Line {
     pub exchange: Exchange,
-    pub connection: Arc<ConnectionRow>,
-    slot: Arc<TokenSlot>,
+    keeper: Keeper,
 }
 
 impl Broker {
-    pub(crate) fn exchange(
-        self: &Arc<Self>,
-        org: &Arc<Org>,
-        connector: Arc<ConnectorRow>,
-    ) -> Result<Exchange> {
-        let provider = self.providers.of(&connector.spec)?.clone();
-        Ok(Exchange { broker: self.clone(), org: org.clone(), home: self.homes.of(org), provider, connector })
+    pub(crate) fn site(self: &Arc<Self>, org: &Arc<Org>, connector: Arc<ConnectorRow>) -> Site {
+        Site { broker: self.clone(), org: org.clone(), home: self.homes.of(org), connector }
+    }
+}
+
+impl Site {
+    pub fn exchange(self) -> Result<Exchange> {
+        Ok(Exchange { provider: self.broker.providers.of(&self.connector.spec)?.clone(), site: self })
     }
 }
 
 impl Exchange {
     pub fn line(self, connection: Arc<ConnectionRow>) -> Line {
-        Line { slot: self.home.token_slot(&connection), exchange: self, connection }
+        Line { keeper: self.site.keeper(connection), exchange: self }
+    }
+}
+
+impl Deref for Exchange {
+    type Target = Site;
+
+    fn deref(&self) -> &Site {
+        &self.site
+    }
+}
+
+impl Deref for Line {
+    type Target = Keeper;
+
+    fn deref(&self) -> &Keeper {
+        &self.keeper
     }
 }
 
 impl Line {
-    pub fn is_agents(&self) -> bool {
-        self.connection.actor.kind == ActorKind::Agent
-    }
-
     /// The account's own address, where the provider has told it.
     pub fn address(&self) -> Option<&str> {
         self.connection.account.address.as_deref()
@@ -71,35 +94,4 @@ impl Line {
     pub fn is_own(&self, address: &str) -> bool {
         self.address().is_some_and(|own| own.eq_ignore_ascii_case(address))
     }
-}
-
-impl Tokens {
-    fn seal(&self, vault: &Vault, connector: &ConnectorRow, row: &ConnectionRow) -> Result<Sealed> {
-        Ok(vault.seal_json(
-            self,
-            &row.org,
-            Place::Tokens { connection: row.id.as_str(), holder: &holder(connector, row) },
-        )?)
-    }
-
-    fn open(sealed: &Sealed, vault: &Vault, connector: &ConnectorRow, row: &ConnectionRow) -> Result<Self> {
-        Ok(vault.open_json(
-            sealed,
-            &row.org,
-            Place::Tokens { connection: row.id.as_str(), holder: &holder(connector, row) },
-        )?)
-    }
-}
-
-/// Whose the tokens are, where they may go, and the mailbox that they are pinned to.
-fn holder(connector: &ConnectorRow, row: &ConnectionRow) -> String {
-    let account = &row.account;
-    serde_json::json!([
-        connector.spec.identity(),
-        row.actor.to_string(),
-        account.address,
-        account.client_id,
-        account.tenant
-    ])
-    .to_string()
 }

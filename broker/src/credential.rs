@@ -6,7 +6,7 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::{HeaderName, HeaderValue, Uri, request};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri, request};
 use lockkeeper_policy::{Denial, Placement};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use secrecy::{ExposeSecret, SecretSlice};
@@ -16,6 +16,8 @@ use crate::needles::Needles;
 
 /// Each may have told a sandbox one character of the secret.
 const GUESSES_BORNE: u32 = 4;
+/// A shorter header, such as a version, would be found all over a reply.
+const SHORTEST_SOUGHT: usize = 6;
 const LONGEST_VALUE: usize = 8192;
 const ALL_BUT_UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
@@ -68,6 +70,7 @@ pub struct Credential {
 
 enum Rendered {
     Header(HeaderName, HeaderValue),
+    Headers(HeaderMap),
     Query { name: String, pair: String },
 }
 
@@ -128,6 +131,33 @@ impl Credential {
         })
     }
 
+    /// An MCP server's fixed headers. Each is sought whole, and without a scheme such as `Bearer`.
+    pub(crate) fn headers<'a>(name: &str, headers: impl Iterator<Item = (&'a str, &'a str)>) -> Option<Self> {
+        let (mut rendered, mut texts) = (HeaderMap::new(), Vec::new());
+        for (header, text) in headers {
+            let mut value = HeaderValue::try_from(text).ok()?;
+            value.set_sensitive(true);
+            rendered.insert(header.parse::<HeaderName>().ok()?, value);
+            let (scheme, rest) = text.split_once(' ').unwrap_or_default();
+            let pair = BASE64_STANDARD.decode(rest).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"));
+            texts.extend(
+                pair.unwrap_or_default()
+                    .splitn(2, |byte| *byte == b':')
+                    .reduce(likelier_key)
+                    .map(<[u8]>::to_vec),
+            );
+            // The pairs of a cookie, too.
+            let values = text
+                .split(';')
+                .filter_map(|pair| Some(pair.split_once('=')?.1))
+                .filter(|_| header == "cookie");
+            texts.extend([text, rest].into_iter().chain(values).map(|text| text.trim().into()));
+        }
+        texts.retain(|text| text.len() >= SHORTEST_SOUGHT);
+        let (rendered, needles) = (Rendered::Headers(rendered), Needles::new(&texts));
+        Some(Self { name: name.to_owned(), rendered, needles, guesses: AtomicU32::new(0) })
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -157,6 +187,7 @@ impl Credential {
     pub fn set_on(&self, request: &mut request::Parts) -> Result<(), Denial> {
         match &self.rendered {
             Rendered::Header(name, value) => drop(request.headers.insert(name, value.clone())),
+            Rendered::Headers(headers) => request.headers.extend(headers.clone()),
             Rendered::Query { name, pair } => {
                 let is_other = |pair: &&str| {
                     !pair.is_empty()

@@ -11,18 +11,20 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Method, Response, header, request};
 use lockkeeper_dial::Unread;
 use lockkeeper_live::{Session, Terms};
-use lockkeeper_policy::{Action, CallCode, ConnectorKind, Denial, Effect, Target};
+use lockkeeper_policy::{Action, CallCode, Denial, Effect, Target};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::{
     Broker, Credential, Fault,
-    calls::Offer,
+    attempt::Attempt,
+    calls::own_connection,
     connections::Line,
     google,
     json::Json,
     link::{Id, Link},
     microsoft,
+    providers::Vendor,
     reach::{Outgoing, Reach},
     tools::TOOLS,
 };
@@ -144,16 +146,16 @@ impl Broker {
             Denial::UseTool(format!("{what}; {advice}"))
         };
         let line =
-            self.exchange(&session.org, connector.clone())?.line(Offer::connection(session, connector)?);
+            self.site(&session.org, connector.clone()).exchange()?.line(own_connection(session, connector)?);
 
         let decode = |segment| percent_decode_str(segment).decode_utf8_lossy().into_owned();
         let segments: Vec<_> = head.uri.path().split('/').skip(1).map(decode).collect();
         let query: Vec<_> = url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
             .into_owned()
             .collect();
-        let (found, common) = match connector.spec.kind {
-            ConnectorKind::Microsoft => (microsoft::direct::recognise(&line, &head.method, &segments), ""),
-            ConnectorKind::Google => (
+        let (found, common) = match line.exchange.provider.kind {
+            Vendor::Microsoft => (microsoft::direct::recognise(&line, &head.method, &segments), ""),
+            Vendor::Google => (
                 google::direct::recognise(&line, target, &head.method, &segments, &query),
                 google::direct::COMMON,
             ),
@@ -223,7 +225,11 @@ impl DirectRead {
 
     fn check_tool(&self, tool: &str) -> Result<(), Denial> {
         let name = format!("{}_{tool}", self.connector());
-        self.line.exchange.broker.offer(&self.session, &name)?.check_same(&self.line.connection.id)?;
+        self.line
+            .exchange
+            .broker
+            .offer(&self.session, &name, &mut None)?
+            .check_same(&self.line.connection.id)?;
         match self.session.terms().tools().decide(&name, Effect::Read, &[]).action {
             Action::Allow => Ok(()),
             _ => Err(Denial::UseTool(format!("this needs approval; have the worker call {name}"))),
@@ -241,7 +247,7 @@ impl DirectRead {
             _ => return Err(Denial::BadRequest("a GET takes no body here, and a POST takes JSON".into())),
         };
         outgoing.headers.extend(self.headers.iter().cloned());
-        let reach = Reach::new(self.line.clone(), limit.duration());
+        let reach = Reach { line: self.line.clone(), attempt: Attempt::new(limit.duration(), None) };
         if let Some((own, named)) = only_in
             && reach.json(&Outgoing::get(own.clone().query("$select", "id"))).await?.id("/id")? != *named
         {

@@ -41,13 +41,20 @@ impl Fault {
         )
     }
 
+    pub(crate) fn unknown_tool() -> Self {
+        Self::new(
+            CallCode::UnknownTool,
+            "no connector offers this tool; the list of tools has those that can be used",
+        )
+    }
+
     pub(crate) fn unknown(cause: impl std::fmt::Display) -> Self {
         let advice = "it may have taken effect and will not be sent again, so check before repeating it";
         Self::new(CallCode::OutcomeUnknown, format!("{cause}; {advice}"))
     }
 
     /// With what the provider said.
-    pub(crate) fn in_full(&self) -> String {
+    pub fn in_full(&self) -> String {
         self.provider_said
             .as_ref()
             .map_or_else(|| self.message.clone(), |said| format!("{}: {said}", self.message))

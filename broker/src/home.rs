@@ -8,12 +8,12 @@ use std::{
 
 use lockkeeper_dial::Client;
 use lockkeeper_live::Org;
-use lockkeeper_policy::{ConnectionId, OrgId, SessionId};
+use lockkeeper_policy::{ConnectionId, ConnectorId, OrgId, SessionId};
 use lockkeeper_store::ConnectionRow;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::{CallView, connections::TokenSlot, reach::Mailbox};
+use crate::{CallView, connections::TokenSlot, mcp::Station, reach::Mailbox};
 
 const TOKENS_KEPT_FOR: Duration = Duration::from_secs(300);
 const RESULTS_KEPT_FOR: Duration = Duration::from_secs(300);
@@ -32,6 +32,7 @@ pub(crate) struct Home {
     large: (Semaphore, Arc<Semaphore>),
     tokens: Mutex<TokenSlots>,
     mailboxes: Mutex<HashMap<(String, bool), Arc<Mailbox>>>,
+    stations: Mutex<HashMap<ConnectorId, Arc<Station>>>,
     recent: Mutex<Recent>,
 }
 
@@ -57,6 +58,7 @@ impl Homes {
             opening_keyed_call: tokio::sync::Mutex::default(),
             tokens: Mutex::default(),
             mailboxes: Mutex::default(),
+            stations: Mutex::default(),
             recent: Mutex::default(),
         };
         self.by_org.lock().entry(org.id.clone()).or_insert_with(|| Arc::new(new())).clone()
@@ -82,6 +84,14 @@ impl Home {
         let name = connection.account.address.as_ref().unwrap_or(&connection.account.key);
         let key = (format!("{}\n{}", connection.connector, name.to_lowercase()), is_drive);
         self.mailboxes.lock().entry(key).or_insert_with(Mailbox::new).clone()
+    }
+
+    pub fn station(&self, connector: &ConnectorId, replicas_calls: usize) -> Arc<Station> {
+        self.stations
+            .lock()
+            .entry(connector.clone())
+            .or_insert_with(|| Arc::new(Station::new(replicas_calls)))
+            .clone()
     }
 
     pub async fn turn_to_hold_much(&self) -> [Option<SemaphorePermit<'_>>; 2] {
@@ -113,7 +123,13 @@ impl Home {
         tokens.retain(|_, (used, slot)| used.elapsed() < TOKENS_KEPT_FOR || Arc::strong_count(slot) > 1);
         mailboxes.retain(|_, mailbox| !mailbox.is_idle() || Arc::strong_count(mailbox) > 1);
         recent.trim();
-        self.client.expire() && tokens.is_empty() && mailboxes.is_empty() && recent.replies.is_empty()
+        let mut stations = self.stations.lock();
+        stations.retain(|_, station| !station.tidy() || Arc::strong_count(station) > 1);
+        self.client.expire()
+            && stations.is_empty()
+            && tokens.is_empty()
+            && mailboxes.is_empty()
+            && recent.replies.is_empty()
     }
 }
 

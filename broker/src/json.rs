@@ -68,7 +68,7 @@ fn step<'a>(value: &'a Value, name: &[u8]) -> Option<&'a Value> {
 }
 
 /// An object less its null fields.
-pub(crate) fn without_nulls(mut object: Value) -> Value {
+pub fn without_nulls(mut object: Value) -> Value {
     object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
     object
 }

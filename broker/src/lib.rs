@@ -5,8 +5,10 @@
 //!
 //! For a worker it makes a call (`calls`): `tools` checks the arguments and, with `microsoft` or
 //! `google`, prepares a `plan` and its `card`. Once that is allowed or approved, it is sent through a
-//! `reach`, with the token of the actor's own connection (`connections`).
+//! `reach`, with the token of the actor's own connection (`connections`). A tool of an organisation's own
+//! server takes the same path, and is sent by `mcp`.
 
+mod attempt;
 mod calls;
 mod card;
 mod connections;
@@ -18,6 +20,7 @@ mod google;
 mod home;
 mod json;
 mod link;
+mod mcp;
 mod microsoft;
 mod needles;
 mod plan;
@@ -34,15 +37,19 @@ use lockkeeper_live::Live;
 use lockkeeper_policy::{Denial, Span};
 use lockkeeper_store::{SecretRow, Store, Vault};
 use prometheus_client::registry::Registry;
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use calls::{Approval, Approver, CallError, CallView, Check, Choice, NewCall, ToolView};
-pub use card::Card;
-pub use connections::{AgentIdentity, Begun, Redeemed, ServiceAccountKey};
+pub use calls::{
+    Approval, Approver, Attended, CallError, CallView, Check, Choice, NewCall, Repeating, ToolView,
+};
+pub use card::{Card, visible};
+pub use connections::{AgentIdentity, Begun, Headers, Redeemed, ServiceAccountKey};
 pub use credential::{Credential, SecretValue};
 pub use direct::{DirectBody, DirectRead};
 pub use fault::Fault;
 pub use files::{FileInfo, FileReader, FileWriter};
+pub use json::without_nulls;
+pub use mcp::{Catalogue, Progress, Refreshed, ReviewError, ReviewState, ToolReview, wire};
 pub use providers::Providers;
 pub use scrub::Scrubber;
 
@@ -58,6 +65,9 @@ pub struct Broker {
     homes: home::Homes,
     /// What must not stop when its caller goes away: calls, and refreshes of tokens.
     tasks: TaskTracker,
+    /// What keeps up sessions with MCP servers, and ends them once `closing` is cancelled.
+    tending: TaskTracker,
+    closing: CancellationToken,
     metrics: calls::Metrics,
 }
 
@@ -80,6 +90,8 @@ impl Broker {
             opened,
             homes,
             tasks,
+            tending: TaskTracker::new(),
+            closing: CancellationToken::new(),
             metrics: calls::Metrics::new(registry),
         })
     }
@@ -108,6 +120,9 @@ impl Broker {
     pub async fn drain(&self, grace: Span) {
         self.tasks.close();
         tokio::time::timeout(grace.duration(), self.tasks.wait()).await.ok();
+        self.closing.cancel();
+        self.tending.close();
+        self.tending.wait().await;
     }
 }
 

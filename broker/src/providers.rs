@@ -23,13 +23,13 @@ pub struct Providers {
     google: Arc<Provider>,
     clouds: BTreeMap<String, Arc<Provider>>,
     /// With no slash at its end.
-    pub(crate) public_url: String,
+    pub public_url: String,
     pub redirect_url: String,
 }
 
 /// Google, or one of Microsoft's clouds.
 pub(crate) struct Provider {
-    pub kind: ConnectorKind,
+    pub kind: Vendor,
     /// In these, `{tenant}` stands for the tenant.
     pub authorize_url: String,
     pub token_url: String,
@@ -41,6 +41,12 @@ pub(crate) struct Provider {
     anywhere: Rulebook,
     scopes: BTreeMap<Group, Vec<String>>,
     pub operators_app: Option<(String, SecretSlice<u8>)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Vendor {
+    Microsoft,
+    Google,
 }
 
 /// What a request carries, which decides where it may go.
@@ -68,7 +74,7 @@ impl Providers {
                 token_url: cloud.token_url.clone().unwrap_or_else(|| under_login("oauth2/v2.0/token")),
                 consent_url: Some(under_login("v2.0/adminconsent")),
                 scopes: microsoft.scopes.clone(),
-                ..Provider::at(ConnectorKind::Microsoft, &[&cloud.graph], &cloud.transfer_hosts, app)?
+                ..Provider::at(Vendor::Microsoft, &[&cloud.graph], &cloud.transfer_hosts, app)?
             };
             Ok((name, Arc::new(provider)))
         };
@@ -78,7 +84,7 @@ impl Providers {
             token_url: google.token_url.clone(),
             revoke_url: Some(google.revoke_url.clone()),
             scopes: google.scopes.clone(),
-            ..Provider::at(ConnectorKind::Google, &apis, &google.transfer_hosts, google.app.as_ref())?
+            ..Provider::at(Vendor::Google, &apis, &google.transfer_hosts, google.app.as_ref())?
         };
         let public_url = public_url.trim_end_matches('/').to_owned();
         Ok(Self {
@@ -107,6 +113,9 @@ impl Providers {
 
     pub(crate) fn of(&self, spec: &ConnectorSpec) -> Result<&Arc<Provider>> {
         match spec.kind {
+            ConnectorKind::Mcp => {
+                Err(Fault::invalid("this is for Microsoft and Google connectors, and not for an MCP server"))
+            }
             ConnectorKind::Google => Ok(&self.google),
             ConnectorKind::Microsoft => (self.clouds.get(spec.cloud.as_deref().unwrap_or(GLOBAL)))
                 .ok_or_else(|| {
@@ -121,7 +130,7 @@ impl Providers {
 
 impl Provider {
     fn at(
-        kind: ConnectorKind,
+        kind: Vendor,
         apis: &[&String],
         transfer_hosts: &[Rule],
         app: Option<&config::App>,
@@ -192,8 +201,8 @@ impl Provider {
     pub fn scopes_to_ask(&self, spec: &ConnectorSpec, for_person: bool) -> Vec<String> {
         let identity = match self.kind {
             _ if !for_person => &[][..],
-            ConnectorKind::Microsoft => &["openid", "profile", "email", "offline_access", "User.Read"],
-            ConnectorKind::Google => &["openid", "email"],
+            Vendor::Microsoft => &["openid", "profile", "email", "offline_access", "User.Read"],
+            Vendor::Google => &["openid", "email"],
         };
         let of_group = |group: &Group| match self.scopes.get(group) {
             Some(set) => set.clone(),
@@ -206,9 +215,9 @@ impl Provider {
             let is_whole = scope.contains('/')
                 || ["openid", "profile", "email", "offline_access"].contains(&scope.as_str());
             let scope = match self.kind {
-                ConnectorKind::Google if !is_whole => format!("https://www.googleapis.com/auth/{scope}"),
+                Vendor::Google if !is_whole => format!("https://www.googleapis.com/auth/{scope}"),
                 // A bare name means the global cloud's Graph.
-                ConnectorKind::Microsoft if !is_whole && spec.cloud.as_deref() != Some(GLOBAL) => {
+                Vendor::Microsoft if !is_whole && spec.cloud.as_deref() != Some(GLOBAL) => {
                     format!("{}/{scope}", self.api(0))
                 }
                 _ => scope,
@@ -230,8 +239,8 @@ impl Provider {
     /// What a group asks for, of which it needs the first, and the scopes that would do in its place.
     fn scope_table(&self, group: Group) -> (&'static [&'static str], &'static [&'static str]) {
         match self.kind {
-            ConnectorKind::Microsoft => microsoft::scopes(group),
-            ConnectorKind::Google => google::scopes(group),
+            Vendor::Microsoft => microsoft::scopes(group),
+            Vendor::Google => google::scopes(group),
         }
     }
 }

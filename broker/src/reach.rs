@@ -3,29 +3,23 @@
 mod answer;
 mod mailbox;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Method, Request, StatusCode, header};
 use lockkeeper_dial::{Failure, Repeat};
-use lockkeeper_policy::{CallCode, ConnectorKind};
+use lockkeeper_policy::CallCode;
 use serde_json::Value;
 
-pub(crate) use answer::{Answer, LARGEST_JSON, retry_after};
+pub(crate) use answer::{Answer, LARGEST_JSON, retry_after, unreadable};
 pub(crate) use mailbox::Mailbox;
 
 use crate::{
-    calls::Lease,
+    attempt::Attempt,
     connections::{Bearer, Line},
     fault::{Fault, Result},
     link::Link,
-    providers::Carrying,
+    providers::{Carrying, Vendor},
 };
 
 /// A call fails as throttled rather than wait longer than this.
@@ -38,11 +32,7 @@ const MOST_REDIRECTS: usize = 4;
 /// A line, in use until a deadline.
 pub(crate) struct Reach {
     pub line: Line,
-    deadline: Instant,
-    /// Of the call whose plan is being sent.
-    pub lease: Option<Arc<Lease>>,
-    /// The step that commits has left, and has not been refused.
-    in_doubt: AtomicBool,
+    pub attempt: Attempt,
 }
 
 #[derive(Clone)]
@@ -97,18 +87,6 @@ impl Outgoing {
 }
 
 impl Reach {
-    pub fn new(line: Line, time: Duration) -> Self {
-        Self { line, deadline: Instant::now() + time, lease: None, in_doubt: AtomicBool::new(false) }
-    }
-
-    pub fn deadline(&self) -> Instant {
-        self.deadline
-    }
-
-    pub fn is_in_doubt(&self) -> bool {
-        self.in_doubt.load(SeqCst)
-    }
-
     pub async fn json(&self, outgoing: &Outgoing) -> Result<Value> {
         Box::pin(self.send(outgoing)).await?.succeeded().await?.json(LARGEST_JSON).await
     }
@@ -133,10 +111,8 @@ impl Reach {
         loop {
             let turn = mailbox.turn(self.patience()).await?;
             let bearer = self.line.bearer(rejected).await?;
-            if let Some(lease) = self.lease.as_ref().filter(|_| outgoing.stake == Stake::Commits) {
-                Box::pin(lease.confirm()).await?;
-                // Gives the call's watch its turn, which it may have been kept from by an earlier try.
-                tokio::task::yield_now().await;
+            if outgoing.stake == Stake::Commits {
+                self.attempt.confirm().await?;
             }
             match self.try_once(outgoing, &bearer, rejected.is_none()).await? {
                 Next::Give(answer) => return Ok(answer.holding(turn)),
@@ -148,7 +124,7 @@ impl Reach {
                     // Gmail's cap on sending lasts for hours, and says nothing about reading.
                     if !(gives_up
                         && outgoing.stake == Stake::Commits
-                        && exchange.provider.kind == ConnectorKind::Google)
+                        && exchange.provider.kind == Vendor::Google)
                     {
                         mailbox.pause_for(wait);
                     }
@@ -187,7 +163,7 @@ impl Reach {
             bearer.credential.set_on(&mut head)?;
         }
 
-        self.in_doubt.store(stake == Stake::Commits, SeqCst);
+        self.attempt.set_in_doubt(stake == Stake::Commits);
         let repeat = if stake == Stake::Commits { Repeat::Never } else { Repeat::Harmless };
         let response =
             match exchange.home.client.send(&allowed, Request::from_parts(head, body), repeat).await {
@@ -196,7 +172,7 @@ impl Reach {
                     return Err(Fault::unknown(Fault::from(denial)));
                 }
                 Err(Failure { denial, maybe_sent }) => {
-                    self.in_doubt.store(false, SeqCst);
+                    self.attempt.set_in_doubt(false);
                     let fault = Fault::from(denial);
                     let is_worth_repeating =
                         fault.code == CallCode::ProviderUnavailable && (!maybe_sent || stake == Stake::Reads);
@@ -209,7 +185,7 @@ impl Reach {
         if stake == Stake::Commits && is_failure {
             return Err(Fault::unknown(format_args!("the provider answered {}", status.as_u16())));
         } else if status.is_client_error() {
-            self.in_doubt.store(false, SeqCst);
+            self.attempt.set_in_doubt(false);
         }
 
         let told = retry_after(&answer.head.headers);
@@ -232,7 +208,7 @@ impl Reach {
     }
 
     fn patience(&self) -> Duration {
-        self.deadline.saturating_duration_since(Instant::now()).min(LONGEST_PAUSE)
+        self.attempt.deadline.saturating_duration_since(Instant::now()).min(LONGEST_PAUSE)
     }
 }
 

@@ -16,7 +16,7 @@ mod values;
 
 use std::sync::LazyLock;
 
-use lockkeeper_policy::{AttachmentFacts, CallCode, ConnectorKind, Effect, Group, Recipient};
+use lockkeeper_policy::{AttachmentFacts, CallCode, Effect, Group, Recipient};
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::Value;
 
@@ -36,6 +36,7 @@ use crate::{
     link::{Id, Link},
     microsoft::Microsoft,
     plan::{Plan, Report},
+    providers::Vendor,
     reach::Reach,
 };
 
@@ -151,11 +152,11 @@ tools! {
 macro_rules! with_suite {
     ($reach:expr, $suite:ident => $work:expr) => {
         match $reach.line.exchange.provider.kind {
-            ConnectorKind::Microsoft => {
+            Vendor::Microsoft => {
                 let $suite = &Microsoft($reach);
                 $work
             }
-            ConnectorKind::Google => {
+            Vendor::Google => {
                 let $suite = &Google($reach);
                 $work
             }

@@ -1,7 +1,7 @@
 //! People's and agents' connections.
 
 use jiff::Timestamp;
-use lockkeeper_broker::{AgentIdentity, Begun, Redeemed};
+use lockkeeper_broker::{AgentIdentity, Begun, Headers, Redeemed};
 use lockkeeper_policy::{Actor, ActorKind, Author, ConnectionId, Kind, OrgId, Record, check_text};
 use lockkeeper_store::{ConnectionRow, ConnectorRow, OrgStore, Subject, Waiting, random_id};
 use serde::{Deserialize, Serialize};
@@ -23,6 +23,15 @@ pub struct Callback {
     pub callback_url: String,
 }
 
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OwnHeaders {
+    /// A value for each of the connector's `actor_headers`.
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub headers: Headers,
+}
+
+impl Input for OwnHeaders {}
 impl Input for NewConnection {}
 impl Input for Callback {}
 
@@ -37,8 +46,12 @@ pub struct ConnectionView {
     pub state: &'static str,
     /// What the person consented to.
     pub scopes: Option<Vec<String>>,
-    /// Those that the consent covers, whatever the policy says of them.
+    /// At Microsoft and Google: those that the consent covers, whatever the policy says of them.
     pub tools: Vec<String>,
+    /// At an MCP server: the headers that are the actor's credential.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    pub header_names: Vec<String>,
     /// An agent's own app or service account.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub client_id: Option<String>,
@@ -54,7 +67,7 @@ impl Control {
             self.entitled_to_connectors(&person.0.org).await?,
             self.find_connector(&person.0.org, &new.connector).await?,
         );
-        Ok(self.broker.begin_sign_in(&org, row, &person.actor().to_string()).await?)
+        Ok(self.broker.begin_sign_in(&org, row, &person.actor()).await?)
     }
 
     pub async fn complete_connection(&self, person: &Person, callback: &Callback) -> Result<ConnectionView> {
@@ -65,6 +78,19 @@ impl Control {
             "sign-in of this person's under way; it lasts 15 minutes, and can be finished once",
         ))?;
         self.store_connection(&org.id, person.actor(), redeemed, &person.0.author).await
+    }
+
+    pub async fn put_own_headers(
+        &self,
+        person: &Person,
+        connector: &str,
+        own: OwnHeaders,
+    ) -> Result<ConnectionView> {
+        self.entitled_to_connectors(&person.0.org).await?;
+        let credential =
+            own.headers.of_actor(self.find_connector(&person.0.org, connector).await?, ActorKind::Person);
+        let credential = credential.map_err(|problem| Error::Invalid(problem.into()))?;
+        self.store_connection(&person.0.org, person.actor(), credential, &person.0.author).await
     }
 
     pub async fn own_connections(&self, person: &Person, paging: &Paging) -> Result<Page<ConnectionView>> {
@@ -183,6 +209,11 @@ impl Control {
             describe(Kind::ConnectionMade, by, &connector, &row),
         )
         .await?;
+        // What the server shows this actor joins the review queue. If it cannot be read now, it is at the first use.
+        if let Some(org) = self.live.org(org).filter(|_| connector.spec.server.is_some()) {
+            let stored = org.connection(&row.actor, &connector).map(|stored| Some((*stored).clone()));
+            self.broker.refresh_tools(&org, connector.clone(), Vec::from_iter(stored)).await.ok();
+        }
         Ok(self.connection_view(&connector, row))
     }
 
@@ -238,6 +269,7 @@ impl Control {
             mailbox: row.account.address,
             state: if row.lost_at.is_some() { "reconnect" } else { "active" },
             scopes: row.account.scopes,
+            header_names: row.account.header_names,
             client_id: row.account.client_id,
             tenant: row.account.tenant,
             created_at: row.created_at,

@@ -3,16 +3,19 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use lockkeeper_broker::{Begun, Broker, Check, SecretValue, ToolView};
+use lockkeeper_broker::{Begun, Broker, Catalogue, Check, Headers, SecretValue, ToolView};
 use lockkeeper_policy::{
-    Actor, Author, ConnectorId, ConnectorKind, ConnectorSpec, Group, Kind, Record, check_name, check_text,
+    Actor, Author, ConnectorId, ConnectorKind, ConnectorSpec, Group, Kind, Override, Record, check_name,
+    check_text,
 };
 use lockkeeper_store::{Change, ConnectorRow, Place, StoreError, Subject, Waiting, random_id};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    Admin, Callback, Control, Error, Input, Page, Paging, Person, Result, Worker, now, record, summary,
+    Admin, Callback, Control, Error, Input, Page, Paging, Person, Result, Worker, now, record,
+    servers::{for_the_trail, server_spec},
+    summary,
 };
 
 const MOST_CONNECTORS: usize = 100;
@@ -21,7 +24,7 @@ const MOST_CONNECTORS: usize = 100;
 #[serde(deny_unknown_fields)]
 pub struct NewConnector {
     pub kind: ConnectorKind,
-    /// If omitted, the operator's app.
+    /// If omitted, the operator's app. At an MCP server, a client that Lockkeeper finds or registers.
     pub client_id: Option<String>,
     /// It may be omitted while the client, tenant and cloud stay as they are.
     #[schema(value_type = Option<String>)]
@@ -32,6 +35,19 @@ pub struct NewConnector {
     pub cloud: Option<String>,
     /// All if omitted. `mail`, `calendar` and `files` each stand for the groups that begin so.
     pub groups: Option<Vec<String>>,
+    /// MCP: the server's streamable HTTP address.
+    pub url: Option<String>,
+    /// MCP: sent with every request. If omitted, they stay while the URL, client, issuer and `actor_headers` do.
+    #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
+    pub headers: Option<Headers>,
+    /// MCP: the names of headers for which each actor must supply a value of their own.
+    pub actor_headers: Option<Vec<String>>,
+    /// MCP: the only authorization server that people may be sent to. If omitted, the first that the server names.
+    pub issuer: Option<String>,
+    /// MCP: asked for in place of those that the server names.
+    pub scopes: Option<Vec<String>>,
+    /// MCP: the rules of OAuth that this server is excused from.
+    pub overrides: Option<BTreeSet<Override>>,
 }
 
 #[derive(Debug, Deserialize, ToSchema)]
@@ -44,7 +60,7 @@ pub struct NewConsent {
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewTrial {
-    /// Whose connection to try. If omitted, only the app's id and secret are tried.
+    /// Whose connection to try. If omitted, only the app's id and secret, or an MCP server's shared credential.
     pub actor: Option<Actor>,
 }
 
@@ -57,8 +73,12 @@ pub struct ConnectorView {
     pub name: String,
     #[serde(flatten)]
     pub spec: ConnectorSpec,
-    /// Those that a person is asked for.
-    pub scopes: Vec<String>,
+    /// Microsoft and Google: the scopes that a person is asked for.
+    #[serde(rename = "scopes", skip_serializing_if = "Option::is_none")]
+    pub providers_scopes: Option<Vec<String>>,
+    /// MCP: the authorization server that people have been sent to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pinned_issuer: Option<String>,
     /// To be registered with the app.
     pub redirect_url: String,
     /// When Microsoft's admin consent was last given from here.
@@ -74,6 +94,8 @@ pub struct ConnectorOption {
     pub name: String,
     pub kind: ConnectorKind,
     pub groups: BTreeSet<Group>,
+    /// The headers that the person must supply, in place of signing in.
+    pub actor_headers: BTreeSet<String>,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -92,7 +114,21 @@ impl Control {
             ));
         }
         let (spec, by) = (self.spec_of(&new)?, &admin.0.author);
-        self.entitled_to_connectors(&admin.0.org).await?;
+        let live_org = self.entitled_to_connectors(&admin.0.org).await?;
+        let mut row = ConnectorRow {
+            id: random_id(ConnectorId::PREFIX),
+            name: name.to_owned(),
+            spec,
+            secret: None,
+            consented_at: None,
+            updated_at: now(),
+            issuer: None,
+            registration: None,
+            catalogue_number: 0,
+        };
+        if row.spec.server.is_some() {
+            self.check_server(&live_org, &row).await?;
+        }
         let (mut change, org) = self.begin(&admin.0).await?;
         let (same_name, others): (Vec<_>, Vec<_>) =
             change.connectors().await?.into_iter().partition(|row| row.name == name);
@@ -108,31 +144,43 @@ impl Control {
         }
 
         let (kept, replaced): (Vec<_>, Vec<_>) =
-            same_name.into_iter().partition(|row| row.spec.identity() == spec.identity());
-        let new_row = || ConnectorRow {
-            id: random_id(ConnectorId::PREFIX),
-            name: name.to_owned(),
-            spec: spec.clone(),
-            secret: None,
-            consented_at: None,
-            updated_at: now(),
-        };
-        let mut row = ConnectorRow { updated_at: now(), ..kept.into_iter().next().unwrap_or_else(new_row) };
-        // Consent covers the scopes that were asked for then.
-        row.consented_at = row.consented_at.filter(|_| spec.groups.is_subset(&row.spec.groups));
-        row.spec = spec;
-        if let Some(secret) = &new.client_secret {
+            same_name.into_iter().partition(|old| old.spec.identity() == row.spec.identity());
+        // A registration is not kept, so that setting the connector again mends one that has been forgotten.
+        if let Some(old) = kept.into_iter().next() {
+            // Consent covers the scopes that were asked for then.
+            row.consented_at = old.consented_at.filter(|_| row.spec.groups.is_subset(&old.spec.groups));
+            (row.id, row.secret, row.issuer) = (old.id, old.secret, old.issuer);
+            if let Some((server, old)) =
+                row.spec.server.as_mut().zip(old.spec.server).filter(|_| new.headers.is_none())
+            {
+                server.header_names = old.header_names;
+            }
+        }
+        if row.spec.server.is_some() {
+            row.secret =
+                Some(self.broker.seal_server_secrets(&org.id, &row, new.headers, new.client_secret)?);
+        } else if let Some(secret) = &new.client_secret {
             let place = Place::ClientSecret { connector: row.id.as_str(), identity: &row.spec.identity() };
             row.secret = Some(self.vault.seal(&secret.0, &org.id, place).map_err(StoreError::from)?);
         } else if row.spec.client_id.is_some() && row.secret.is_none() {
             return Err(Error::in_field("client_secret", "supply it with a new client, tenant or cloud"));
         }
+        // Reviews are of the server, so they outlast a new client or issuer, and not a new address.
+        let mut reviews = None;
         for old in &replaced {
+            if old.spec.url().is_some() && old.spec.url() == row.spec.url() {
+                reviews = Some(Catalogue::read(&mut change, &old.id).await?);
+            }
             self.drop_connector(&mut change, old, by).await?;
         }
         change.put_connector(&row).await?;
-        let detail =
-            [("settings", summary(&row.spec)), ("connections_dropped", (!replaced.is_empty()).to_string())];
+        if let Some(reviews) = reviews {
+            reviews.write(&mut change, &row.id).await?;
+        }
+        let detail = [
+            ("settings", summary(&for_the_trail(&row.spec))),
+            ("connections_dropped", (!replaced.is_empty()).to_string()),
+        ];
         self.commit(change, Subject::Org, about(Kind::ConnectorSet, by, name).with_detail(detail)).await?;
         self.erase_deleted().await;
         Ok(self.connector_view(row))
@@ -155,15 +203,14 @@ impl Control {
             name: row.name,
             kind: row.spec.kind,
             groups: row.spec.groups,
+            actor_headers: row.spec.server.map(|server| server.actor_headers).unwrap_or_default(),
         };
         paging.page_of_all(rows.into_iter().map(option).collect(), |option| option.name.clone())
     }
 
     /// A page holds 1000 unless it is told otherwise, so that a worker who reads only the first misses none.
     pub async fn tools(&self, worker: &Worker, paging: &Paging) -> Result<Page<ToolView>> {
-        self.live.catch_up().await;
-        let paging = Paging { limit: paging.limit.or(Some(1000)), cursor: paging.cursor.clone() };
-        paging.page_of_all(self.broker.tools(&worker.0), |tool| tool.name.clone())
+        paging.of_1000().page_of_all(self.broker.tools(&worker.0).await, |tool| tool.name.clone())
     }
 
     pub async fn delete_connector(&self, admin: &Admin, name: &str) -> Result<()> {
@@ -243,6 +290,19 @@ impl Control {
     fn spec_of(&self, new: &NewConnector) -> Result<ConnectorSpec> {
         let providers = &self.broker.providers;
         let (tenant, cloud) = match new.kind {
+            ConnectorKind::Mcp => return server_spec(new),
+            _ if new.url.is_some()
+                || new.headers.is_some()
+                || new.actor_headers.is_some()
+                || new.issuer.is_some()
+                || new.scopes.is_some()
+                || new.overrides.is_some() =>
+            {
+                return Err(Error::in_field(
+                    "kind",
+                    "only mcp has a url, headers, an issuer, scopes and overrides",
+                ));
+            }
             ConnectorKind::Google if new.tenant.is_some() || new.cloud.is_some() => {
                 return Err(Error::in_field("tenant", "only Microsoft has tenants and clouds"));
             }
@@ -266,6 +326,7 @@ impl Control {
             tenant,
             cloud,
             groups: groups(new.groups.as_deref())?,
+            server: None,
         };
         match &spec.client_id {
             Some(id) => check_text(id, 256).map_err(|invalid| Error::in_field("client_id", invalid))?,
@@ -284,11 +345,12 @@ impl Control {
     }
 
     fn connector_view(&self, row: ConnectorRow) -> ConnectorView {
-        let (ConnectorRow { name, spec, consented_at, updated_at, .. }, providers) =
+        let (ConnectorRow { name, spec, consented_at, updated_at, issuer, .. }, providers) =
             (row, &self.broker.providers);
         ConnectorView {
             name,
-            scopes: providers.scopes(&spec),
+            providers_scopes: spec.server.is_none().then(|| providers.scopes(&spec)),
+            pinned_issuer: issuer,
             spec,
             redirect_url: providers.redirect_url.clone(),
             consented_at,

@@ -1,6 +1,6 @@
 //! Why an administrative request was not carried out. Nothing has changed after any of these.
 
-use lockkeeper_broker::{CallError, Fault};
+use lockkeeper_broker::{CallError, Fault, ReviewError};
 use lockkeeper_config::{Problem, Problems};
 use lockkeeper_policy::Entitlement;
 use lockkeeper_store::StoreError;
@@ -31,6 +31,8 @@ pub enum Error {
     QuotaReached(String),
     #[error(transparent)]
     Call(#[from] CallError),
+    #[error(transparent)]
+    Review(#[from] ReviewError),
     #[error(transparent)]
     Broker(#[from] Fault),
     #[error(transparent)]

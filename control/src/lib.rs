@@ -11,8 +11,10 @@ mod orgs;
 mod page;
 mod people;
 mod policy;
+mod reviews;
 mod sandbox;
 mod secrets;
+mod servers;
 mod sessions;
 
 use std::sync::Arc;
@@ -26,7 +28,7 @@ use lockkeeper_store::{Change, OrgRow, Store, Subject, TokenHash, Vault};
 
 pub use addresses::{AddressView, NewAddress};
 pub use caller::{Admin, Auditor, Caller, Operator, Overseer, Person, Service, Worker};
-pub use connections::{Callback, ConnectionView, NewConnection};
+pub use connections::{Callback, ConnectionView, NewConnection, OwnHeaders};
 pub use connectors::{ConnectorOption, ConnectorView, NewConnector, NewConsent, NewTrial, TrialView};
 pub use error::{Error, Result};
 pub use keys::{CreatedKey, KeyView, NewKey};
@@ -34,6 +36,7 @@ pub use orgs::{CreatedOrg, NewOrg, OrgChange, OrgView};
 pub use page::{Page, Paging};
 pub use people::{Answer, CreatedPersonToken, NewPersonToken};
 pub use policy::Versioned;
+pub use reviews::{NewRefresh, NewReview, NewServerReview, ToolsView};
 pub use sandbox::{SandboxSetup, trust_variables};
 pub use secrets::{NewSecret, SecretView};
 pub use sessions::{CreatedSession, NewSession, SessionChange, SessionView};

@@ -31,6 +31,11 @@ impl Paging {
         }
     }
 
+    /// For a list that is mostly wanted whole.
+    pub(crate) fn of_1000(&self) -> Self {
+        Self { limit: self.limit.or(Some(1000)), cursor: self.cursor.clone() }
+    }
+
     /// One row more than the page holds, to learn whether another page follows.
     pub(crate) fn rows_to_read(&self) -> Result<u32> {
         Ok(self.limit()? as u32 + 1)

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use lockkeeper_policy::{Invalid, SessionId, invalid};
-use lockkeeper_store::{SecretRow, Token};
+use lockkeeper_policy::{Invalid, TOOLS_HOST, invalid};
+use lockkeeper_store::{SecretRow, SessionRow, Token};
 
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY"];
 /// The sandbox's own loopback is its own business.
@@ -12,6 +12,7 @@ const FIXED: [(&str, &str); 3] = [
     ("NO_PROXY", "localhost,127.0.0.1,::1"),
     ("NODE_USE_ENV_PROXY", "1"),
 ];
+const MCP_VARIABLE: &str = "LOCKKEEPER_MCP_URL";
 const TRUST_VARIABLES: [&str; 11] = [
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
@@ -44,11 +45,11 @@ pub fn trust_variables() -> impl Iterator<Item = &'static str> {
 impl SandboxSetup {
     pub(crate) fn env(
         &self,
-        session: &SessionId,
+        session: &SessionRow,
         token: &Token,
         granted: &[SecretRow],
     ) -> BTreeMap<String, String> {
-        let proxy = format!("http://{session}:{}@{}", token.as_str(), self.proxy_authority);
+        let proxy = format!("http://{}:{}@{}", session.id, token.as_str(), self.proxy_authority);
         let placeholder = |secret: &SecretRow| {
             Some((secret.binding.env.clone()?, format!("lockkeeper-placeholder-{}", secret.name)))
         };
@@ -56,6 +57,7 @@ impl SandboxSetup {
             .chain(FIXED)
             .chain(trust_variables().map(|name| (name, self.ca_bundle_path.as_str())))
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .chain(session.spec.mcp.then(|| (MCP_VARIABLE.to_owned(), format!("http://{TOOLS_HOST}/mcp"))))
             .chain(granted.iter().rev().filter_map(placeholder))
             .collect()
     }
@@ -68,7 +70,8 @@ pub(crate) fn check_variable(name: &str) -> Result<(), Invalid> {
     if !is_name {
         invalid!("write a variable's name, such as API_KEY");
     }
-    if PROXY_VARIABLES.contains(&name)
+    if name == MCP_VARIABLE
+        || PROXY_VARIABLES.contains(&name)
         || TRUST_VARIABLES.contains(&name)
         || FIXED.iter().any(|(fixed, _)| *fixed == name)
     {

@@ -53,7 +53,7 @@ impl Control {
         )
         .await?;
         Ok(CreatedSession {
-            env: self.sandbox.env(&row.id, &sandbox_token, &granted),
+            env: self.sandbox.env(&row, &sandbox_token, &granted),
             session: SessionView::new(row, Vec::new(), 0),
             sandbox_token,
             worker_token,
@@ -230,6 +230,9 @@ async fn check_grants(change: &mut Change, org: &OrgRow, spec: &SessionSpec) -> 
     let require =
         |needed| org.standing.entitlements.contains(&needed).then_some(()).ok_or(Error::NotEntitled(needed));
     require(Entitlement::Sandbox).or_else(|refusal| require(Entitlement::Connectors).map_err(|_| refusal))?;
+    if spec.mcp {
+        require(Entitlement::Sandbox).and(require(Entitlement::Connectors))?;
+    }
     let mut secrets = Vec::new();
     for (at, grant) in spec.grants.iter().enumerate() {
         let missing = || {
@@ -244,7 +247,10 @@ async fn check_grants(change: &mut Change, org: &OrgRow, spec: &SessionSpec) -> 
             Grant::Secret(name) => secrets.push(change.secret(name).await?.ok_or_else(missing)?),
             Grant::Connector(name) => {
                 require(Entitlement::Connectors)?;
-                change.connector(name).await?.ok_or_else(missing)?;
+                if change.connector(name).await?.ok_or_else(missing)?.spec.server.is_some() {
+                    let advice = "an MCP server's credential is never injected; with `mcp: true` the sandbox can call its tools";
+                    return Err(Error::in_field(format!("grants[{at}]"), advice));
+                }
             }
         }
     }

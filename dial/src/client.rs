@@ -7,9 +7,9 @@ use bytes::{Bytes, BytesMut};
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
-use lockkeeper_policy::Allowed;
+use lockkeeper_policy::{Allowed, Denial, Held};
 
-use crate::{Body, Failure, Lease, OrgDialer, Pool, Protocol, Upstream};
+use crate::{Body, Decoder, Failure, Lease, OrgDialer, Pool, Protocol, Upstream};
 
 /// Its connections serve a whole organisation, which is safe since every request on them is ours.
 pub struct Client(Arc<Pool>);
@@ -26,6 +26,8 @@ pub struct Unread {
     body: Incoming,
     lease: Option<Lease>,
     read: u64,
+    /// With how much it has given out.
+    decoder: Option<Box<(Decoder, u64)>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,7 +54,17 @@ impl Client {
             Repeat::Harmless => self.0.send(upstream, request.map(Body::whole)).await?,
             Repeat::Never => self.0.send_on_new(upstream, request.map(Body::whole), false).await?,
         };
-        Ok(response.map(|body| Unread { body, lease: Some(lease), read: 0 }))
+        Ok(response.map(|body| Unread { body, lease: Some(lease), read: 0, decoder: None }))
+    }
+
+    /// Whether the guard would let a request go there now. It connects to nothing.
+    pub async fn check(&self, allowed: &Allowed, tls: bool) -> Result<(), Denial> {
+        self.0.dialer.route_for(allowed, tls).await.map(drop)
+    }
+
+    /// Room for a connection that is held open with nobody waiting on it.
+    pub fn room_to_idle(&self) -> Option<Held> {
+        self.0.dialer.idle.take()
     }
 
     /// Closes the connections that have been idle too long. True if none is left.
@@ -62,8 +74,28 @@ impl Client {
 }
 
 impl Unread {
+    /// Has the body unpacked as it is read. The cap then holds both before and after.
+    pub fn decode_with(&mut self, decoder: Decoder) {
+        self.decoder = Some(Box::new((decoder, 0)));
+    }
+
     /// The next piece of a body of at most `cap` bytes in all, or `None` at its end.
     pub async fn next(&mut self, cap: u64) -> Result<Option<Bytes>, BodyFault> {
+        while let Some((decoder, given)) = self.decoder.as_deref_mut() {
+            if let Some(piece) = decoder.next_piece().map_err(|_| BodyFault::EndedEarly)? {
+                *given += piece.len() as u64;
+                return if *given > cap { Err(BodyFault::TooLarge) } else { Ok(Some(piece)) };
+            }
+            match (self.next_as_sent(cap).await?, self.decoder.as_deref_mut()) {
+                (Some(packed), Some((decoder, _))) => decoder.feed(packed),
+                (None, Some((decoder, _))) if decoder.finish().is_err() => return Err(BodyFault::EndedEarly),
+                _ => return Ok(None),
+            }
+        }
+        self.next_as_sent(cap).await
+    }
+
+    async fn next_as_sent(&mut self, cap: u64) -> Result<Option<Bytes>, BodyFault> {
         loop {
             if self.read.saturating_add(self.body.size_hint().lower()) > cap {
                 return Err(BodyFault::TooLarge);

@@ -2,6 +2,7 @@
 
 mod body;
 mod client;
+mod decode;
 mod dialer;
 mod link;
 mod pool;
@@ -11,6 +12,7 @@ mod transport;
 
 pub use body::{Body, BoxError};
 pub use client::{BodyFault, Client, Repeat, Unread};
+pub use decode::Decoder;
 pub use dialer::{Dialer, Options, OrgDialer};
 pub use link::{Protocol, request_own_api};
 pub use pool::{Failure, HeadStart, Lease, Pool, Upstream};

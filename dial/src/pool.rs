@@ -24,7 +24,7 @@ const IDLE_TIME: Duration = Duration::from_secs(30);
 type Key = (Target, Protocol);
 
 pub struct Pool {
-    dialer: Arc<OrgDialer>,
+    pub(crate) dialer: Arc<OrgDialer>,
     idle: Mutex<HashMap<Key, Vec<Idle>>>,
 }
 

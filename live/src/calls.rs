@@ -23,6 +23,11 @@ impl Live {
         (session.view.load().state != SessionState::Ended).then_some(session)
     }
 
+    /// How many calls the replica can run at once.
+    pub fn call_capacity(&self) -> usize {
+        self.running_calls.capacity()
+    }
+
     pub fn take_call_seat(&self, session: &Arc<Session>) -> Result<CallSeat, Denial> {
         let mut seats = session.seats.lock();
         if seats.calls >= RUNNING_PER_SESSION {

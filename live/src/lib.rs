@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 pub use calls::CallSeat;
 pub use identity::{Credentials, Identity, Peer, Stranger};
 pub use lobby::{Lobby, Waiting};
-pub use lockkeeper_store::{ConnectionRow, ConnectorRow, SecretRow};
+pub use lockkeeper_store::SecretRow;
 pub use org::Org;
 pub use seat::Seat;
 pub use session::{Direction, Session};

@@ -12,8 +12,10 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use lockkeeper_certs::Authority;
 use lockkeeper_dial::OrgDialer;
 use lockkeeper_policy::{
-    Actor, CallTimes, Denial, Limits, OrgId, Rulebook, SessionTimes, Share, Tools,
+    Actor, Allowed, Ask, CallTimes, Denial, Entitlement, Limits, OrgId, Refused, Rulebook, SessionTimes,
+    Share, Target, Tools,
     address::{Requester, Use},
+    decide,
 };
 use lockkeeper_store::{
     ConnectionRow, ConnectorRow, OrgRow, Place, PolicyRow, Sealed, SecretRow, Standing, Vault,
@@ -53,6 +55,7 @@ pub(crate) struct CompiledPolicy {
     pub egress: Rulebook,
     /// For sessions that hold private data, where it differs.
     pub private_egress: Option<Rulebook>,
+    pub mcp_egress: Rulebook,
     pub limits: Limits,
     pub sessions: SessionTimes,
     pub tools: Tools,
@@ -66,6 +69,7 @@ impl CompiledPolicy {
             version: *version,
             egress: Rulebook::of_policy(&policy.egress),
             private_egress: policy.egress_when_private().as_ref().map(Rulebook::of_policy),
+            mcp_egress: Rulebook::of_policy(&policy.mcp.egress),
             limits: policy.limits,
             sessions: policy.sessions,
             tools: policy.tools.clone(),
@@ -76,6 +80,15 @@ impl CompiledPolicy {
 }
 
 impl OrgView {
+    pub fn check_entitled(&self, to: Entitlement) -> Result<(), Denial> {
+        Err(Denial::NotEntitled(match to {
+            _ if self.standing.suspended => "the organisation is suspended",
+            _ if self.standing.entitlements.contains(&to) => return Ok(()),
+            Entitlement::Sandbox => "the organisation is not entitled to sandbox networking",
+            Entitlement::Connectors => "the organisation is not entitled to connectors",
+        }))
+    }
+
     /// Keeps from `before` what has not changed, so that no counter starts afresh and no secret is opened twice.
     pub fn new(
         standing: Standing,
@@ -155,6 +168,17 @@ impl Org {
     /// The actor's own, and never another's.
     pub fn connection(&self, actor: &Actor, connector: &ConnectorRow) -> Option<Arc<ConnectionRow>> {
         self.connections.pin().get(actor)?.iter().find(|row| row.connector == connector.id).cloned()
+    }
+
+    pub fn connector(&self, name: &str) -> Option<Arc<ConnectorRow>> {
+        self.view.load().connectors.get(name).cloned()
+    }
+
+    /// Decides on a request to an MCP server, or to a host that one has named.
+    pub fn decide_mcp(&self, target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
+        let view = self.view.load();
+        view.check_entitled(Entitlement::Connectors)?;
+        decide(&view.policy.mcp_egress, &[], target, ask)
     }
 
     pub fn call_times(&self) -> CallTimes {

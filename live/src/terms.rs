@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arc_swap::Guard;
 use lockkeeper_policy::{
-    Allowed, Ask, Denial, Entitlement, Limits, Quotas, Refused, SessionSpec, SessionState, Target, ToolTerms,
-    decide,
+    Allowed, Ask, Denial, Entitlement, Limits, Quotas, Refused, SessionSpec, SessionState, TOOLS_HOST,
+    Target, ToolTerms, decide, decide_on_tools,
 };
 use lockkeeper_store::{ConnectorRow, SecretRow};
 
@@ -51,13 +51,7 @@ impl Terms {
     }
 
     pub fn check_entitled(&self, to: Entitlement) -> Result<(), Denial> {
-        let standing = &self.org.standing;
-        Err(Denial::NotEntitled(match to {
-            _ if standing.suspended => "the organisation is suspended",
-            _ if standing.entitlements.contains(&to) => return Ok(()),
-            Entitlement::Sandbox => "the organisation is not entitled to sandbox networking",
-            Entitlement::Connectors => "the organisation is not entitled to connectors",
-        }))
+        self.org.check_entitled(to)
     }
 
     pub fn tools(&self) -> ToolTerms<'_> {
@@ -79,10 +73,24 @@ impl Terms {
     }
 
     pub fn decide(&self, target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
+        if target.host.as_str() == TOOLS_HOST {
+            return self.decide_on_tools(target, ask);
+        }
         let policy = &self.org.policy;
         let egress =
             policy.private_egress.as_ref().filter(|_| self.session.spec.private).unwrap_or(&policy.egress);
         decide(egress, &self.session.restrictions, target, ask)
+    }
+
+    /// The MCP endpoint is not the internet, so no `egress` has a say.
+    fn decide_on_tools(&self, target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
+        if !self.session.spec.mcp {
+            let advice =
+                "this session's sandbox has no tools; the platform can open a session with `mcp: true`";
+            return Err(Denial::RequestNotAllowed(advice).into());
+        }
+        self.check_entitled(Entitlement::Connectors)?;
+        decide_on_tools(target, ask)
     }
 
     pub fn limits(&self) -> Limits {

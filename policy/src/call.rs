@@ -43,6 +43,11 @@ words! {
         QuotaReached = "quota_reached",
         AuditUnavailable = "audit_unavailable",
         PrivateAddress = "private_address",
+        InternetOff = "internet_off",
+        HostNotAllowed = "host_not_allowed",
+        HostDenied = "host_denied",
+        PortNotAllowed = "port_not_allowed",
+        RequestNotAllowed = "request_not_allowed",
         UnknownTool = "unknown_tool",
         InvalidArguments = "invalid_arguments",
         NotConnected = "not_connected",
@@ -50,6 +55,7 @@ words! {
         ScopeMissing = "scope_missing",
         AccountBlocked = "account_blocked",
         AppMisconfigured = "app_misconfigured",
+        IssuerChanged = "issuer_changed",
         Throttled = "throttled",
         NotFound = "not_found",
         ProviderRefused = "provider_refused",
@@ -58,6 +64,7 @@ words! {
         FileGone = "file_gone",
         SizeLimit = "size_limit",
         TimeLimit = "time_limit",
+        Repeated = "repeated",
         Interrupted = "interrupted",
         Unavailable = "unavailable",
         OutcomeUnknown = "outcome_unknown",
@@ -79,7 +86,12 @@ impl CallCode {
             | Self::RateLimited
             | Self::QuotaReached
             | Self::AuditUnavailable
-            | Self::PrivateAddress => CallStatus::Denied,
+            | Self::PrivateAddress
+            | Self::InternetOff
+            | Self::HostNotAllowed
+            | Self::HostDenied
+            | Self::PortNotAllowed
+            | Self::RequestNotAllowed => CallStatus::Denied,
             Self::OutcomeUnknown => CallStatus::Unknown,
             _ => CallStatus::Failed,
         }

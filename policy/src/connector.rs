@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::text::words;
 
 words! {
-    ConnectorKind { Microsoft = "microsoft", Google = "google" }
+    ConnectorKind { Microsoft = "microsoft", Google = "google", Mcp = "mcp" }
 }
 
 words! {
@@ -36,6 +36,39 @@ pub struct ConnectorSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cloud: Option<String>,
     pub groups: BTreeSet<Group>,
+    #[serde(flatten)]
+    pub server: Option<ServerSpec>,
+}
+
+/// An MCP server.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ServerSpec {
+    pub url: String,
+    /// Those whose values are sent with every request, for the whole organisation.
+    pub header_names: BTreeSet<String>,
+    /// Those for which each actor must supply a value of their own.
+    pub actor_headers: BTreeSet<String>,
+    /// The only authorization server that people may be sent to. If null, the first that the server names.
+    pub issuer: Option<String>,
+    /// Asked for in place of those that the server names.
+    pub scopes: Option<Vec<String>>,
+    pub overrides: BTreeSet<Override>,
+}
+
+words! {
+    /// A rule of MCP's OAuth that an admin has waived for one server.
+    Override {
+        /// The authorization server does PKCE without saying so.
+        AssumePkce = "assume_pkce",
+        /// It refuses the `resource` parameter.
+        OmitResource = "omit_resource",
+        /// Its metadata names another issuer than the one that was asked for.
+        AnyMetadataIssuer = "any_metadata_issuer",
+        /// It promises `iss` in its callbacks, and sends none.
+        AllowMissingIss = "allow_missing_iss",
+        /// It cannot reach our client ID metadata document.
+        RegisterDynamically = "register_dynamically",
+    }
 }
 
 impl ConnectorSpec {
@@ -44,6 +77,20 @@ impl ConnectorSpec {
     pub fn identity(&self) -> String {
         let [client, tenant, cloud] =
             [&self.client_id, &self.tenant, &self.cloud].map(|part| part.as_deref().unwrap_or_default());
-        format!("{}\n{client}\n{tenant}\n{cloud}", self.kind)
+        match &self.server {
+            None => format!("{}\n{client}\n{tenant}\n{cloud}", self.kind),
+            Some(ServerSpec { url, issuer, actor_headers, .. }) => {
+                let headers = Vec::from_iter(actor_headers.iter().map(String::as_str)).join(" ");
+                format!(
+                    "{}\n{client}\n{url}\n{}\n{headers}",
+                    self.kind,
+                    issuer.as_deref().unwrap_or_default()
+                )
+            }
+        }
+    }
+
+    pub fn url(&self) -> Option<&str> {
+        self.server.as_ref().map(|server| server.url.as_str())
     }
 }

@@ -18,7 +18,7 @@ pub enum Ask<'a> {
     Request(&'a Request),
 }
 
-/// Proof that policy let this target through. Only [`decide`] makes one, and no look-up starts without it.
+/// Proof that policy let this target through. Only this module makes one, and no look-up starts without it.
 #[derive(Debug, Clone)]
 pub struct Allowed {
     target: Target,
@@ -75,6 +75,24 @@ pub fn decide(
         verdict.waived = verdict.waived.or(narrowed.waived);
     }
     Ok(Allowed { target: target.clone(), verdict })
+}
+
+/// For a session whose sandbox may reach the MCP endpoint. `target` is that endpoint's host.
+pub fn decide_on_tools(target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
+    const ONLY_MCP: Denial =
+        Denial::RequestNotAllowed("only /mcp is served under this name, on ports 80 and 443");
+    let is_endpoint = match ask {
+        Ask::Tunnel => true,
+        Ask::Request(request) => request.path() == "/mcp",
+        Ask::Unseen | Ask::Foreign => false,
+    };
+    let rule = Arc::from("session mcp");
+    match is_endpoint && matches!(target.port, 80 | 443) {
+        true => {
+            Ok(Allowed { target: target.clone(), verdict: Verdict { rule, inspect: true, waived: None } })
+        }
+        false => Err(refused(ONLY_MCP, &rule)),
+    }
 }
 
 #[derive(Debug, Clone)]

@@ -119,11 +119,26 @@ pub struct CallTimes {
     pub approve_within: Span,
     /// Frozen content, results and files are deleted after this long.
     pub retention: Span,
+    /// An MCP request waits this long for a person's answer.
+    #[serde(deserialize_with = "wait_time")]
+    pub wait: Span,
 }
 
 impl Default for CallTimes {
     fn default() -> Self {
-        Self { approve_within: Span::seconds(3600), retention: Span::seconds(86_400) }
+        Self {
+            approve_within: Span::seconds(3600),
+            retention: Span::seconds(86_400),
+            wait: Span::seconds(20),
+        }
+    }
+}
+
+fn wait_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
+    let wait = Span::deserialize(deserializer)?;
+    match wait <= Span::seconds(600) {
+        true => Ok(wait),
+        false => Err(D::Error::custom(format!("{wait} is too long to hold a request; write at most 10m"))),
     }
 }
 

@@ -25,8 +25,8 @@ mod tools;
 mod units;
 
 pub use call::{AttachmentFacts, CallCode, CallFacts, CallStatus, Recipient};
-pub use connector::{ConnectorKind, ConnectorSpec, Group};
-pub use decide::{Allowed, Ask, Refused, Rulebook, decide};
+pub use connector::{ConnectorKind, ConnectorSpec, Group, Override, ServerSpec};
+pub use decide::{Allowed, Ask, Refused, Rulebook, decide, decide_on_tools};
 pub use denial::{Cap, Denial, Timer};
 pub use document::{AfterPrivateRead, CallTimes, Egress, Limits, Mcp, Mode, Policy, SessionTimes};
 pub use host::{Host, Target};
@@ -40,7 +40,7 @@ pub use rule::{Fit, Rule};
 pub use secret::{Binding, Placement};
 pub use session::{
     Actor, ActorKind, Grant, Labels, NarrowEgress, NarrowLimits, Restriction, SessionSpec, SessionState,
-    given,
+    TOOLS_HOST, given,
 };
 pub use share::{Held, Share, Stock};
 pub use text::{Invalid, check_name, check_text};

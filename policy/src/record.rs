@@ -77,7 +77,7 @@ pub struct Record<'a> {
     pub duration_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end: Option<End>,
-    /// How many refusals this record stands for.
+    /// How many refusals or tools this record stands for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u64>,
     /// Some of the hosts that those refusals named.
@@ -175,6 +175,20 @@ words! {
         ConnectorDeleted = "connector_deleted",
         ConnectorConsented = "connector_consented",
         ConnectorTested = "connector_tested",
+        /// An admin has had an MCP server's tools read again.
+        ConnectorRefreshed = "connector_refreshed",
+        /// An MCP server has shown tools that have never been reviewed.
+        ToolSeen = "tool_seen",
+        /// An alert: it has shown reviewed tools with other definitions.
+        ToolChanged = "tool_changed",
+        ToolReviewed = "tool_reviewed",
+        ToolForgotten = "tool_forgotten",
+        /// An MCP server's authorization server has been pinned, or registered with.
+        IssuerSet = "issuer_set",
+        /// An alert: it has named another.
+        IssuerChanged = "issuer_changed",
+        /// It wants wider scopes, which the person's next sign-in will ask for.
+        ScopesWanted = "scopes_wanted",
         ConnectionMade = "connection_made",
         /// The provider no longer honours its grant.
         ConnectionLost = "connection_lost",

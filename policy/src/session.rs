@@ -23,7 +23,12 @@ pub struct SessionSpec {
     pub restrictions: Vec<Restriction>,
     pub private: bool,
     pub labels: Labels,
+    /// Its sandbox reaches the MCP endpoint, at [`TOOLS_HOST`].
+    pub mcp: bool,
 }
+
+/// The name under which the proxy serves the MCP endpoint. It is never looked up.
+pub const TOOLS_HOST: &str = "mcp.lockkeeper.internal";
 
 pub type Labels = BTreeMap<String, String>;
 

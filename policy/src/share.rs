@@ -35,6 +35,10 @@ impl Stock {
         Arc::new(Share { stock: self.clone(), held: AtomicUsize::new(0) })
     }
 
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     pub fn taken(&self) -> usize {
         self.taken.load(Relaxed)
     }

@@ -80,6 +80,17 @@ impl ToolTerms<'_> {
         self.judge(tool, effect, Audience::Known(recipients))
     }
 
+    /// The same for a tool of an MCP server, which passes what it is sent to whom it likes.
+    pub fn decide_remote(self, tool: &str, effect: Effect, is_changed: bool) -> ToolVerdict {
+        match self.decide(tool, effect, &[]) {
+            usual if usual.action != Action::Allow => usual,
+            _ if is_changed => verdict(Action::Ask, "tool_changed"),
+            // Even a read's arguments carry data out.
+            _ if self.asks_when_private && self.session.private => verdict(Action::Ask, "after_private_read"),
+            usual => usual,
+        }
+    }
+
     /// The most lenient verdict that any call of `tool` could get, whose effect is one of `effects`.
     pub fn at_best(self, tool: &str, effects: &[Effect]) -> ToolVerdict {
         let verdicts = effects.iter().map(|effect| self.judge(tool, *effect, Audience::Favoured));

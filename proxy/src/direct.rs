@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use http::{Response, request};
-use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use lockkeeper_broker::{DirectBody, Scrubber};
 use lockkeeper_live::Direction;
-use lockkeeper_policy::{Denial, End, Timer};
+use lockkeeper_policy::{Denial, End, Size, Timer};
 
 use crate::{
     download::Reply,
@@ -19,7 +18,7 @@ use crate::{
 };
 
 /// Only questions about free and busy times have a body.
-const LARGEST_BODY: usize = 64 << 10;
+const LARGEST_BODY: Size = Size(64 << 10);
 
 pub(crate) async fn read(
     mut passage: Passage,
@@ -34,13 +33,7 @@ pub(crate) async fn read(
         // The watch did not know of it until now.
         read.check()?;
         flow.charge_whole(Direction::Up, headers::request_size(&head))?;
-        let Some(upload) = Upload::new(body, &flow) else { return Ok((read, bytes::Bytes::new())) };
-        tokio::select! {
-            body = Limited::new(upload, LARGEST_BODY).collect() => {
-                Ok((read, body.map_err(|_| Denial::BadRequest("its body ended early, or is larger than 64KiB".into()))?.to_bytes()))
-            }
-            denial = flow.until_cut() => Err(denial),
-        }
+        Ok::<_, Denial>((read, Upload::read_whole(body, &flow, LARGEST_BODY).await?))
     };
     let (read, body) = prepare.await.map_err(|denial| passage.refuse(denial))?;
 

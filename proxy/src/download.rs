@@ -13,7 +13,7 @@ use lockkeeper_dial::Lease;
 use lockkeeper_live::Direction;
 use lockkeeper_policy::{Denial, End};
 
-use crate::{headers::fields_size, inject::Guard, pace::Pace, passage::Passage};
+use crate::{headers::fields_size, inject::Guard, pace::Pace, passage::Passage, tools};
 
 /// The most that is scrubbed before the thread may be given to others.
 const SCRUBBED_AT_ONCE: usize = 16 << 10;
@@ -21,6 +21,7 @@ const SCRUBBED_AT_ONCE: usize = 16 << 10;
 pub(crate) enum Reply {
     Own(Bytes),
     Origin(Box<Download>),
+    Tools(Box<tools::Answer>),
 }
 
 /// It owns the passage until the body has ended, or until it is dropped.
@@ -81,7 +82,8 @@ impl Download {
         let most = if self.guard.is_some() { SCRUBBED_AT_ONCE } else { usize::MAX };
         let mut decoder = self.guard.as_mut().and_then(|guard| guard.decoder.as_mut());
         while self.unscrubbed.is_empty() {
-            if let Some(decoded) = decoder.as_mut().map(|decoder| decoder.next()).transpose()?.flatten() {
+            if let Some(decoded) = decoder.as_mut().map(|decoder| decoder.next_piece()).transpose()?.flatten()
+            {
                 self.unscrubbed = decoded;
                 break;
             }
@@ -168,6 +170,7 @@ impl Body for Reply {
                 Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
             }
             Self::Origin(download) => download.poll_frame(cx),
+            Self::Tools(answer) => answer.poll_frame(cx),
         }
     }
 
@@ -175,6 +178,7 @@ impl Body for Reply {
         match self {
             Self::Own(bytes) => bytes.is_empty(),
             Self::Origin(download) => download.open.is_none() && download.last.is_none(),
+            Self::Tools(answer) => answer.is_end_stream(),
         }
     }
 
@@ -182,6 +186,7 @@ impl Body for Reply {
         match self {
             Self::Own(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Self::Origin(download) => download.remaining.map_or_else(SizeHint::default, SizeHint::with_exact),
+            Self::Tools(answer) => answer.size_hint(),
         }
     }
 }

@@ -17,6 +17,7 @@ use crate::{
     headers,
     inject::{self, Guard},
     passage::{Attempt, Passage},
+    tools,
     upload::Upload,
     visit::Visit,
     websocket::WebSocket,
@@ -75,7 +76,9 @@ pub(crate) async fn forward(
         visit.refuse(&Attempt::of(&head.method, &head.uri, Some(target.clone())), denial.into())
     })?;
     let mut passage = visit.admit(target, Some(asked), takes_turn)?;
-    if passage.flow.is_for_connector {
+    if passage.flow.is_for_tools() {
+        return Box::pin(tools::ask(passage, head, body)).await;
+    } else if passage.flow.is_for_connector {
         return Box::pin(direct::read(passage, head, body)).await;
     }
     let flow = passage.flow.clone();

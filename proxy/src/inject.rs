@@ -12,9 +12,10 @@ use http::{
 };
 use hyper::ext::ReasonPhrase;
 use lockkeeper_broker::{Broker, Credential, Scrubber};
+use lockkeeper_dial::Decoder;
 use lockkeeper_policy::{Denial, Fit};
 
-use crate::{decode::Decoder, headers::tokens, passage::Flow};
+use crate::{headers::tokens, passage::Flow};
 
 /// gRPC and Connect compress each message inside the body: what the client accepts, and what the server used.
 const MESSAGE_ENCODINGS: [(HeaderName, HeaderName); 2] = [

@@ -4,7 +4,6 @@
 //! admitted as a `Passage`, which counts its bytes and leaves its record. A `tunnel` is relayed
 //! unseen, or is served as HTTP by `exchange`, which hands each request to `forward`.
 
-mod decode;
 mod direct;
 mod download;
 mod exchange;
@@ -21,6 +20,7 @@ mod relay;
 mod reply;
 mod sign_in;
 mod sniff;
+mod tools;
 mod tunnel;
 mod upload;
 mod visit;
@@ -46,6 +46,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+pub use tools::Tools;
+
 use crate::{metrics::Metrics, pipes::Pipes, sign_in::FailedSignIns};
 
 #[derive(Debug, Clone, Copy)]
@@ -62,6 +64,7 @@ pub struct Proxy {
     live: Arc<Live>,
     trail: Arc<Trail>,
     broker: Arc<Broker>,
+    tools: Tools,
     options: Options,
     lobby: Arc<Lobby>,
     pipes: Arc<Pipes>,
@@ -78,6 +81,7 @@ impl Proxy {
         live: Arc<Live>,
         trail: Arc<Trail>,
         broker: Arc<Broker>,
+        tools: Tools,
         options: Options,
         registry: &mut Registry,
     ) -> Arc<Self> {
@@ -86,6 +90,7 @@ impl Proxy {
             live,
             trail,
             broker,
+            tools,
             options,
             lobby: Lobby::new(options.lobby),
             pipes: Pipes::new(options.pipes),

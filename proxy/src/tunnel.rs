@@ -26,8 +26,8 @@ use crate::{
 
 pub(crate) struct Tunnel {
     passage: Passage,
-    /// Only routed, where a rule or a credential needs us to look inside.
-    origin: HeadStart,
+    /// Only routed, where a rule or a credential needs us to look inside. `None` for the MCP endpoint.
+    origin: Option<HeadStart>,
     relay: Relay,
     origin_voice: Voice,
 }
@@ -48,16 +48,19 @@ pub(crate) async fn open(visit: &Arc<Visit>, uri: &Uri) -> Result<Box<Tunnel>, D
         .map_err(|denial| visit.refuse(&Attempt::of(&Method::CONNECT, uri, None), denial.into()))?;
     let mut passage = visit.admit(target, None, true)?;
     let reach = async {
+        if passage.flow.is_for_tools() {
+            return Ok(None);
+        }
         let route = visit.session().org.dialer.route(&passage.allowed).await?;
         if passage.allowed.must_inspect() || !passage.flow.secrets.is_empty() || passage.flow.is_for_connector
         {
-            return Ok(HeadStart::Routed(route));
+            return Ok(Some(HeadStart::Routed(route)));
         }
         passage.flow.notes().address = Some(route.first());
         let connected = route.connect().await?;
         let mut notes = passage.flow.notes();
         (notes.address, notes.awaits_opening_record) = (Some(connected.address), true);
-        Ok(HeadStart::Connected(connected))
+        Ok(Some(HeadStart::Connected(connected)))
     };
     let origin = tokio::select! {
         biased;
@@ -90,7 +93,7 @@ impl Tunnel {
             Outcome::Closed(Ok(())) => self.passage.end(End::Complete),
             Outcome::Closed(Err(stop)) => {
                 wire::reset(&client);
-                if let HeadStart::Connected(origin) = &self.origin {
+                if let Some(HeadStart::Connected(origin)) = &self.origin {
                     wire::reset(&origin.stream);
                 }
                 stop.end(&mut self.passage);
@@ -109,7 +112,7 @@ impl Tunnel {
             Ok(Err(denial)) => return Outcome::Refused(denial.into(), sniffer),
             Err(stop) => return Outcome::Closed(Err(stop)),
         };
-        let is_inspected = matches!(self.origin, HeadStart::Routed(_));
+        let is_inspected = !matches!(self.origin, Some(HeadStart::Connected(_)));
         let ask = match carried {
             Carried::Http2 => None,
             Carried::Http1 if self.passage.flow.target.port == 80 => None,
@@ -123,15 +126,15 @@ impl Tunnel {
             return Outcome::Refused(refused, sniffer);
         }
         match &mut self.origin {
-            HeadStart::Connected(origin) => {
+            Some(HeadStart::Connected(origin)) => {
                 self.relay.send_first(&self.passage, std::mem::take(&mut sniffer.bytes).into());
                 drop(sniffer);
                 Outcome::Closed(
                     poll_fn(|cx| self.relay.poll(cx, &self.passage, client, &mut origin.stream)).await,
                 )
             }
-            HeadStart::Routed(_) if sniffer.bytes.is_empty() => Outcome::Closed(Ok(())),
-            HeadStart::Routed(_) => {
+            _ if sniffer.bytes.is_empty() => Outcome::Closed(Ok(())),
+            _ => {
                 let denial =
                     Denial::RequestNotAllowed("requests to this host are inspected, so only HTTP can pass");
                 Outcome::Refused(denial.into(), sniffer)
@@ -175,7 +178,7 @@ impl Tunnel {
     }
 
     fn poll_greeting(&mut self, cx: &mut Context<'_>, client: &mut TcpStream) -> Poll<Result<(), Stop>> {
-        let HeadStart::Connected(origin) = &mut self.origin else { return Poll::Pending };
+        let Some(HeadStart::Connected(origin)) = &mut self.origin else { return Poll::Pending };
         if self.origin_voice == Voice::Silent {
             let mut first = [0; 9];
             let mut first = ReadBuf::new(&mut first);
@@ -239,7 +242,7 @@ impl Tunnel {
             }
         };
         drop(visit);
-        let head_start = Some(origin).filter(|_| origin_voice != Voice::Greeting);
+        let head_start = origin.filter(|_| origin_voice != Voice::Greeting);
         exchange::serve(Door::inside(passage, protocol, head_start), io, wire).await;
     }
 }

@@ -8,10 +8,11 @@ use std::{
 
 use bytes::Bytes;
 use http::header::PROXY_AUTHORIZATION;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use lockkeeper_dial::BoxError;
 use lockkeeper_live::Direction;
-use lockkeeper_policy::Denial;
+use lockkeeper_policy::{Denial, Size};
 
 use crate::{headers::fields_size, passage::Flow};
 
@@ -22,6 +23,17 @@ pub(crate) struct Upload {
 }
 
 impl Upload {
+    /// For a request that is answered here, and so is wanted whole.
+    pub async fn read_whole(body: Incoming, flow: &Arc<Flow>, cap: Size) -> Result<Bytes, Denial> {
+        let Some(upload) = Self::new(body, flow) else { return Ok(Bytes::new()) };
+        let unreadable = |_| Denial::BadRequest(format!("its body ended early, or is larger than {cap}"));
+        tokio::select! {
+            biased;
+            denial = flow.until_cut() => Err(denial),
+            body = Limited::new(upload, cap.0 as usize).collect() => Ok(body.map_err(unreadable)?.to_bytes()),
+        }
+    }
+
     /// `None` if there is no body.
     pub fn new(body: Incoming, flow: &Arc<Flow>) -> Option<Self> {
         (!body.is_end_stream()).then(|| Self { body, flow: flow.clone() })

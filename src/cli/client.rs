@@ -133,9 +133,9 @@ impl Client {
     }
 
     /// With a token that an earlier reply gave.
-    pub fn post_as(&self, token: &str, path: &[&str], body: &Value) -> Result<Value> {
+    pub fn send_as(&self, token: &str, method: Method, path: &[&str], body: &Value) -> Result<Value> {
         Ok(self
-            .exchange(&Call { body: Some(body), ..Call::new(Method::POST, path) }, token)?
+            .exchange(&Call { body: Some(body), ..Call::new(method, path) }, token)?
             .unless_refused()?
             .body)
     }

@@ -1,16 +1,18 @@
+mod review;
+
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use http::Method;
 use lockkeeper_config::Problem;
-use lockkeeper_policy::{ConnectorKind, Role};
+use lockkeeper_policy::{ConnectorKind, Override, Role};
 use serde_json::{Value, json};
 
 use super::{
-    Context, given,
+    Context, bad_input, given,
     output::{Column, cell, say_json},
-    prompt::{read_hidden, read_line},
+    prompt::{read_each_hidden, read_line},
     read_file,
 };
 
@@ -25,6 +27,17 @@ const COLUMNS: [Column; 9] = [
     ("redirect URL", "/redirect_url"),
     ("admin consent", "/consented_at"),
 ];
+const SERVER: [Column; 9] = [
+    ("name", "/name"),
+    ("kind", "/kind"),
+    ("URL", "/url"),
+    ("headers", "/header_names"),
+    ("actors' headers", "/actor_headers"),
+    ("client id", "/client_id"),
+    ("issuer", "/pinned_issuer"),
+    ("overrides", "/overrides"),
+    ("redirect URL", "/redirect_url"),
+];
 const CONNECTION: [Column; 6] = [
     ("connector", "/connector"),
     ("kind", "/actor/kind"),
@@ -37,16 +50,16 @@ const CHECK: [Column; 4] = [("check", "/name"), ("ok", "/ok"), ("code", "/code")
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Set up a connector. With --client-id, the client secret is read from standard input
+    /// Set up a connector. A client secret and headers' values are read from standard input, one a line
     Set {
         name: String,
-        /// microsoft or google
+        /// microsoft, google or mcp
         #[arg(long)]
         kind: ConnectorKind,
         /// The organisation's own app [default: the operator's]
         #[arg(long, value_name = "ID")]
         client_id: Option<String>,
-        /// Keep the stored client secret, which can be done while the client, tenant and cloud stay the same
+        /// Keep the stored client secret, or at an MCP server do without one
         #[arg(long, requires = "client_id")]
         keep_secret: bool,
         /// The Microsoft tenant's id or domain [default: organizations]
@@ -58,7 +71,11 @@ pub enum Command {
         /// The groups of tools to offer, such as mail_read,calendar [default: all]
         #[arg(long, value_delimiter = ',')]
         groups: Option<Vec<String>>,
+        #[command(flatten)]
+        server: Box<ServerOptions>,
     },
+    #[command(flatten)]
+    Review(review::Command),
     /// List the connectors
     List,
     /// Show a connector, with the scopes and the redirect URL to register
@@ -77,6 +94,9 @@ pub enum Command {
         name: String,
         #[arg(long, value_name = "ID")]
         person: String,
+        /// MCP: in place of signing in, a header of the person's own, whose value is read from standard input
+        #[arg(long = "header", value_name = "NAME")]
+        headers: Vec<String>,
     },
     /// Give an agent its own identity. With --client-id, the client secret is read from standard input
     Agent {
@@ -84,8 +104,11 @@ pub enum Command {
         #[arg(long, value_name = "ID")]
         agent: String,
         /// The one account that it acts as
-        #[arg(long, value_name = "ADDRESS")]
-        mailbox: String,
+        #[arg(long, value_name = "ADDRESS", required_unless_present = "headers")]
+        mailbox: Option<String>,
+        /// MCP: a header of the agent's own, whose value is read from standard input
+        #[arg(long = "header", value_name = "NAME", conflicts_with = "mailbox")]
+        headers: Vec<String>,
         /// Microsoft: an app of the agent's own [default: the connector's]
         #[arg(long, value_name = "ID")]
         client_id: Option<String>,
@@ -115,6 +138,32 @@ pub enum Command {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "For an MCP server")]
+pub struct ServerOptions {
+    /// Its streamable HTTP address
+    #[arg(long)]
+    url: Option<String>,
+    /// A header to send for the whole organisation, such as Authorization [default: those that are stored]
+    #[arg(long = "header", value_name = "NAME")]
+    headers: Vec<String>,
+    /// Drop the stored headers
+    #[arg(long, conflicts_with = "headers")]
+    no_headers: bool,
+    /// A header for which each actor must supply a value of their own
+    #[arg(long = "actor-header", value_name = "NAME")]
+    actor_headers: Option<Vec<String>>,
+    /// The only authorization server that people may be sent to [default: the first that it names]
+    #[arg(long, value_name = "URL")]
+    issuer: Option<String>,
+    /// The scopes to ask for [default: those that it names]
+    #[arg(long, value_delimiter = ',')]
+    scopes: Option<Vec<String>>,
+    /// Waive a rule: assume_pkce, omit_resource, any_metadata_issuer, allow_missing_iss or register_dynamically
+    #[arg(long = "override", value_name = "RULE")]
+    overrides: Option<Vec<Override>>,
+}
+
+#[derive(Args)]
 #[group(multiple = false)]
 pub struct WhoseConnection {
     #[arg(long, value_name = "ID")]
@@ -123,30 +172,44 @@ pub struct WhoseConnection {
     agent: Option<String>,
 }
 
+impl WhoseConnection {
+    fn given(self) -> Option<Value> {
+        let (person, agent) = (self.person.map(|id| ("person", id)), self.agent.map(|id| ("agent", id)));
+        person.or(agent).map(|(kind, id)| json!({"kind": kind, "id": id}))
+    }
+}
+
 pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
     let client = context.as_member(if matches!(command, Command::Connect { .. }) {
         Role::Service
     } else {
         Role::Admin
     })?;
-    let secret = |is_wanted: bool| is_wanted.then(|| read_hidden("Client secret")).transpose();
+    let show = |connector: Value| {
+        context.print_one(&connector, if connector.get("url").is_some() { &SERVER } else { &COLUMNS })
+    };
     match command {
-        Command::Set { name, kind, client_id, keep_secret, tenant, cloud, groups } => {
-            let client_secret = secret(client_id.is_some() && !keep_secret)?;
-            let body = json!({"kind": kind, "client_id": client_id, "client_secret": client_secret, "tenant": tenant, "cloud": cloud, "groups": groups});
-            context.print_one(
-                &client.send(Method::PUT, &["connectors", &name], Some(&given(body)))?,
-                &COLUMNS,
-            )?;
+        Command::Set { name, kind, client_id, keep_secret, tenant, cloud, groups, server } => {
+            let (client_secret, headers) =
+                read_secrets(client_id.is_some() && !keep_secret, &server.headers)?;
+            let body = json!({
+                "kind": kind, "client_id": client_id, "client_secret": client_secret, "tenant": tenant, "cloud": cloud, "groups": groups,
+                "url": server.url, "headers": headers.or(server.no_headers.then(|| json!({}))), "actor_headers": server.actor_headers,
+                "issuer": server.issuer, "scopes": server.scopes, "overrides": server.overrides,
+            });
+            show(client.send(Method::PUT, &["connectors", &name], Some(&given(body)))?)?;
         }
+        Command::Review(command) => review::run(context, &client, command)?,
         Command::List => {
             let when_empty =
                 "No connectors. `lockkeeper connector set NAME --kind microsoft --client-id ID` sets one up.";
-            context.print_list(&client.list(&["connectors"], &[])?, COLUMNS.split_at(5).0, when_empty)?;
+            context.print_list(
+                &client.list(&["connectors"], &[])?,
+                &[COLUMNS.split_at(5).0, &[("URL", "/url")]].concat(),
+                when_empty,
+            )?;
         }
-        Command::Show { name } => {
-            context.print_one(&client.send(Method::GET, &["connectors", &name], None)?, &COLUMNS)?
-        }
+        Command::Show { name } => show(client.send(Method::GET, &["connectors", &name], None)?)?,
         Command::Delete { name } => {
             client.send(Method::DELETE, &["connectors", &name], None)?;
             context.print_done(format!("Deleted {name}."))?;
@@ -161,27 +224,33 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
             context
                 .print_one(&client.send(Method::POST, &path, Some(&through_browser(&begun)?))?, &COLUMNS)?;
         }
-        Command::Connect { name, person } => {
+        Command::Connect { name, person, headers } => {
             let token = cell(
                 &client.send(Method::POST, &["person-tokens"], Some(&json!({"person": person})))?,
                 "/token",
             );
-            let begun = client.post_as(&token, &["connections"], &json!({"connector": name}))?;
-            context.print_one(
-                &client.post_as(&token, &["connections", "complete"], &through_browser(&begun)?)?,
-                &CONNECTION,
-            )?;
+            let as_person = |method, path: &[&str], body| client.send_as(&token, method, path, &body);
+            let connection = match read_secrets(false, &headers)? {
+                (_, Some(headers)) => {
+                    as_person(Method::PUT, &["connections", &name], json!({"headers": headers}))?
+                }
+                _ => {
+                    let begun = as_person(Method::POST, &["connections"], json!({"connector": name}))?;
+                    as_person(Method::POST, &["connections", "complete"], through_browser(&begun)?)?
+                }
+            };
+            context.print_one(&connection, &CONNECTION)?;
         }
-        Command::Agent { name, agent, mailbox, client_id, tenant, service_account } => {
+        Command::Agent { name, agent, mailbox, headers, client_id, tenant, service_account } => {
             let not_json = |_| Problem::new("this is not the JSON key file that Google gave").into();
             let read = |path: PathBuf| {
                 read_file(&path, |text| {
                     serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')).map_err(not_json)
                 })
             };
-            let (service_account, client_secret) =
-                (service_account.map(read).transpose()?, secret(client_id.is_some())?);
-            let body = json!({"mailbox": mailbox, "client_id": client_id, "client_secret": client_secret, "tenant": tenant, "service_account": service_account});
+            let (service_account, (client_secret, headers)) =
+                (service_account.map(read).transpose()?, read_secrets(client_id.is_some(), &headers)?);
+            let body = json!({"mailbox": mailbox, "headers": headers, "client_id": client_id, "client_secret": client_secret, "tenant": tenant, "service_account": service_account});
             context.print_one(
                 &client.send(Method::PUT, &["agents", &agent, "connections", &name], Some(&given(body)))?,
                 &CONNECTION,
@@ -201,12 +270,11 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
             context.print_done(format!("{agent} has no identity for {name} now."))?;
         }
         Command::Test { name, actor } => {
-            let actor = actor
-                .person
-                .map(|id| json!({"kind": "person", "id": id}))
-                .or(actor.agent.map(|id| json!({"kind": "agent", "id": id})));
-            let trial =
-                client.send(Method::POST, &["connectors", &name, "test"], Some(&json!({"actor": actor})))?;
+            let trial = client.send(
+                Method::POST,
+                &["connectors", &name, "test"],
+                Some(&json!({"actor": actor.given()})),
+            )?;
             match trial.get("checks").and_then(Value::as_array) {
                 Some(checks) if !context.json => context.print_list(checks, &CHECK, "")?,
                 _ => say_json(&trial)?,
@@ -224,4 +292,18 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
 fn through_browser(begun: &Value) -> Result<Value> {
     eprintln!("Open this in a browser, and sign in:\n\n{}\n", cell(begun, "/authorize_url"));
     Ok(json!({"callback_url": read_line("The address that the browser ends at")?}))
+}
+
+/// The client secret, and then each header's value.
+fn read_secrets(has_client_secret: bool, headers: &[String]) -> Result<(Option<String>, Option<Value>)> {
+    if headers.iter().any(|name| name.contains([':', '=', ' '])) {
+        return Err(bad_input("give --header only the name; its value is read from standard input"));
+    }
+    let labels = has_client_secret
+        .then(|| "Client secret".to_owned())
+        .into_iter()
+        .chain(headers.iter().map(|name| format!("Value of {name}")));
+    let mut values = read_each_hidden(&Vec::from_iter(labels))?.into_iter();
+    let client_secret = has_client_secret.then(|| values.next()).flatten();
+    Ok((client_secret, (!headers.is_empty()).then(|| headers.iter().cloned().zip(values).collect())))
 }

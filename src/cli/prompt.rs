@@ -28,6 +28,21 @@ pub fn read_hidden(what: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(line).into_owned())
 }
 
+/// Away from a terminal, they come one a line.
+pub fn read_each_hidden(labels: &[String]) -> Result<Vec<String>> {
+    if labels.len() < 2 || stdin().is_terminal() {
+        return labels.iter().map(|label| read_hidden(label)).collect();
+    }
+    let lines: Vec<_> =
+        read_hidden("input")?.lines().filter(|line| !line.trim().is_empty()).map(str::to_owned).collect();
+    match lines.len() == labels.len() {
+        true => Ok(lines),
+        false => {
+            Err(bad_input(format!("give {} lines on standard input: {}", labels.len(), labels.join(", "))))
+        }
+    }
+}
+
 pub fn read_line(what: &str) -> Result<String> {
     eprint!("{what}: ");
     Ok(stdin().lines().next().transpose()?.unwrap_or_default())

@@ -95,6 +95,9 @@ pub struct New {
     /// A credential to inject, as secret:NAME. Repeat it for more
     #[arg(long = "grant", value_name = "GRANT")]
     grants: Vec<Grant>,
+    /// Let its sandbox call its tools, at the MCP endpoint that LOCKKEEPER_MCP_URL names
+    #[arg(long)]
+    mcp: bool,
     /// Copied into each of its records. Repeat it for more
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
     labels: Vec<(String, String)>,
@@ -150,7 +153,7 @@ impl New {
         let (restrict, private) = (self.narrowing.restriction()?, self.narrowing.private);
         let labels: Value = self.labels.into_iter().collect();
         Ok(
-            json!({"actor": actor, "grants": self.grants, "labels": labels, "restrict": restrict, "private": private}),
+            json!({"actor": actor, "grants": self.grants, "labels": labels, "restrict": restrict, "private": private, "mcp": self.mcp}),
         )
     }
 }

@@ -18,6 +18,7 @@ pub struct CallRow {
     pub session: SessionId,
     /// Who was asked to approve it.
     pub person: Option<String>,
+    /// Where the credential is the organisation's, the connector's id stands for it.
     pub connection: Option<ConnectionId>,
     /// The hash of its `Idempotency-Key`, and that of what was asked for, which is sealed against guessing.
     pub key: Option<(TokenHash, Sealed)>,
@@ -35,6 +36,18 @@ pub struct Progress {
     pub code: Option<CallCode>,
     /// From here on it may have been sent.
     pub is_claimed: bool,
+    pub server: Option<ServerFacts>,
+}
+
+/// What the records of a call to an MCP server add.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ServerFacts {
+    pub host: String,
+    pub port: u16,
+    /// Only `report_only` let it through.
+    pub is_waived: bool,
+    /// The server sent its credential back.
+    pub has_echoed: bool,
 }
 
 /// What is deleted after the retention time.
@@ -127,7 +140,7 @@ impl OrgStore {
             }
             Waiting::OnConnector(id) => (
                 select!(
-                    "WHERE org = $1 AND status = 'pending_approval' AND connection IN (SELECT id FROM connections WHERE connector = $2)"
+                    "WHERE org = $1 AND status = 'pending_approval' AND (connection = $2 OR connection IN (SELECT id FROM connections WHERE connector = $2))"
                 ),
                 id.as_str(),
             ),

@@ -25,7 +25,7 @@ pub struct ConnectionRow {
 }
 
 /// The account at the provider.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
     /// Stays the same when the address changes.
     pub key: String,
@@ -36,6 +36,10 @@ pub struct Account {
     /// An agent's own app or service account.
     pub client_id: Option<String>,
     pub tenant: Option<String>,
+    /// At an MCP server: those that the person was asked for, and those that the server has wanted since.
+    pub wanted_scopes: Vec<String>,
+    /// At an MCP server: the headers that are the actor's credential.
+    pub header_names: Vec<String>,
 }
 
 pub struct StoredTokens {
@@ -148,6 +152,12 @@ impl Change {
             WHERE org = $1 AND id = $2 AND version = $3 RETURNING id";
         let (number, OrgStore { conn, org }) = (self.number, &mut **self);
         Ok(!conn.rows(SQL, args![&*org, id.as_str(), version, now, number]).await?.is_empty())
+    }
+
+    pub async fn put_account(&mut self, id: &ConnectionId, account: &Account) -> Result<()> {
+        const SQL: &str = "UPDATE connections SET format = $3, account = $4 WHERE org = $1 AND id = $2";
+        let (account, OrgStore { conn, org }) = (serde_json::to_string(account)?, &mut **self);
+        conn.execute(SQL, args![&*org, id.as_str(), FORMAT, &account]).await
     }
 
     pub async fn delete_connection(&mut self, id: &ConnectionId) -> Result<()> {

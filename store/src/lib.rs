@@ -6,6 +6,7 @@
 mod addresses;
 mod batch;
 mod calls;
+mod catalogues;
 mod change;
 mod connections;
 mod connectors;
@@ -15,6 +16,7 @@ mod keys;
 mod open;
 mod orgs;
 mod policies;
+mod repeats;
 mod secrets;
 mod sessions;
 mod sign_ins;
@@ -27,7 +29,8 @@ use lockkeeper_policy::OrgId;
 
 pub use addresses::AddressRow;
 pub use batch::{Batch, Term};
-pub use calls::{CallContent, CallRow, Progress, Waiting};
+pub use calls::{CallContent, CallRow, Progress, ServerFacts, Waiting};
+pub use catalogues::ToolVersion;
 pub use change::{Change, ChangeEntry, Subject};
 pub use connections::{Account, ConnectionRow, StoredTokens};
 pub use connectors::ConnectorRow;

@@ -15,7 +15,7 @@ use secrecy::{ExposeSecret, SecretSlice, zeroize::Zeroizing};
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::token::{hex, random};
+use crate::token::{TokenHash, hex, random};
 
 const VERSION: u8 = 1;
 const HEAD: usize = 1 + 8 + 32;
@@ -39,6 +39,10 @@ pub enum Place<'a> {
     ClientSecret {
         connector: &'a str,
         identity: &'a str,
+    },
+    Registration {
+        connector: &'a str,
+        issuer: &'a str,
     },
     /// `holder` is whose they are and what they are for, so that editing the row cannot hand them on.
     Tokens {
@@ -74,6 +78,11 @@ pub enum Place<'a> {
         connection: &'a str,
         tool: &'a str,
     },
+    /// MCP's `requestState`, which is handed out in the same way.
+    RequestState {
+        session: &'a str,
+        fingerprint: &'a str,
+    },
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -106,6 +115,13 @@ impl Vault {
     /// Names the master key without telling anything about it.
     pub fn key_id(&self) -> String {
         hex(&self.key_id)
+    }
+
+    /// The same for the same bytes, and of no use in guessing them without the master key.
+    pub fn fingerprint(&self, bytes: &[u8]) -> Result<TokenHash, VaultError> {
+        let key =
+            self.master.expand(&[b"fingerprints"], hmac::HMAC_SHA256).map_err(|_| VaultError::Damaged)?;
+        Ok(TokenHash::of(hmac::sign(&key.into(), bytes).as_ref()))
     }
 
     #[expect(clippy::disallowed_methods, reason = "a value is read here only to be sealed")]
@@ -177,6 +193,8 @@ impl Vault {
             Place::AuthorityKey => ("orgs.ca_key", "", ""),
             Place::Secret { name, binding } => ("secrets.sealed", name, binding),
             Place::ClientSecret { connector, identity } => ("connectors.sealed", connector, identity),
+            Place::Registration { connector, issuer } => ("connectors.registration", connector, issuer),
+            Place::RequestState { session, fingerprint } => ("request state", session, fingerprint),
             Place::Tokens { connection, holder } => ("connections.sealed", connection, holder),
             Place::SignIn { connector, starter } => ("sign_ins.sealed", connector, starter),
             Place::Frozen { call, session } => ("calls.frozen", call, session),

@@ -14,6 +14,7 @@ mod emulator;
 mod files;
 mod mail;
 mod markers;
+mod mcp;
 mod references;
 mod rules;
 mod sending;

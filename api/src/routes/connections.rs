@@ -2,8 +2,8 @@ use axum::Json;
 use http::StatusCode;
 use lockkeeper_broker::{AgentIdentity, Begun};
 use lockkeeper_control::{
-    Admin, Callback, ConnectionView, CreatedPersonToken, NewConnection, NewPersonToken, Page, Paging, Person,
-    Service,
+    Admin, Callback, ConnectionView, CreatedPersonToken, NewConnection, NewPersonToken, OwnHeaders, Page,
+    Paging, Person, Service,
 };
 use utoipa_axum::routes;
 
@@ -18,7 +18,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(create_person_token))
         .routes(routes!(begin_connection, list_own_connections))
         .routes(routes!(complete_connection))
-        .routes(routes!(disconnect))
+        .routes(routes!(put_own_headers, disconnect))
         .routes(routes!(list_connections_to))
         .routes(routes!(list_connections_of_person, disconnect_person))
         .routes(routes!(put_agent_connection, get_agent_connection, delete_agent_connection))
@@ -72,6 +72,19 @@ async fn list_own_connections(
     Ok(Json(control.own_connections(&person, &paging).await?))
 }
 
+/// Connect to an MCP server, by its name, with headers of one's own
+#[utoipa::path(
+    put, path = "/v1/connections/{id}", tag = "person", request_body = OwnHeaders,
+    responses((status = 200, body = ConnectionView)),
+)]
+async fn put_own_headers(
+    As(person, control): As<Person>,
+    Path(id): Path<String>,
+    Body(own): Body<OwnHeaders>,
+) -> Result<Json<ConnectionView>> {
+    Ok(Json(control.put_own_headers(&person, &id, own).await?))
+}
+
 /// Disconnect, by the connection's id or its connector's name
 #[utoipa::path(delete, path = "/v1/connections/{id}", tag = "person", responses((status = 204)))]
 async fn disconnect(As(person, control): As<Person>, Path(id): Path<String>) -> Result<StatusCode> {
@@ -110,7 +123,7 @@ async fn disconnect_person(As(admin, control): As<Admin>, Path(id): Path<String>
     Ok(done(control.disconnect_person(&admin, &id).await?))
 }
 
-/// Give an agent its own identity, with the one mailbox that it may use
+/// Give an agent its own identity: the one mailbox that it may use, or headers for an MCP server
 #[utoipa::path(
     put, path = "/v1/agents/{id}/connections/{connector}", tag = "admin", request_body = AgentIdentity,
     responses((status = 200, body = ConnectionView)),

@@ -23,7 +23,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(list_connector_options))
 }
 
-/// Set up a connector. Another client, tenant or cloud drops its connections and waiting approvals
+/// Set up a connector. Another client, tenant, cloud, issuer or URL drops its connections and waiting approvals
 #[utoipa::path(
     put, path = "/v1/connectors/{name}", tag = "admin", request_body = NewConnector,
     responses((status = 200, body = ConnectorView)),

@@ -5,8 +5,9 @@ use axum::{
 use http::{HeaderMap, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
-use lockkeeper_broker::{FileInfo, FileReader};
+use lockkeeper_broker::{Fault, FileInfo, FileReader};
 use lockkeeper_control::{Error, Worker};
+use lockkeeper_policy::CallCode;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use tokio::time::timeout;
@@ -45,7 +46,11 @@ async fn upload_file(
 ) -> Result<Created<FileInfo>> {
     let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let mut file = control.broker.upload(&session, named.name.trim(), content_type)?;
-    file.expect(body.size_hint().lower())?;
+    let too_large = |fault: Fault| match fault.code {
+        CallCode::SizeLimit => Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", fault),
+        _ => fault.into(),
+    };
+    file.expect(body.size_hint().lower()).map_err(too_large)?;
     let too_slow = |_| {
         Problem::new(
             StatusCode::REQUEST_TIMEOUT,
@@ -57,12 +62,13 @@ async fn upload_file(
     let read = async {
         while let Some(frame) = timeout(BODY_TIMEOUT, body.frame()).await.map_err(too_slow)? {
             file.write(&frame.map_err(|_| invalid("the body ended early"))?.into_data().unwrap_or_default())
-                .await?;
+                .await
+                .map_err(too_large)?;
         }
         Result::Ok(())
     };
     timeout(longest, read).await.map_err(too_slow)??;
-    Ok(created(file.finish().await?))
+    Ok(created(file.finish().await.map_err(too_large)?))
 }
 
 /// Read a file, byte for byte

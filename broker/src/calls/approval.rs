@@ -59,6 +59,11 @@ pub(super) enum Work {
     /// The arguments of a tool that only reads.
     Read(Value),
     Plan(Box<Plan>),
+    /// For a tool of an MCP server, with the digest of the definition that it had.
+    Remote {
+        arguments: Value,
+        definition: String,
+    },
 }
 
 impl Frozen {

@@ -2,12 +2,21 @@
 
 mod accept;
 mod finish;
+mod own;
+mod remote;
 
-use std::{future::poll_fn, sync::Arc, task::Poll, time::Instant};
+use std::{
+    future::poll_fn,
+    sync::{Arc, atomic::AtomicBool},
+    task::Poll,
+    time::Instant,
+};
 
 use lockkeeper_audit::Slot;
 use lockkeeper_live::{CallSeat, Session};
-use lockkeeper_policy::{Action, ActorKind, CallCode, CallFacts, CallId, CallStatus, Effect, Kind};
+use lockkeeper_policy::{
+    Action, ActorKind, CallCode, CallFacts, CallId, CallStatus, Effect, Kind, ToolVerdict,
+};
 use lockkeeper_store::{CallContent, CallRow, Change, Progress, Sealed, TokenHash, Waiting, random_id};
 use parking_lot::Mutex;
 use serde_json::{Value, value::RawValue};
@@ -15,19 +24,20 @@ use serde_json::{Value, value::RawValue};
 use super::{
     CallView, Ending, LEASE, Lease, Offer,
     approval::{Frozen, Work},
-    offer::refuse_off,
+    attend::{Attendance, REPEATS_FOR},
+    offer::{OfferKind, refuse_off},
     record::record,
 };
 use crate::{
     Broker, Card,
+    attempt::Attempt,
+    connections::Line,
     fault::{Fault, Result},
-    files, now,
-    plan::Sending,
-    reach::Reach,
-    tools::{self, Desk, Op, Shaped, object},
+    files,
+    mcp::{Server, Turn},
+    now,
+    tools::{Op, Tool},
 };
-
-const LARGEST_RESULT: usize = 1 << 20;
 
 pub(super) struct Job {
     broker: Arc<Broker>,
@@ -36,6 +46,19 @@ pub(super) struct Job {
     lease: Arc<Lease>,
     own_files: Mutex<Vec<String>>,
     admitted: Option<(CallSeat, Slot)>,
+    /// For a call that came over MCP.
+    pub attendance: Attendance,
+    /// These three are for a tool of an MCP server.
+    turn: Option<Turn>,
+    is_changed: bool,
+    has_echoed: AtomicBool,
+}
+
+/// A call that has passed its first checks, and the way to its tool.
+#[expect(clippy::large_enum_variant, reason = "there is one, for a moment, in a future that is boxed")]
+enum Accepted {
+    Own(&'static Tool, Line, Op),
+    Remote(Server),
 }
 
 /// Made only by the committed move of a call to `running` and claimed. Not `Clone`.
@@ -61,7 +84,8 @@ impl Job {
             digest: None,
             approved_by: None,
         };
-        let progress = Progress { facts, connector: None, rule: None, code: None, is_claimed: false };
+        let progress =
+            Progress { facts, connector: None, rule: None, code: None, is_claimed: false, server: None };
         let (org, owner) = (session.org.id.clone(), session.id.clone());
         let row = CallRow {
             id,
@@ -79,19 +103,34 @@ impl Job {
 
     pub fn of_row(broker: Arc<Broker>, session: Arc<Session>, row: CallRow) -> Self {
         let lease = Lease::new(broker.store.clone(), row.clone());
-        Self { broker, session, row, lease, own_files: Mutex::default(), admitted: None }
+        Self {
+            broker,
+            session,
+            row,
+            lease,
+            own_files: Mutex::default(),
+            admitted: None,
+            attendance: Attendance::default(),
+            turn: None,
+            is_changed: false,
+            has_echoed: AtomicBool::new(false),
+        }
     }
 
-    /// `None` if another call has taken its key meanwhile.
+    /// `None` if another call has its key, or is the one that it repeats.
     pub async fn start(mut self, arguments: Value) -> Option<CallView> {
-        let (offer, op) = match self.accept(&arguments).await {
+        let accepted = match self.accept(&arguments).await {
             Ok(Some(accepted)) => accepted,
             Ok(None) => return None,
             Err(fault) => return Some(self.finish(Err(fault)).await),
         };
         let lease = self.lease.clone();
         let work = async {
-            match self.carry_out(offer, op, arguments).await.transpose() {
+            let outcome = match accepted {
+                Accepted::Own(tool, line, op) => self.carry_out_own(tool, line, op, arguments).await,
+                Accepted::Remote(server) => Box::pin(self.carry_out_remote(server, arguments)).await,
+            };
+            match outcome.transpose() {
                 Some(ending) => self.finish(ending).await,
                 None => self.broker.view_of(&self.row, None),
             }
@@ -103,7 +142,7 @@ impl Job {
     pub async fn resume(mut self, claim: Claim, offer: Offer, work: Work) -> CallView {
         let lease = self.lease.clone();
         let work = async {
-            let ending = self.perform(claim, &offer, work).await;
+            let ending = self.perform(claim, offer, work).await;
             self.finish(ending).await
         };
         tokio::select! { view = work => view, never = lease.hold() => match never {} }
@@ -111,15 +150,19 @@ impl Job {
 
     /// Whether the call may go on, by the terms as they are now.
     pub fn recheck(&self) -> Result<Offer> {
-        let (Progress { facts, is_claimed, .. }, terms) = (&self.row.progress, self.session.terms());
+        self.recheck_noting(&mut None)
+    }
+
+    fn recheck_noting(&self, rule: &mut Option<String>) -> Result<Offer> {
+        let Progress { facts, is_claimed, .. } = &self.row.progress;
         // A resting session keeps its approvals.
         if facts.approved_by.is_none() {
-            terms.check_active()?;
+            self.session.terms().check_active()?;
         }
-        let offer = self.broker.offer(&self.session, &facts.tool)?;
+        let offer = self.broker.offer(&self.session, &facts.tool, rule)?;
         self.row.connection.iter().try_for_each(|connection| offer.check_same(connection))?;
         if let Some(effect) = facts.effect {
-            let verdict = terms.tools().decide(&facts.tool, effect, &facts.recipients);
+            let verdict = self.verdict(effect);
             refuse_off(&verdict, &facts.tool)?;
             if verdict.action == Action::Ask
                 && facts.approved_by.is_none()
@@ -141,35 +184,8 @@ impl Job {
         self.commit(change, row, Kind::CallSending, &CallContent::default()).await.map(|()| Claim(()))
     }
 
-    /// `None` if it now waits for its person.
-    async fn carry_out(&mut self, offer: Offer, op: Op, arguments: Value) -> Result<Option<Box<RawValue>>> {
-        match op {
-            Op::Read(read) if self.decide(Effect::Read)? == Action::Allow => {
-                let reach = self.reach(&offer)?;
-                self.watched(&reach, read.run(&self.desk(&reach, &offer))).await.and_then(finished).map(Some)
-            }
-            op => Box::pin(self.prepare_and_decide(offer, op, arguments)).await,
-        }
-    }
-
-    async fn prepare_and_decide(
-        &mut self,
-        offer: Offer,
-        op: Op,
-        arguments: Value,
-    ) -> Result<Option<Box<RawValue>>> {
-        let (card, work) = match op {
-            Op::Read(_) => (card_of_read(&self.row.progress.facts.tool, &arguments), Work::Read(arguments)),
-            Op::Change(change) => {
-                let reach = self.reach(&offer)?;
-                let proposal = self.watched(&reach, change.prepare(&self.desk(&reach, &offer))).await?;
-                if proposal.card.effect == Effect::Outward {
-                    (self.row.progress.facts.recipients, self.row.progress.facts.attachments) =
-                        (proposal.recipients, proposal.attachments);
-                }
-                (proposal.card, Work::Plan(Box::new(proposal.plan)))
-            }
-        };
+    /// Has prepared work sent, or shown to its person. `None` if it now waits for them.
+    async fn decide_on(&mut self, card: Card, work: Work) -> Result<Option<Box<RawValue>>> {
         // What was changed on any replica before now counts.
         self.broker.live.apply_changes().await?;
         let action = self.decide(card.effect)?;
@@ -183,17 +199,23 @@ impl Job {
                 .await
                 .map(|()| None);
         }
-        let change = self.begin_move().await?;
+        let (offer, change) = (self.recheck()?, self.begin_move().await?);
         let claim = self.claim(change).await?;
-        self.perform(claim, &offer, frozen.work).await.map(Some)
+        self.perform(claim, offer, frozen.work).await.map(Some)
     }
 
     fn decide(&mut self, effect: Effect) -> Result<Action> {
-        let progress = &mut self.row.progress;
-        let verdict =
-            self.session.terms().tools().decide(&progress.facts.tool, effect, &progress.facts.recipients);
+        let (verdict, progress) = (self.verdict(effect), &mut self.row.progress);
         (progress.facts.effect, progress.rule) = (Some(effect), Some(verdict.rule.clone()));
         refuse_off(&verdict, &progress.facts.tool).map(|()| verdict.action)
+    }
+
+    fn verdict(&self, effect: Effect) -> ToolVerdict {
+        let (terms, Progress { facts, server, .. }) = (self.session.terms(), &self.row.progress);
+        match server {
+            Some(_) => terms.tools().decide_remote(&facts.tool, effect, self.is_changed),
+            None => terms.tools().decide(&facts.tool, effect, &facts.recipients),
+        }
     }
 
     fn person(&self) -> Result<String> {
@@ -222,6 +244,11 @@ impl Job {
         for file in &frozen.card.attachments {
             change.keep_file(&file.handle, sent_by).await?.then_some(()).ok_or_else(files::gone)?;
         }
+        if let Some(fingerprint) = &self.attendance.fingerprint {
+            let until = sent_by + self.session.org.call_times().retention.duration();
+            change.put_call(&row, &CallContent::default()).await?;
+            change.attach_repeats(&row.id, fingerprint, until).await?;
+        }
         self.commit(change, row, Kind::CallAsked, &content).await
     }
 
@@ -239,8 +266,20 @@ impl Job {
         if session.is_none_or(|session| session.ended_at.is_some()) {
             return Err(Fault::new(CallCode::SessionInactive, "the session has ended; open a new one"));
         }
-        let connections = change.connections_of(&self.session.spec().actor).await?;
-        match connections.iter().any(|connection| Some(&connection.id) == self.row.connection.as_ref()) {
+        // Two that came together have both passed the first look.
+        if let Some(fingerprint) = &self.attendance.fingerprint
+            && change.repeated_call(&self.row.session, fingerprint, now()).await?.is_some()
+        {
+            return Err(Fault::new(CallCode::Repeated, "this repeats an earlier call, which stands for it"));
+        }
+        let own = self.row.connection.clone().unwrap_or_else(|| String::new().into());
+        let stands = change
+            .connections_of(&self.session.spec().actor)
+            .await?
+            .iter()
+            .any(|connection| connection.id == own)
+            || change.connector_by_id(&own.to_string().into()).await?.is_some();
+        match stands {
             true => Ok(change),
             false => Err(Fault::new(CallCode::NotConnected, "the connection has been removed")),
         }
@@ -264,86 +303,74 @@ impl Job {
         Ok(())
     }
 
-    async fn perform(&self, claim: Claim, offer: &Offer, work: Work) -> Ending {
-        let reach = self.reach(offer)?;
-        let plan = match work {
-            Work::Plan(plan) => plan,
-            Work::Read(arguments) => match offer.tool.check(&arguments)? {
-                Op::Read(read) => {
-                    return self
-                        .watched(&reach, read.run(&self.desk(&reach, offer)))
-                        .await
-                        .and_then(finished);
-                }
-                Op::Change(_) => {
-                    return Err(Fault::new(
-                        CallCode::ConnectorChanged,
-                        "the tool has changed since this was approved",
-                    ));
-                }
-            },
-        };
-        let sending = Sending::new(claim, &plan, &reach);
-        match self.watched(&reach, sending.send()).await {
-            Ok((reply, issued)) => finished(tools::report(&reach, plan.report, &reply, issued))
-                .or_else(|_| finished(object!({"truncated": true}))),
-            Err(fault) if fault.code == CallCode::OutcomeUnknown => Err(fault),
-            Err(fault) => {
-                sending.undo().await;
-                Err(fault)
+    async fn perform(&mut self, claim: Claim, offer: Offer, work: Work) -> Ending {
+        let site = self.broker.site(&self.session.org, offer.connector);
+        match (offer.kind, work) {
+            (OfferKind::Remote(connection), Work::Remote { arguments, definition }) => {
+                Box::pin(self.perform_remote(claim, site.server(connection)?, &arguments, &definition)).await
             }
+            (OfferKind::Own(tool, connection), Work::Read(arguments)) => match tool.check(&arguments)? {
+                Op::Read(read) => self.read(tool, site.exchange()?.line(connection), &read).await,
+                Op::Change(_) => Err(tool_changed()),
+            },
+            (OfferKind::Own(_, connection), Work::Plan(plan)) => {
+                self.send_plan(claim, site.exchange()?.line(connection), &plan).await
+            }
+            _ => Err(tool_changed()),
         }
     }
 
-    /// Stops `work` at its deadline, or as soon as the terms no longer allow it. Once the step that commits has
-    /// left, only the deadline stops it: cutting it off would undo nothing, and lose its outcome.
-    async fn watched<T>(&self, reach: &Reach, work: impl Future<Output = Result<T>>) -> Result<T> {
+    fn attempt(&self) -> Attempt {
+        Attempt::new(self.session.terms().limits().call_duration.duration(), Some(self.lease.clone()))
+    }
+
+    /// Stops `work` at its deadline, or as soon as the terms no longer allow it or its MCP client hangs up. Once the
+    /// step that commits has left, only the deadline stops it: cutting it off would undo nothing, and lose its outcome.
+    async fn watched<T>(&self, attempt: &Attempt, work: impl Future<Output = Result<T>>) -> Result<T> {
         let withdrawn = async {
-            loop {
+            let fault = loop {
                 let changed = self.session.changed();
                 if let Err(fault) = self.recheck() {
-                    // It is polled before `work` each time that wakes, and so needs no waker of its own.
-                    poll_fn(|_| if reach.is_in_doubt() { Poll::Pending } else { Poll::Ready(()) }).await;
-                    return fault;
+                    break fault;
                 }
-                changed.await;
-            }
+                tokio::select! {
+                    biased;
+                    () = self.attendance.gone.cancelled() => break self.abandon(attempt),
+                    () = changed => {}
+                }
+            };
+            // It is polled before `work` each time that wakes, and so needs no waker of its own.
+            poll_fn(|_| if attempt.is_in_doubt() { Poll::Pending } else { Poll::Ready(()) }).await;
+            fault
         };
         tokio::select! {
             biased;
             fault = withdrawn => Err(fault),
             outcome = work => outcome,
-            () = tokio::time::sleep_until(reach.deadline().into()) => Err(match reach.is_in_doubt() {
+            () = tokio::time::sleep_until(attempt.deadline.into()) => Err(match attempt.is_in_doubt() {
                 true => Fault::unknown("the provider did not answer in time"),
                 false => Fault::new(CallCode::TimeLimit, "the call took too long; an administrator can raise limits.call_duration"),
             }),
         }
     }
 
-    fn reach(&self, offer: &Offer) -> Result<Reach> {
-        let line =
-            self.broker.exchange(&self.session.org, offer.connector.clone())?.line(offer.connection.clone());
-        let mut reach = Reach::new(line, self.session.terms().limits().call_duration.duration());
-        reach.lease = Some(self.lease.clone());
-        Ok(reach)
-    }
-
-    fn desk<'a>(&'a self, reach: &'a Reach, offer: &Offer) -> Desk<'a> {
-        Desk { reach, session: &self.session, tool: offer.tool.name, own_files: &self.own_files }
+    /// A client sends a request again when its stream breaks, so what may have arrived is kept for that.
+    fn abandon(&self, attempt: &Attempt) -> Fault {
+        if let Some(fingerprint) = self.attendance.fingerprint.filter(|_| attempt.is_in_doubt()) {
+            let (store, org, id) = (self.broker.store.clone(), self.row.org.clone(), self.row.id.clone());
+            let until = now() + self.session.terms().limits().call_duration.duration() + REPEATS_FOR;
+            // The work may end at any moment, and this watch with it.
+            self.broker
+                .tasks
+                .spawn(async move { store.attach_repeats(&org, &id, &fingerprint, until).await.ok() });
+        }
+        Fault::new(CallCode::Interrupted, "the worker hung up before anything was changed")
     }
 }
 
-fn finished(result: Shaped) -> Ending {
-    let result =
-        serde_json::value::to_raw_value(&result).ok().filter(|result| result.get().len() <= LARGEST_RESULT);
-    result
-        .ok_or_else(|| Fault::new(CallCode::SizeLimit, "the result is larger than 1MiB; ask for fewer items"))
-}
-
-/// A read changes nothing, so its arguments are all that there is to show.
-fn card_of_read(tool: &str, arguments: &Value) -> Card {
-    let show = |card: Card, (name, value): (&String, &Value)| {
-        card.text(name, &value.as_str().map_or_else(|| value.to_string(), str::to_owned))
-    };
-    arguments.as_object().into_iter().flatten().fold(Card::new(&format!("Read with {tool}")), show)
+fn tool_changed() -> Fault {
+    Fault::new(
+        CallCode::ConnectorChanged,
+        "the tool has changed since this was decided on; make the call again",
+    )
 }

@@ -1,7 +1,9 @@
-//! Which tools a session may use, and through which connection.
+//! Which tools a session may use, and with which credential.
 
-use std::{sync::Arc, time::Instant};
+use std::{borrow::Cow, sync::Arc, time::Instant};
 
+use futures_util::future::join_all;
+use http::Method;
 use lockkeeper_live::Session;
 use lockkeeper_policy::{Action, ActorKind, CallCode, ConnectionId, Effect, Entitlement, ToolVerdict};
 use lockkeeper_store::{ConnectionRow, ConnectorRow};
@@ -12,86 +14,168 @@ use utoipa::ToSchema;
 use crate::{
     Broker,
     fault::{Fault, Result},
+    json::Json,
+    mcp::{Server, Standing},
     tools::{TOOLS, Tool},
 };
 
 #[derive(Debug, Serialize, ToSchema)]
 pub struct ToolView {
     pub name: String,
-    pub description: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub title: Option<String>,
+    /// For a tool of an MCP server, this and the schemas are as an admin reviewed them.
+    pub description: String,
     #[schema(value_type = Object)]
-    pub input_schema: &'static Value,
+    pub input_schema: Cow<'static, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    pub output_schema: Option<Value>,
     /// The widest that a call of it can have.
     pub effect: Effect,
     /// What to expect of such a call, to recipients whom no rule names.
     pub action: Action,
 }
 
-/// A tool that is not off, and the actor's own connection for it.
+/// A tool that is not off, and the credential that this actor has for it.
 pub(crate) struct Offer {
-    pub tool: &'static Tool,
     pub connector: Arc<ConnectorRow>,
-    pub connection: Arc<ConnectionRow>,
+    pub kind: OfferKind,
+}
+
+pub(crate) enum OfferKind {
+    Own(&'static Tool, Arc<ConnectionRow>),
+    /// Whether the server has the tool, and whether that is reviewed, is yet to be seen.
+    Remote(Option<Arc<ConnectionRow>>),
 }
 
 impl Broker {
-    /// Those that are off, and those that the actor's consent does not cover, are left out.
-    pub fn tools(&self, session: &Session) -> Vec<ToolView> {
-        let terms = session.terms();
-        let view = |connector: &ConnectorRow, tool: &'static Tool| {
-            let name = format!("{}_{}", connector.name, tool.name);
-            self.offer(session, &name).ok()?;
-            // A rule may leave a tool only its narrower effect.
-            let effect = *tool
-                .effects
-                .iter()
-                .rfind(|effect| terms.tools().at_best(&name, &[**effect]).action != Action::Off)?;
-            let action = terms.tools().outlook(&name, effect);
-            Some(ToolView {
-                name,
-                description: &tool.description,
-                input_schema: &tool.schema,
-                effect,
-                action,
-            })
+    /// In order of name. Those that are off or unreviewed, and those that the actor has no credential for, are left out.
+    pub async fn tools(self: &Arc<Self>, session: &Session) -> Vec<ToolView> {
+        self.live.catch_up().await;
+        let connectors: Vec<_> = session.terms().connectors().cloned().collect();
+        let of_connector = async |connector: Arc<ConnectorRow>| match connector.spec.server {
+            Some(_) => self.remote_tools(session, connector).await.unwrap_or_default(),
+            None => TOOLS.iter().filter_map(|tool| self.own_tool(session, &connector, tool)).collect(),
         };
-        terms
-            .connectors()
-            .flat_map(|connector| TOOLS.iter().filter_map(|tool| view(connector, tool)))
-            .collect()
+        let mut tools: Vec<_> =
+            join_all(connectors.into_iter().map(of_connector)).await.into_iter().flatten().collect();
+        tools.sort_by(|one, other| one.name.cmp(&other.name));
+        tools
     }
 
-    /// The names of the tools that a connection is good for, before any rule.
+    /// The names of the tools that a connection's consent covers, before any rule.
     pub fn tools_covered(&self, connector: &ConnectorRow, connection: &ConnectionRow) -> Vec<String> {
         let is_covered =
             |tool: &&Tool| tool.is_offered_by(connector) && self.covers(connector, connection, tool);
         TOOLS.iter().filter(is_covered).map(|tool| format!("{}_{}", connector.name, tool.name)).collect()
     }
 
-    pub(crate) fn offer(&self, session: &Session, name: &str) -> Result<Offer> {
-        let terms = session.terms();
-        terms.check_not_ended().and(terms.check_entitled(Entitlement::Connectors))?;
-        self.live.check_trusted(Instant::now(), false)?;
-        let found = name
-            .split_once('_')
-            .and_then(|(connector, tool)| Some((terms.connector(connector)?, Tool::named(tool)?)));
-        let (connector, tool) =
-            found.filter(|(connector, tool)| tool.is_offered_by(connector)).ok_or_else(|| {
-                Fault::new(
-                    CallCode::UnknownTool,
-                    "no connector offers this tool; /v1/tools lists those that can be used",
-                )
-            })?;
-        refuse_off(&terms.tools().at_best(name, tool.effects), name)?;
-        let connection = Offer::connection(session, connector)?;
-        if !self.covers(connector, &connection, tool) {
+    /// `rule` is set to the rule that turns the tool off, if one does.
+    pub(crate) fn offer(
+        self: &Arc<Self>,
+        session: &Session,
+        name: &str,
+        rule: &mut Option<String>,
+    ) -> Result<Offer> {
+        self.check_standing(session)?;
+        let (terms, (connector, tool)) =
+            (session.terms(), name.split_once('_').ok_or_else(Fault::unknown_tool)?);
+        let connector = terms.connector(connector).ok_or_else(Fault::unknown_tool)?.clone();
+        let mut refuse_if_off = |effects| {
+            let verdict = terms.tools().at_best(name, effects);
+            refuse_off(&verdict, name).inspect_err(|_| *rule = Some(verdict.rule.clone()))
+        };
+        if connector.spec.server.is_some() {
+            refuse_if_off(Effect::ALL)?;
+            return Ok(Offer {
+                kind: OfferKind::Remote(self.remote_connection(session, &connector)?),
+                connector,
+            });
+        }
+        let tool = Tool::named(tool)
+            .filter(|tool| tool.is_offered_by(&connector))
+            .ok_or_else(Fault::unknown_tool)?;
+        refuse_if_off(tool.effects)?;
+        let connection = own_connection(session, &connector)?;
+        if !self.covers(&connector, &connection, tool) {
             let advice = format!(
                 "the person's consent does not cover {name}; they can connect {} again and allow it",
                 connector.name
             );
             return Err(Fault::new(CallCode::ScopeMissing, advice));
         }
-        Ok(Offer { tool, connector: connector.clone(), connection })
+        Ok(Offer { kind: OfferKind::Own(tool, connection), connector })
+    }
+
+    fn check_standing(&self, session: &Session) -> Result<()> {
+        let terms = session.terms();
+        terms.check_not_ended().and(terms.check_entitled(Entitlement::Connectors))?;
+        Ok(self.live.check_trusted(Instant::now(), false)?)
+    }
+
+    /// The actor's own if they have one, and otherwise none unless the server needs their headers.
+    fn remote_connection(
+        self: &Arc<Self>,
+        session: &Session,
+        connector: &Arc<ConnectorRow>,
+    ) -> Result<Option<Arc<ConnectionRow>>> {
+        let site = self.site(&session.org, connector.clone());
+        let spec = site.server_spec()?;
+        site.allow(Method::POST, &spec.url)?;
+        match own_connection(session, connector) {
+            Err(fault) if fault.code == CallCode::NotConnected && spec.actor_headers.is_empty() => Ok(None),
+            own => own.map(Some),
+        }
+    }
+
+    fn own_tool(
+        self: &Arc<Self>,
+        session: &Session,
+        connector: &ConnectorRow,
+        tool: &'static Tool,
+    ) -> Option<ToolView> {
+        let (name, terms) = (format!("{}_{}", connector.name, tool.name), session.terms());
+        self.offer(session, &name, &mut None).ok()?;
+        // A rule may leave a tool only its narrower effect.
+        let effect = *tool
+            .effects
+            .iter()
+            .rfind(|effect| terms.tools().at_best(&name, &[**effect]).action != Action::Off)?;
+        Some(ToolView {
+            action: terms.tools().outlook(&name, effect),
+            name,
+            title: None,
+            description: tool.description.clone(),
+            input_schema: Cow::Borrowed(&tool.schema),
+            output_schema: None,
+            effect,
+        })
+    }
+
+    async fn remote_tools(
+        self: &Arc<Self>,
+        session: &Session,
+        connector: Arc<ConnectorRow>,
+    ) -> Result<Vec<ToolView>> {
+        self.check_standing(session)?;
+        let connection = self.remote_connection(session, &connector)?;
+        let server: Server = self.site(&session.org, connector.clone()).server(connection)?;
+        let (standings, terms) = (server.standings().await, session.terms());
+        let view = |tool: Standing| {
+            let (name, reviewed) = (format!("{}_{}", connector.name, tool.name), tool.reviewed.value());
+            let action = terms.tools().decide_remote(&name, tool.effect, tool.is_changed).action;
+            (action != Action::Off).then(|| ToolView {
+                name,
+                title: reviewed.given("/title").map(str::to_owned),
+                description: reviewed.text("/description"),
+                input_schema: Cow::Owned(reviewed.at("/inputSchema").clone()),
+                output_schema: reviewed.get("outputSchema").filter(|schema| schema.is_object()).cloned(),
+                effect: tool.effect,
+                action,
+            })
+        };
+        Ok(standings.into_iter().filter_map(view).collect())
     }
 
     fn covers(&self, connector: &ConnectorRow, connection: &ConnectionRow, tool: &Tool) -> bool {
@@ -101,27 +185,30 @@ impl Broker {
     }
 }
 
+/// The actor comes from the session, and from nothing that a worker or a sandbox sends.
+pub(crate) fn own_connection(session: &Session, connector: &ConnectorRow) -> Result<Arc<ConnectionRow>> {
+    let (spec, name) = (session.spec(), &connector.name);
+    let advice = match (session.org.connection(&spec.actor, connector), spec.actor.kind) {
+        (Some(connection), _) if connection.lost_at.is_some() => return Err(Fault::reconnect(name)),
+        (Some(connection), _) => return Ok(connection),
+        (None, ActorKind::Person) => format!("the person has not connected {name}, and must do so first"),
+        (None, ActorKind::Agent) => format!("the agent has no identity for {name}; an admin can give it one"),
+    };
+    Err(Fault::new(CallCode::NotConnected, advice))
+}
+
 impl Offer {
-    /// The actor comes from the session, and from nothing that a worker or a sandbox sends.
-    pub fn connection(session: &Session, connector: &ConnectorRow) -> Result<Arc<ConnectionRow>> {
-        let (spec, name) = (session.spec(), &connector.name);
-        match (session.org.connection(&spec.actor, connector), spec.actor.kind) {
-            (Some(connection), _) if connection.lost_at.is_some() => Err(Fault::reconnect(name)),
-            (Some(connection), _) => Ok(connection),
-            (None, ActorKind::Person) => Err(Fault::new(
-                CallCode::NotConnected,
-                format!("the person has not connected {name}, and must do so first"),
-            )),
-            (None, ActorKind::Agent) => Err(Fault::new(
-                CallCode::NotConnected,
-                format!("the agent has no identity for {name}; an admin can give it one"),
-            )),
+    /// Where the credential is the organisation's, the connector's id stands for it.
+    pub fn connection_id(&self) -> ConnectionId {
+        match &self.kind {
+            OfferKind::Own(_, connection) | OfferKind::Remote(Some(connection)) => connection.id.clone(),
+            OfferKind::Remote(None) => self.connector.id.to_string().into(),
         }
     }
 
     /// What was prepared for one account is never sent from another.
     pub fn check_same(&self, connection: &ConnectionId) -> Result<()> {
-        match self.connection.id == *connection {
+        match self.connection_id() == *connection {
             true => Ok(()),
             false => Err(Fault::new(
                 CallCode::ConnectorChanged,

@@ -14,18 +14,26 @@ use crate::{
     now,
 };
 
-pub(crate) struct Metrics(Family<[(&'static str, &'static str); 3], Counter>);
+pub(crate) struct Metrics {
+    calls: Family<[(&'static str, &'static str); 3], Counter>,
+    pub changed_tools: Counter,
+}
 
 impl Metrics {
     pub fn new(registry: &mut Registry) -> Self {
-        let calls = Family::default();
+        let (calls, changed_tools) = (Family::default(), Counter::default());
         registry.register("calls", "Tool calls that have ended", calls.clone());
-        Self(calls)
+        registry.register(
+            "changed_tools",
+            "Reviewed MCP tools that have shown a new definition",
+            changed_tools.clone(),
+        );
+        Self { calls, changed_tools }
     }
 
     pub(super) fn count(&self, row: &CallRow) {
         let (facts, code) = (&row.progress.facts, row.progress.code.map_or("", CallCode::as_str));
-        self.0
+        self.calls
             .get_or_create(&[
                 ("effect", facts.effect.map_or("", |effect| effect.as_str())),
                 ("status", facts.outcome.as_str()),
@@ -41,10 +49,16 @@ pub(super) fn record<'a>(
     spec: &'a SessionSpec,
     fault: Option<&'a Fault>,
 ) -> Record<'a> {
-    let (progress, time) = (&row.progress, now());
+    let (progress, server, time) = (&row.progress, row.progress.server.as_ref(), now());
     Record {
         decision: if progress.facts.outcome == CallStatus::Denied { Decision::Deny } else { Decision::Allow },
-        code: progress.code.map(CallCode::as_str),
+        code: progress
+            .code
+            .map(CallCode::as_str)
+            .or(server.filter(|server| server.has_echoed).map(|_| "secret_echoed")),
+        host: server.map(|server| server.host.as_str()),
+        port: server.map(|server| server.port),
+        report_only: server.is_some_and(|server| server.is_waived),
         reason: fault
             .filter(|fault| fault.code != CallCode::InvalidArguments)
             .map(|fault| fault.message.as_str()),

@@ -1,15 +1,17 @@
-//! An admin's test of a connector. It changes nothing at the provider, and tells only what worked.
+//! An admin's looks at a connector. They change nothing at the provider, and tell only what worked.
 
 use std::{sync::Arc, time::Duration};
 
 use lockkeeper_live::Org;
 use lockkeeper_policy::CallCode;
 use lockkeeper_store::{ConnectionRow, ConnectorRow};
+use parking_lot::Mutex;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
-    Broker,
+    Broker, Refreshed,
+    attempt::Attempt,
     fault::{Fault, Result},
     reach::Reach,
     tools::probe,
@@ -19,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Serialize, ToSchema)]
 pub struct Check {
-    /// `app`, `token`, or a group of tools.
+    /// `app`, `token`, a group of tools, or an MCP server's `tools`.
     pub name: &'static str,
     pub ok: bool,
     pub code: Option<CallCode>,
@@ -27,6 +29,38 @@ pub struct Check {
 }
 
 impl Broker {
+    /// Whether the policy and the address guard let requests go to an MCP server now.
+    pub async fn check_server(self: &Arc<Self>, org: &Arc<Org>, connector: ConnectorRow) -> Result<()> {
+        let site = self.site(org, Arc::new(connector));
+        site.check(http::Method::POST, &site.server_spec()?.url).await
+    }
+
+    /// Reads an MCP server's tools with each of `connections`, of which `None` is the organisation's credential.
+    /// It fails only if all do.
+    pub async fn refresh_tools(
+        self: &Arc<Self>,
+        org: &Arc<Org>,
+        connector: ConnectorRow,
+        connections: Vec<Option<ConnectionRow>>,
+    ) -> Result<Refreshed> {
+        let (site, outcome) = (self.site(org, Arc::new(connector)), Mutex::default());
+        let read = async |connection: Option<ConnectionRow>| {
+            site.clone().server(connection.map(Arc::new))?.refresh(&outcome).await
+        };
+        let nobody = || {
+            Fault::new(
+                CallCode::NotConnected,
+                "the server's tools are read with actors' credentials, and nobody has connected yet",
+            )
+        };
+        let outcomes = futures_util::future::join_all(connections.into_iter().map(read)).await;
+        outcomes.into_iter().reduce(Result::or).ok_or_else(nobody)??;
+        let mut outcome: Refreshed = outcome.into_inner();
+        outcome.skipped.sort();
+        outcome.skipped.dedup();
+        Ok(outcome)
+    }
+
     /// Tries the app, or with a `connection` its token and one read of each group.
     pub async fn try_connector(
         self: &Arc<Self>,
@@ -34,16 +68,24 @@ impl Broker {
         connector: ConnectorRow,
         connection: Option<ConnectionRow>,
     ) -> Result<Vec<Check>> {
-        let exchange = self.exchange(org, Arc::new(connector))?;
+        let site = self.site(org, Arc::new(connector));
+        if site.connector.spec.server.is_some() {
+            let listed = site.server(connection.map(Arc::new))?.refresh(&Mutex::default()).await;
+            return Ok(vec![check("tools", listed)]);
+        }
+        let exchange = site.exchange()?;
         let Some(connection) = connection else { return Ok(vec![check("app", exchange.try_app().await)]) };
-        let reach = Reach::new(exchange.line(Arc::new(connection)), PATIENCE);
+        let reach =
+            Reach { line: exchange.line(Arc::new(connection)), attempt: Attempt::new(PATIENCE, None) };
         let (line, token) = (&reach.line, check("token", reach.line.bearer(None).await.map(drop)));
         let try_group = async |group| {
             if !line.exchange.provider.covers(&line.connection.account, group) {
                 return Some(Err(Fault::new(CallCode::ScopeMissing, "the consent does not cover it")));
             }
             let late = |_| Some(Err(Fault::new(CallCode::TimeLimit, "the provider did not answer in time")));
-            tokio::time::timeout_at(reach.deadline().into(), probe(&reach, group)).await.unwrap_or_else(late)
+            tokio::time::timeout_at(reach.attempt.deadline.into(), probe(&reach, group))
+                .await
+                .unwrap_or_else(late)
         };
         let groups: Vec<_> =
             line.exchange.connector.spec.groups.iter().copied().filter(|_| token.ok).collect();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockkeeper_config::{Problem, Problems};
-use lockkeeper_policy::{ConnectorKind, Invalid, check_text, invalid};
+use lockkeeper_policy::{ActorKind, ConnectorKind, Invalid, check_text, invalid};
 use lockkeeper_store::{Account, ConnectorRow};
 use ring::signature::RsaKeyPair;
 use rustls::pki_types::{PrivatePkcs8KeyDer, pem::PemObject};
@@ -13,8 +13,9 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
-    Redeemed,
-    oauth::{Hidden, Source, Tokens},
+    Headers, Redeemed,
+    hidden::Hidden,
+    tokens::{Source, Tokens},
 };
 use crate::{Broker, SecretValue, json::Json, link::Id, tools::Address};
 
@@ -22,7 +23,10 @@ use crate::{Broker, SecretValue, json::Json, link::Id, tools::Address};
 #[serde(deny_unknown_fields)]
 pub struct AgentIdentity {
     /// The address of the one account that the agent acts as, which may be a shared mailbox.
-    pub mailbox: String,
+    pub mailbox: Option<String>,
+    /// For an MCP server, in place of all the rest: the agent's own credential.
+    #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
+    pub headers: Option<Headers>,
     /// Microsoft: an app of the agent's own. If omitted, the connector's, unless that is the operator's.
     pub client_id: Option<String>,
     #[schema(value_type = Option<String>)]
@@ -68,8 +72,24 @@ impl Broker {
         connector: ConnectorRow,
         identity: AgentIdentity,
     ) -> Result<Redeemed, Problems> {
-        let AgentIdentity { mailbox, client_id, client_secret, tenant, service_account } = identity;
-        let mailbox = Address::try_from(mailbox)
+        let AgentIdentity { mailbox, headers, client_id, client_secret, tenant, service_account } = identity;
+        let has_more = mailbox.is_some()
+            || client_id.is_some()
+            || client_secret.is_some()
+            || tenant.is_some()
+            || service_account.is_some();
+        match (headers, connector.spec.kind == ConnectorKind::Mcp) {
+            (Some(headers), true) if !has_more => return Ok(headers.of_actor(connector, ActorKind::Agent)?),
+            (None, false) => {}
+            _ => {
+                return Err(Problem::in_field(
+                    "headers",
+                    "an agent takes headers at an MCP server, and there nothing else",
+                )
+                .into());
+            }
+        }
+        let mailbox = Address::try_from(mailbox.unwrap_or_default())
             .map(String::from)
             .ok()
             .filter(|mailbox| Id::try_from(mailbox.replace('\'', "")).is_ok());
@@ -88,14 +108,14 @@ impl Broker {
                 )
                 .into());
             }
-            (ConnectorKind::Microsoft, Some(_)) => {
+            (_, Some(_)) => {
                 return Err(Problem::in_field(
                     "service_account",
                     "at Microsoft an agent takes client credentials",
                 )
                 .into());
             }
-            (ConnectorKind::Microsoft, None) => {
+            (_, None) => {
                 let tenant = tenant
                     .as_deref()
                     .map(Self::check_tenant)
@@ -112,9 +132,9 @@ impl Broker {
         let account = Account {
             key: format!("mailbox:{}", mailbox.to_lowercase()),
             address: Some(mailbox),
-            scopes: None,
             client_id,
             tenant,
+            ..Account::default()
         };
         Ok(Redeemed { connector: Arc::new(connector), account, tokens: Tokens { source, access: None } })
     }

@@ -1,70 +1,35 @@
-//! Requests to a token endpoint. The only module that reads a token, a client secret or an agent's key.
+//! Requests to Microsoft's and Google's token endpoints.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use http::{Request, StatusCode, header};
-use jiff::Timestamp;
 use lockkeeper_dial::Repeat;
-use lockkeeper_policy::{CallCode, ConnectorKind, Group};
+use lockkeeper_policy::CallCode;
 use lockkeeper_store::{Account, Place};
 use percent_encoding::percent_decode_str;
 use ring::{
     rand::SystemRandom,
     signature::{RSA_PKCS1_SHA256, RsaKeyPair},
 };
-use secrecy::{ExposeSecret, SecretSlice, SecretString};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::Exchange;
+use super::{
+    Exchange,
+    hidden::Hidden,
+    tokens::{Access, Source, Tokens},
+};
 use crate::{
-    Credential,
     fault::{Fault, Result},
     json::Json,
     link::Link,
     now,
-    providers::Carrying,
+    providers::{Carrying, Vendor},
     reach::retry_after,
 };
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const LARGEST_REPLY: u64 = 256 << 10;
-/// A token is replaced this long before its end, or at half its life if that is shorter.
-const MARGIN: Duration = Duration::from_secs(120);
-
-/// Cannot be printed. It is serialised only as part of [`Tokens`], to be sealed.
-pub(super) struct Hidden(SecretString);
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Tokens {
-    pub source: Source,
-    pub access: Option<Access>,
-}
-
-/// What access tokens are had from.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Source {
-    RefreshToken(Hidden),
-    /// The provider gave no refresh token.
-    Nothing,
-    /// An agent that uses the connector's own app.
-    ConnectorsApp,
-    ClientSecret(Hidden),
-    /// PKCS #8, in base64.
-    PrivateKey(Hidden),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Access {
-    token: Hidden,
-    pub obtained_at: Timestamp,
-    pub fresh_until: Timestamp,
-    pub good_until: Timestamp,
-    /// Those that the connector offered then, which decide an agent's scopes.
-    pub groups: BTreeSet<Group>,
-}
 
 /// What came with a person's first tokens.
 pub(super) struct Consent {
@@ -130,7 +95,7 @@ impl Exchange {
                 ];
                 self.ask_for_token(None, &form).await
             }
-            Source::Nothing => {
+            Source::Nothing | Source::Issuer(_) | Source::Headers(_) => {
                 return Err(Fault::new(
                     CallCode::Reconnect,
                     "the provider's grant has run out; the person must connect again",
@@ -160,18 +125,12 @@ impl Exchange {
         let has_tenant = self.connector.spec.tenant.as_deref().is_some_and(super::agent::is_one_tenant);
         let source = match self.provider.kind {
             // Entra judges a malformed refresh token before it looks at the secret.
-            ConnectorKind::Microsoft if has_tenant && self.connector.spec.client_id.is_some() => {
+            Vendor::Microsoft if has_tenant && self.connector.spec.client_id.is_some() => {
                 Source::ConnectorsApp
             }
             _ => Source::RefreshToken(Hidden::new("lockkeeper-connector-test")),
         };
-        match self
-            .renew(
-                &source,
-                &Account { key: String::new(), address: None, scopes: None, client_id: None, tenant: None },
-            )
-            .await
-        {
+        match self.renew(&source, &Account::default()).await {
             Err(fault) if fault.code != CallCode::Reconnect => Err(fault),
             _ => Ok(()),
         }
@@ -257,45 +216,20 @@ impl Exchange {
 
     /// A reply with no refresh token leaves the `source` as it was.
     fn tokens_from(&self, reply: &Value, source: &Source) -> Result<Tokens> {
-        let token =
-            reply.given("/access_token").filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
-        let token = Hidden::new(token.ok_or_else(|| Fault::odd_reply("access token"))?);
-        let (obtained_at, life) =
-            (now(), Duration::from_secs(reply.number("/expires_in").unwrap_or(3600).min(86_400)));
-        let (good_until, groups) = (obtained_at + life, self.connector.spec.groups.clone());
+        let life = Duration::from_secs(reply.number("/expires_in").unwrap_or(3600).min(86_400));
+        let access = Some(Access::of(reply, life, self.connector.spec.groups.clone())?);
         let source = match (reply.given("/refresh_token"), source) {
             (Some(rotated), Source::RefreshToken(_) | Source::Nothing) => {
                 Source::RefreshToken(Hidden::new(rotated))
             }
             _ => source.clone(),
         };
-        Ok(Tokens {
-            source,
-            access: Some(Access {
-                token,
-                obtained_at,
-                fresh_until: good_until - MARGIN.min(life / 2),
-                good_until,
-                groups,
-            }),
-        })
-    }
-}
-
-impl Tokens {
-    /// The access token, ready to be set on requests and looked for in replies.
-    pub fn credential(&self, name: &str) -> Option<Credential> {
-        let refresh_token = if let Source::RefreshToken(token) = &self.source {
-            Some(token.reveal().as_bytes())
-        } else {
-            None
-        };
-        Credential::bearer(name, self.access.as_ref()?.token.reveal(), refresh_token.as_slice())
+        Ok(Tokens { source, access })
     }
 }
 
 /// In our own words and the provider's numbers. Its description can quote what it was sent.
-fn refusal(status: StatusCode, reply: &Value) -> Fault {
+pub(super) fn refusal(status: StatusCode, reply: &Value) -> Fault {
     const KNOWN: [&str; 11] = [
         "invalid_grant",
         "interaction_required",
@@ -355,37 +289,4 @@ fn no_app() -> Fault {
         CallCode::AppMisconfigured,
         "the connector has no app that can be used for this; an admin must supply the organisation's own",
     )
-}
-
-#[expect(clippy::disallowed_methods, reason = "the only reader of tokens")]
-impl Hidden {
-    pub fn new(text: &str) -> Self {
-        Self(text.into())
-    }
-
-    pub fn of_bytes(bytes: &SecretSlice<u8>) -> Self {
-        Self::new(&String::from_utf8_lossy(bytes.expose_secret()))
-    }
-
-    fn reveal(&self) -> &str {
-        self.0.expose_secret()
-    }
-}
-
-impl Clone for Hidden {
-    fn clone(&self) -> Self {
-        Self::new(self.reveal())
-    }
-}
-
-impl Serialize for Hidden {
-    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.reveal())
-    }
-}
-
-impl<'de> Deserialize<'de> for Hidden {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        Ok(Self(String::deserialize(deserializer)?.into()))
-    }
 }

@@ -9,12 +9,15 @@ use std::{
 };
 
 use jiff::Timestamp;
-use lockkeeper_policy::{CallCode, Group, Kind, Record};
-use lockkeeper_store::{Sealed, Subject, random_id};
+use lockkeeper_policy::{ActorKind, CallCode, Group, Kind, Record};
+use lockkeeper_store::{ConnectionRow, Sealed, Subject, random_id};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::{Line, oauth::Tokens};
+use super::{
+    Site,
+    tokens::{Source, Tokens},
+};
 use crate::{
     Credential,
     calls::{LEASE, RENEW_EVERY},
@@ -27,6 +30,14 @@ const STORE_EVERY: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(25);
 /// A failure answers for those who were queuing behind it, and for callers this soon after.
 const FAILURE_STANDS_FOR: Duration = Duration::from_secs(1);
+
+/// One connection's credential, at a connector of any kind.
+#[derive(Clone)]
+pub(crate) struct Keeper {
+    pub site: Site,
+    pub connection: Arc<ConnectionRow>,
+    pub(super) slot: Arc<TokenSlot>,
+}
 
 #[derive(Default)]
 pub(crate) struct TokenSlot {
@@ -53,15 +64,29 @@ struct Wanted {
     rejected: Option<i64>,
 }
 
-impl Line {
+impl Site {
+    pub fn keeper(&self, connection: Arc<ConnectionRow>) -> Keeper {
+        Keeper { site: self.clone(), slot: self.home.token_slot(&connection), connection }
+    }
+}
+
+impl Keeper {
+    pub fn is_agents(&self) -> bool {
+        self.connection.actor.kind == ActorKind::Agent
+    }
+
+    pub fn is_oauth(&self) -> bool {
+        self.connection.account.header_names.is_empty()
+    }
+
     pub(crate) async fn bearer(&self, rejected: Option<i64>) -> Result<Arc<Bearer>> {
         let wanted = Wanted { since: now(), rejected };
         if let Some(bearer) = self.current().filter(|bearer| self.will_do(bearer, wanted)) {
             return Ok(bearer);
         }
         // On a task of its own: a caller who goes away must not lose a rotated token.
-        let line = self.clone();
-        let task = self.exchange.broker.tasks.spawn(async move { line.bearer_in_turn(wanted).await });
+        let keeper = self.clone();
+        let task = self.site.broker.tasks.spawn(async move { keeper.bearer_in_turn(wanted).await });
         task.await.unwrap_or_else(|_| {
             Err(Fault::new(CallCode::Unavailable, "the token could not be refreshed; try again shortly"))
         })
@@ -69,14 +94,14 @@ impl Line {
 
     /// The provider wants the person to sign in again, whatever token we bring.
     pub(crate) async fn lose(&self, version: i64, fault: &Fault) -> Result<bool> {
-        let (broker, connection) = (&self.exchange.broker, &self.connection);
+        let (broker, connection) = (&self.site.broker, &self.connection);
         let mut change = broker.store.change(&connection.org).await?;
         if !change.lose_connection(&connection.id, version, now()).await? {
             return Ok(false);
         }
         let record = Record {
             actor: Some(&connection.actor),
-            connector: Some(&self.exchange.connector.name),
+            connector: Some(&self.site.connector.name),
             code: Some(fault.code.as_str()),
             reason: Some(&fault.message),
             ..Record::new(now(), Kind::ConnectionLost)
@@ -97,7 +122,7 @@ impl Line {
 
     fn is_unspoilt(&self, bearer: &Bearer, wanted: Wanted) -> bool {
         Some(bearer.version) > wanted.rejected
-            && (!self.is_agents() || bearer.groups == self.exchange.connector.spec.groups)
+            && (!self.is_agents() || bearer.groups == self.site.connector.spec.groups)
     }
 
     async fn bearer_in_turn(&self, wanted: Wanted) -> Result<Arc<Bearer>> {
@@ -123,8 +148,7 @@ impl Line {
     }
 
     async fn read_or_refresh(&self, wanted: Wanted) -> Result<Arc<Bearer>> {
-        let (broker, connector, connection) =
-            (&self.exchange.broker, &self.exchange.connector, &self.connection);
+        let (broker, connector, connection) = (&self.site.broker, &self.site.connector, &self.connection);
         let (holder, began) = (random_id::<String>(""), Instant::now());
         while began.elapsed() < LONGEST_WAIT {
             let stored = broker.store.of(&connection.org).await?.tokens(&connection.id).await?;
@@ -156,7 +180,10 @@ impl Line {
                 }
             };
             let renew = async {
-                let tokens = self.exchange.renew(&tokens.source, &connection.account).await?;
+                let tokens = match &tokens.source {
+                    Source::Issuer(grant) => self.site.renew(grant).await?,
+                    source => self.site.clone().exchange()?.renew(source, &connection.account).await?,
+                };
                 let is_stored =
                     self.store(&tokens.seal(&broker.vault, connector, connection)?, stored.version).await?;
                 Result::Ok(is_stored.then_some(tokens))
@@ -192,7 +219,7 @@ impl Line {
     async fn store(&self, sealed: &Sealed, version: i64) -> Result<bool> {
         let began = Instant::now();
         loop {
-            match self.exchange.broker.store.replace_tokens(&self.connection.id, version, sealed).await {
+            match self.site.broker.store.replace_tokens(&self.connection.id, version, sealed).await {
                 Err(_) if began.elapsed() < LONGEST_WAIT => sleep(STORE_EVERY).await,
                 outcome => return Ok(outcome?),
             }
@@ -203,7 +230,7 @@ impl Line {
     fn adopt(&self, tokens: &Tokens, version: i64) -> Option<Arc<Bearer>> {
         let bearer = match self.current().filter(|bearer| bearer.version == version) {
             Some(known) => known,
-            None => Arc::new(Bearer::of(tokens, version, &self.exchange.connector.name)?),
+            None => Arc::new(Bearer::of(tokens, version, &self.site.connector.name)?),
         };
         Some(self.slot.current.lock().insert(bearer).clone())
     }
@@ -211,14 +238,13 @@ impl Line {
 
 impl Bearer {
     pub(super) fn of(tokens: &Tokens, version: i64, connector: &str) -> Option<Self> {
-        let access = tokens.access.as_ref()?;
-        Some(Self {
-            credential: Arc::new(tokens.credential(&format!("connector:{connector}"))?),
-            version,
-            obtained_at: access.obtained_at,
-            fresh_until: access.fresh_until,
-            good_until: access.good_until,
-            groups: access.groups.clone(),
-        })
+        let credential = Arc::new(tokens.credential(&format!("connector:{connector}"))?);
+        let (obtained_at, fresh_until, good_until, groups) = match &tokens.access {
+            Some(access) => {
+                (access.obtained_at, access.fresh_until, access.good_until, access.groups.clone())
+            }
+            None => (Timestamp::MIN, Timestamp::MAX, Timestamp::MAX, BTreeSet::new()),
+        };
+        Some(Self { credential, version, obtained_at, fresh_until, good_until, groups })
     }
 }

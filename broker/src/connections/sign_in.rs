@@ -7,21 +7,25 @@ use http::Request;
 use jiff::Timestamp;
 use lockkeeper_dial::Repeat;
 use lockkeeper_live::Org;
-use lockkeeper_policy::{CallCode, ConnectorKind};
+use lockkeeper_policy::{Actor, CallCode};
 use lockkeeper_store::{Account, ConnectionRow, ConnectorRow, Place, Sealed, SignInRow, Token, TokenHash};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Exchange, oauth::Tokens};
+use super::{
+    Exchange, Site,
+    issuer::IssuerFlow,
+    tokens::{Source, Tokens},
+};
 use crate::{
     Broker, Scrubber,
     fault::{Fault, Result},
     json::Json,
     link::Link,
     now,
-    providers::Carrying,
+    providers::{Carrying, Vendor},
     tools::Address,
 };
 
@@ -47,6 +51,8 @@ pub struct Redeemed {
 struct Pending {
     verifier: String,
     scopes: Vec<String>,
+    /// For an MCP server.
+    issuer: Option<IssuerFlow>,
 }
 
 impl Redeemed {
@@ -56,33 +62,27 @@ impl Redeemed {
 }
 
 impl Broker {
-    /// `starter` names who alone can finish it.
+    /// Only `person` can finish it.
     pub async fn begin_sign_in(
         self: &Arc<Self>,
         org: &Arc<Org>,
         connector: ConnectorRow,
-        starter: &str,
+        person: &Actor,
     ) -> Result<Begun> {
-        let exchange = self.exchange(org, Arc::new(connector))?;
-        let pending = Pending {
-            verifier: Token::generate("").as_str().to_owned(),
-            scopes: self.providers.scopes(&exchange.connector.spec),
+        let site = self.site(org, Arc::new(connector));
+        let (link, scopes, issuer) = if site.connector.spec.server.is_some() {
+            let (link, scopes, flow) = Box::pin(site.begin_at_issuer(person)).await?;
+            (link.query("client_id", flow.client_id()), scopes, Some(flow))
+        } else {
+            (site.clone().exchange()?.sign_in_link()?, self.providers.scopes(&site.connector.spec), None)
         };
-        let link = (exchange.for_tenant(&exchange.provider.authorize_url, None))
+        let pending = Pending { verifier: Token::generate("").as_str().to_owned(), scopes, issuer };
+        let challenge = BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, pending.verifier.as_bytes()));
+        let link = link
             .query("response_type", "code")
-            .query(
-                "code_challenge",
-                BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, pending.verifier.as_bytes())),
-            )
+            .query("code_challenge", challenge)
             .query("code_challenge_method", "S256");
-        let link = match exchange.provider.kind {
-            ConnectorKind::Microsoft => {
-                link.query("response_mode", "query").query("prompt", "select_account")
-            }
-            // Without both, Google gives a refresh token only the first time.
-            ConnectorKind::Google => link.query("access_type", "offline").query("prompt", "consent"),
-        };
-        exchange.begin(link, starter, &pending).await
+        site.begin(link, &person.to_string(), &pending).await
     }
 
     /// With `for_agents` it asks for all that the app's registration lists, application permissions included.
@@ -93,7 +93,7 @@ impl Broker {
         starter: &str,
         for_agents: bool,
     ) -> Result<Begun> {
-        let exchange = self.exchange(org, Arc::new(connector))?;
+        let exchange = self.site(org, Arc::new(connector)).exchange()?;
         let spec = &exchange.connector.spec;
         let url =
             exchange.provider.consent_url.as_ref().filter(|_| spec.tenant.as_deref() != Some("consumers"));
@@ -110,7 +110,8 @@ impl Broker {
         };
         let link =
             exchange.for_tenant(url, (spec.tenant.as_deref() == Some("common")).then_some("organizations"));
-        exchange.begin(link, starter, &Pending { verifier: String::new(), scopes }).await
+        let pending = Pending { verifier: String::new(), scopes, issuer: None };
+        exchange.begin(link.query("client_id", exchange.client_id()?), starter, &pending).await
     }
 
     /// `None` if `starter` has no such flow under way.
@@ -120,7 +121,7 @@ impl Broker {
         starter: &str,
         callback_url: &str,
     ) -> Result<Option<Redeemed>> {
-        let Some((exchange, pending, callback)) = self.take_flow(org, starter, callback_url).await? else {
+        let Some((site, pending, callback)) = self.take_flow(org, starter, callback_url).await? else {
             return Ok(None);
         };
         let code =
@@ -132,6 +133,18 @@ impl Broker {
             ),
             _ => fault,
         };
+        if let Some(flow) = &pending.issuer {
+            let form = [
+                ("grant_type", "authorization_code"),
+                ("code", code),
+                ("redirect_uri", &self.providers.redirect_url),
+                ("code_verifier", &pending.verifier),
+            ];
+            let (tokens, account) =
+                site.redeem_at_issuer(flow, &form, pending.scopes).await.map_err(spent)?;
+            return Ok(Some(Redeemed { connector: site.connector, account, tokens }));
+        }
+        let exchange = site.exchange()?;
         let (tokens, consent) = exchange.redeem(code, &pending.verifier).await.map_err(spent)?;
         let (key, address) = exchange.whose(&tokens, &consent.claims).await?;
         let address = address.and_then(|address| Address::try_from(address).ok()).map(String::from);
@@ -139,10 +152,9 @@ impl Broker {
             key,
             address,
             scopes: Some(consent.scopes.unwrap_or(pending.scopes)),
-            client_id: None,
-            tenant: None,
+            ..Account::default()
         };
-        Ok(Some(Redeemed { connector: exchange.connector, account, tokens }))
+        Ok(Some(Redeemed { connector: exchange.connector.clone(), account, tokens }))
     }
 
     /// Gives the connector that was consented to. The callback's `tenant` can be forged, and is not read.
@@ -152,11 +164,11 @@ impl Broker {
         starter: &str,
         callback_url: &str,
     ) -> Result<Option<Arc<ConnectorRow>>> {
-        let Some((exchange, _, callback)) = self.take_flow(org, starter, callback_url).await? else {
+        let Some((site, _, callback)) = self.take_flow(org, starter, callback_url).await? else {
             return Ok(None);
         };
         match callback.get("admin_consent").is_some_and(|given| given.eq_ignore_ascii_case("true")) {
-            true => Ok(Some(exchange.connector)),
+            true => Ok(Some(site.connector)),
             false => Err(Fault::invalid("the address does not say that consent was given; begin again")),
         }
     }
@@ -169,12 +181,18 @@ impl Broker {
         removed: &ConnectionRow,
         tokens: &Sealed,
     ) -> Result<()> {
-        // Without a key there is no telling which other connections use the account.
-        if removed.account.key.is_empty() || self.store.is_account_connected(&removed.account.key).await? {
-            return Ok(());
-        }
         let tokens = Tokens::open(tokens, &self.vault, &connector, removed)?;
-        self.exchange(org, Arc::new(connector))?.revoke(&tokens.source).await
+        let site = self.site(org, Arc::new(connector));
+        match &tokens.source {
+            Source::Issuer(grant) => site.revoke_at_issuer(grant, tokens.access.as_ref()).await,
+            // Without a key there is no telling which other connections use the account.
+            _ if removed.account.key.is_empty()
+                || self.store.is_account_connected(&removed.account.key).await? =>
+            {
+                Ok(())
+            }
+            source => site.exchange()?.revoke(source).await,
+        }
     }
 
     async fn take_flow(
@@ -182,7 +200,7 @@ impl Broker {
         org: &Arc<Org>,
         starter: &str,
         callback_url: &str,
-    ) -> Result<Option<(Exchange, Pending, HashMap<String, String>)>> {
+    ) -> Result<Option<(Site, Pending, HashMap<String, String>)>> {
         let query = callback_url
             .trim()
             .split('#')
@@ -202,6 +220,9 @@ impl Broker {
         let Some(connector) = self.store.of(&org.id).await?.connector_by_id(&row.connector).await? else {
             return Ok(None);
         };
+        let place = Place::SignIn { connector: row.connector.as_str(), starter };
+        let pending: Pending = self.vault.open_json(&row.sealed, &org.id, place)?;
+        pending.issuer.iter().try_for_each(|flow| flow.check_callback(callback.get("iss")))?;
         // Admin consent says `admin_consent=True` on failure too.
         if let Some(error) = callback.get("error") {
             let error: String =
@@ -213,22 +234,16 @@ impl Broker {
                 ),
             ));
         }
-        let pending = self.vault.open_json(
-            &row.sealed,
-            &org.id,
-            Place::SignIn { connector: row.connector.as_str(), starter },
-        )?;
-        Ok(Some((self.exchange(org, Arc::new(connector))?, pending, callback)))
+        Ok(Some((self.site(org, Arc::new(connector)), pending, callback)))
     }
 }
 
-impl Exchange {
+impl Site {
     async fn begin(&self, link: Link, starter: &str, pending: &Pending) -> Result<Begun> {
         let (state, expires_at, broker) = (Token::generate(""), now() + FINISH_WITHIN, &self.broker);
         let link = link
-            .query("client_id", self.client_id()?)
             .query("redirect_uri", &broker.providers.redirect_url)
-            .query("scope", pending.scopes.join(" "))
+            .query_if("scope", Some(pending.scopes.join(" ")).filter(|scopes| !scopes.is_empty()))
             .query("state", state.as_str());
         let sealed = broker.vault.seal_json(
             pending,
@@ -239,18 +254,27 @@ impl Exchange {
         broker.store.begin_sign_in(&self.org.id, starter, &state.hash(), &row).await?;
         Ok(Begun { authorize_url: link.to_string(), expires_at })
     }
+}
+
+impl Exchange {
+    fn sign_in_link(&self) -> Result<Link> {
+        let link = self.for_tenant(&self.provider.authorize_url, None).query("client_id", self.client_id()?);
+        Ok(match self.provider.kind {
+            Vendor::Microsoft => link.query("response_mode", "query").query("prompt", "select_account"),
+            // Without both, Google gives a refresh token only the first time.
+            Vendor::Google => link.query("access_type", "offline").query("prompt", "consent"),
+        })
+    }
 
     /// The account's lasting key and its address.
     async fn whose(&self, tokens: &Tokens, claims: &Value) -> Result<(String, Option<String>)> {
         let address = claims.given("/email").or(claims.given("/preferred_username")).map(str::to_owned);
         match (self.provider.kind, claims.given("/tid").zip(claims.given("/oid"))) {
-            (ConnectorKind::Google, _) => {
+            (Vendor::Google, _) => {
                 Ok((claims.given("/sub").map(|sub| format!("google:{sub}")).unwrap_or_default(), address))
             }
-            (ConnectorKind::Microsoft, Some((tenant, user))) => {
-                Ok((format!("microsoft:{tenant}:{user}"), address))
-            }
-            (ConnectorKind::Microsoft, None) => {
+            (Vendor::Microsoft, Some((tenant, user))) => Ok((format!("microsoft:{tenant}:{user}"), address)),
+            (Vendor::Microsoft, None) => {
                 let me =
                     tokio::time::timeout(Duration::from_secs(10), self.read_me(tokens)).await.ok().flatten();
                 let me = me.ok_or_else(|| Fault::odd_reply("account"))?;

@@ -61,8 +61,7 @@ impl Answer {
 
     /// Null for an empty body.
     pub async fn json(&mut self, cap: u64) -> Result<Value> {
-        let body = self.body.whole(cap).await.map_err(|fault| unreadable(fault, Size(cap)))?;
-        self.turn = None;
+        let body = self.whole(cap).await?;
         let masked = Scrubber::new([self.credential.clone()]).scrub_whole(&body);
         match masked.as_deref().unwrap_or(&body) {
             [] => Ok(Value::Null),
@@ -72,9 +71,13 @@ impl Answer {
 
     /// For a file that comes inside JSON, and goes through [`Answer::check_file`] once it is decoded.
     pub async fn unsearched_json(&mut self, cap: u64) -> Result<Value> {
-        let body = self.body.whole(cap).await.map_err(|fault| unreadable(fault, Size(cap)))?;
+        serde_json::from_slice(&self.whole(cap).await?).map_err(|_| Fault::odd_reply("JSON"))
+    }
+
+    async fn whole(&mut self, cap: u64) -> Result<Bytes> {
+        let body = self.body.whole(cap).await.map_err(|fault| unreadable(fault, cap))?;
         self.turn = None;
-        serde_json::from_slice(&body).map_err(|_| Fault::odd_reply("JSON"))
+        Ok(body)
     }
 
     /// Stores the body byte for byte, or not at all.
@@ -84,7 +87,7 @@ impl Answer {
         }
         let (cap, mut scrubber) = (file.limit(), Scrubber::new([self.credential.clone()]));
         scrubber.set_patient(true);
-        while let Some(piece) = self.body.next(cap.0).await.map_err(|fault| unreadable(fault, cap))? {
+        while let Some(piece) = self.body.next(cap.0).await.map_err(|fault| unreadable(fault, cap.0))? {
             scrubber.feed(piece.clone());
             check_clean(&scrubber)?;
             file.write(&piece).await?;
@@ -202,11 +205,12 @@ fn check_clean(scrubber: &Scrubber) -> Result<()> {
     }
 }
 
-fn unreadable(fault: BodyFault, cap: Size) -> Fault {
+pub(crate) fn unreadable(fault: BodyFault, cap: u64) -> Fault {
     match fault {
-        BodyFault::TooLarge => {
-            Fault::new(CallCode::SizeLimit, format!("the provider's reply is larger than the limit of {cap}"))
-        }
+        BodyFault::TooLarge => Fault::new(
+            CallCode::SizeLimit,
+            format!("the provider's reply is larger than the limit of {}", Size(cap)),
+        ),
         BodyFault::EndedEarly => Fault::new(
             CallCode::ProviderUnavailable,
             "the provider closed the connection before its reply was whole",

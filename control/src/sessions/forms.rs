@@ -25,6 +25,8 @@ pub struct NewSession {
     pub restrict: Option<Restriction>,
     /// It holds private data from the start, so the policy's `after_private_read` applies.
     pub private: Option<bool>,
+    /// Its sandbox can reach the MCP endpoint through the proxy, and use there what its worker could.
+    pub mcp: Option<bool>,
     /// Copied into each of its records.
     pub labels: Option<BTreeMap<String, String>>,
 }
@@ -122,7 +124,14 @@ impl NewSession {
             }
         }
         let (restrictions, private) = (self.restrict.into_iter().collect(), self.private.unwrap_or(false));
-        Ok(SessionSpec { actor: self.actor, grants: distinct, restrictions, private, labels })
+        Ok(SessionSpec {
+            actor: self.actor,
+            grants: distinct,
+            restrictions,
+            private,
+            labels,
+            mcp: self.mcp.unwrap_or(false),
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use super::{Action::*, Effect::*, *};
 
 fn session(more: Value) -> SessionSpec {
-    let mut spec = json!({"actor": {"kind": "agent", "id": "nightly"}, "grants": [], "restrictions": [], "private": false, "labels": {}});
+    let mut spec = json!({"mcp": false, "actor": {"kind": "agent", "id": "nightly"}, "grants": [], "restrictions": [], "private": false, "labels": {}});
     spec.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     serde_json::from_value(spec).unwrap()
 }

@@ -12,7 +12,7 @@ use std::{
 use jiff::Timestamp;
 use lockkeeper_broker::{Broker, DirectRead, Scrubber};
 use lockkeeper_live::{Direction, SecretRow, Session, Terms};
-use lockkeeper_policy::{Allowed, Ask, Denial, Limits, Refused, Request, Size, Target};
+use lockkeeper_policy::{Allowed, Ask, Denial, Limits, Refused, Request, Size, TOOLS_HOST, Target};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
@@ -86,6 +86,10 @@ impl Flow {
 
     pub fn is_request(&self) -> bool {
         self.request.is_some()
+    }
+
+    pub fn is_for_tools(&self) -> bool {
+        self.target.host.as_str() == TOOLS_HOST
     }
 
     pub fn notes(&self) -> MutexGuard<'_, Notes> {

@@ -115,6 +115,13 @@ CREATE TABLE connectors (
     sealed BLOB,
     consented_at BIGINT,
     updated_at BIGINT NOT NULL,
+    -- An MCP server's authorization server, and our client there.
+    issuer TEXT,
+    registration BLOB,
+    -- Its tools' definitions and reviews, and the change that last wrote them.
+    catalogue TEXT,
+    catalogue_size BIGINT NOT NULL DEFAULT 0,
+    catalogue_number BIGINT NOT NULL DEFAULT 0,
     UNIQUE (org, name)
 );
 
@@ -169,9 +176,14 @@ CREATE TABLE calls (
     -- Who was asked to approve it, and its place among all that they have been asked.
     number BIGINT,
     person TEXT,
+    -- Its id, or the connector's where the credential is the organisation's.
     connection TEXT,
     key_hash BLOB,
     request_hash BLOB,
+    -- Until then, an MCP request with this fingerprint gets this call and makes none.
+    fingerprint BLOB,
+    repeats_until BIGINT,
+    told_at BIGINT,
     status TEXT NOT NULL,
     format BIGINT NOT NULL,
     progress TEXT NOT NULL,
@@ -184,6 +196,7 @@ CREATE TABLE calls (
     UNIQUE (session, key_hash)
 );
 CREATE INDEX calls_by_due ON calls (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX calls_by_fingerprint ON calls (session, fingerprint) WHERE repeats_until IS NOT NULL;
 CREATE INDEX calls_by_status ON calls (org, status, session);
 CREATE INDEX calls_by_person ON calls (org, person, number) WHERE person IS NOT NULL;
 

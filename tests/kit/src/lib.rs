@@ -13,6 +13,8 @@
 )]
 
 mod dns;
+pub mod figures;
+pub mod mcp;
 mod namespace;
 mod origin;
 mod pki;

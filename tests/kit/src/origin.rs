@@ -54,6 +54,16 @@ pub struct Seen {
 }
 
 impl Seen {
+    /// The request again, as HTTP/1.1.
+    pub fn as_bytes(&self) -> Vec<u8> {
+        let fields: String = self
+            .headers
+            .iter()
+            .map(|(name, value)| format!("{name}: {}\r\n", value.to_str().unwrap()))
+            .collect();
+        [format!("{} {} HTTP/1.1\r\n{fields}\r\n", self.method, self.target).as_bytes(), &self.body].concat()
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         assert!(self.headers.get_all(name).iter().count() <= 1, "{name} came twice");
         self.headers.get(name).map(|value| value.to_str().unwrap())

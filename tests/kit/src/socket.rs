@@ -31,6 +31,15 @@ impl Socket {
         Self::new(patiently("a connection", socket.connect(to)).await.unwrap())
     }
 
+    /// Straight to an origin on loopback, under TLS.
+    pub async fn to_origin(port: u16, name: &str) -> Self {
+        let (socket, connector) = (
+            Self::connect("127.0.0.1", ([127, 0, 0, 1], port).into()).await,
+            crate::tls_connector(&crate::Pki::trusted().pem(), "http/1.1"),
+        );
+        Self::new(socket.start_tls(&connector, name).await.unwrap())
+    }
+
     pub async fn send(&mut self, bytes: impl AsRef<[u8]>) {
         self.try_send(bytes).await.unwrap();
     }

@@ -6,45 +6,69 @@ use lockkeeper_policy::{Action, CallCode};
 use lockkeeper_store::CallRow;
 use serde_json::Value;
 
-use super::Job;
+use super::{Accepted, Job};
 use crate::{
-    calls::{LEASE, Offer},
+    calls::{LEASE, offer::OfferKind},
     fault::{Fault, Result},
     files, now,
-    tools::{self, Op},
+    tools::Op,
 };
 
 impl Job {
-    /// `None` if another call has its key.
-    pub(super) async fn accept(&mut self, arguments: &Value) -> Result<Option<(Offer, Op)>> {
-        let (broker, session, name) =
-            (self.broker.clone(), self.session.clone(), self.row.progress.facts.tool.clone());
-        let mut offer = self.recheck();
+    /// `None` if another call has its key, or is the one that it repeats.
+    pub(super) async fn accept(&mut self, arguments: &Value) -> Result<Option<Accepted>> {
+        let mut rule = None;
+        let mut offer = self.recheck_noting(&mut rule);
         // The person may have connected a moment ago, on another replica.
         if offer.as_ref().is_err_and(|fault| {
             matches!(fault.code, CallCode::NotConnected | CallCode::Reconnect | CallCode::UnknownTool)
         }) {
-            broker.live.catch_up().await;
-            offer = self.recheck();
+            self.broker.live.catch_up().await;
+            offer = self.recheck_noting(&mut rule);
         }
-        if offer.as_ref().is_err_and(|fault| fault.code == CallCode::ToolOff) {
-            let effects = name
-                .split_once('_')
-                .and_then(|(_, tool)| tools::Tool::named(tool))
-                .map_or(&[][..], |tool| tool.effects);
-            self.row.progress.rule = Some(session.terms().tools().at_best(&name, effects).rule);
-        }
+        self.row.progress.rule = rule;
         let offer = offer?;
         (self.row.connection, self.row.progress.connector) =
-            (Some(offer.connection.id.clone()), Some(offer.connector.name.clone()));
-        let op = offer.tool.check(arguments)?;
-        let at_best = session.terms().tools().at_best(&name, offer.tool.effects);
-        if at_best.action == Action::Ask {
-            self.row.progress.rule = Some(at_best.rule);
-            self.person()?;
+            (Some(offer.connection_id()), Some(offer.connector.name.clone()));
+        let site = self.broker.site(&self.session.org, offer.connector);
+        let (accepted, is_read, is_plain_read) = match offer.kind {
+            OfferKind::Own(tool, connection) => {
+                let op = tool.check(arguments)?;
+                let at_best =
+                    self.session.terms().tools().at_best(&self.row.progress.facts.tool, tool.effects);
+                if at_best.action == Action::Ask {
+                    self.row.progress.rule = Some(at_best.rule);
+                    self.person()?;
+                }
+                let is_read = matches!(op, Op::Read(_));
+                (
+                    Accepted::Own(tool, site.exchange()?.line(connection), op),
+                    is_read,
+                    is_read && at_best.action == Action::Allow,
+                )
+            }
+            OfferKind::Remote(connection) => {
+                let server = site.server(connection)?;
+                let is_plain_read = Box::pin(self.accept_remote(&server)).await?;
+                (Accepted::Remote(server), is_plain_read, is_plain_read)
+            }
+        };
+        if let Some(fingerprint) = self.attendance.fingerprint.as_ref().filter(|_| !is_plain_read)
+            && self
+                .broker
+                .store
+                .of(&self.row.org)
+                .await?
+                .repeated_call(&self.row.session, fingerprint, now())
+                .await?
+                .is_some()
+        {
+            return Ok(None);
         }
-
-        Ok(self.take_place(&op).await?.then_some((offer, op)))
+        if let Accepted::Remote(server) = &accepted {
+            self.take_turn(server).await?;
+        }
+        Ok(self.take_place(is_read).await?.then_some(accepted))
     }
 
     /// Takes a place among the running calls, and room for the record.
@@ -58,7 +82,7 @@ impl Job {
     }
 
     /// False if another call has its key.
-    async fn take_place(&mut self, op: &Op) -> Result<bool> {
+    async fn take_place(&mut self, is_read: bool) -> Result<bool> {
         let (broker, session) = (self.broker.clone(), self.session.clone());
         // Retries that come together take turns, so that only the first is counted against the limits.
         let (home, began) = (broker.homes.of(&session.org), Instant::now());
@@ -69,7 +93,7 @@ impl Job {
             if rows.call_by_key(&self.row.session, key).await?.is_some() {
                 return Ok(false);
             // A read's result is stored only for the key's sake.
-            } else if matches!(op, Op::Read(_)) && rows.stored_bytes().await? >= quota.0 {
+            } else if is_read && rows.stored_bytes().await? >= quota.0 {
                 return Err(files::over_quota(quota));
             }
         }

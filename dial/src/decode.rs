@@ -8,7 +8,7 @@ use lockkeeper_policy::Denial;
 const PIECE: usize = 32 << 10;
 const DAMAGED: Denial = Denial::UpstreamFailed("sent a compressed body that is damaged or unfinished");
 
-pub(crate) struct Decoder {
+pub struct Decoder {
     is_gzip: bool,
     /// `None` between streams: a gzip body may hold several.
     stream: Option<Decompress>,
@@ -22,13 +22,13 @@ impl Decoder {
         (is_gzip || is("deflate")).then(|| Self { is_gzip, stream: None, input: Bytes::new() })
     }
 
-    /// Call it only after [`Decoder::next`] has given `None`.
+    /// Call it only after [`Decoder::next_piece`] has given `None`.
     pub fn feed(&mut self, input: Bytes) {
         self.input = input;
     }
 
     /// The next piece, or `None` when more input is needed.
-    pub fn next(&mut self) -> Result<Option<Bytes>, Denial> {
+    pub fn next_piece(&mut self) -> Result<Option<Bytes>, Denial> {
         loop {
             let stream = match (&mut self.stream, self.input.first()) {
                 (Some(stream), _) => stream,

@@ -1,0 +1,140 @@
+//! A client's message: whether it is a request, of which revision, and whether its headers agree with it.
+
+use http::{HeaderMap, HeaderName, StatusCode, header::ACCEPT};
+use lockkeeper_broker::wire::{self, LEGACY, MODERN};
+use serde_json::{Value, json};
+
+use super::reply::Failure;
+
+pub(super) struct Asked {
+    pub id: Value,
+    pub method: String,
+    pub params: Value,
+    pub headers: HeaderMap,
+    pub is_modern: bool,
+}
+
+/// What a client can be asked to show its person.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Elicits {
+    Nothing,
+    Forms,
+    Links,
+}
+
+pub(super) fn supported() -> Vec<&'static str> {
+    [MODERN].into_iter().chain(LEGACY).collect()
+}
+
+impl Asked {
+    /// `None` for a notification or a response. The error has the id to answer with.
+    pub fn read(headers: HeaderMap, body: &[u8]) -> Result<Option<Self>, (Value, Failure)> {
+        let malformed = |code, advice| (Value::Null, Failure::new(StatusCode::BAD_REQUEST, code, advice));
+        let mut message: Value =
+            serde_json::from_slice(body).map_err(|_| malformed(-32700, "the body is not JSON"))?;
+        if message.get("jsonrpc").is_none_or(|version| version != "2.0") {
+            return Err(malformed(-32600, "send one JSON-RPC 2.0 message; batches are not taken"));
+        }
+        let is_response = message.get("result").or(message.get("error")).is_some();
+        let [id, method, params] =
+            ["id", "method", "params"].map(|name| message.get_mut(name).map(Value::take));
+        let (id, method) = match (id, method) {
+            (None, Some(Value::String(_))) => return Ok(None),
+            (_, None) if is_response => return Ok(None),
+            (Some(id), Some(Value::String(method))) if id.is_string() || id.is_i64() => (id, method),
+            _ => {
+                return Err(malformed(
+                    -32600,
+                    "a request has a method, and an id that is text or an integer",
+                ));
+            }
+        };
+        let mut asked = Self { id, method, params: params.unwrap_or_default(), headers, is_modern: false };
+        asked.is_modern = asked.check_revision().map_err(|failure| (asked.id.clone(), failure))?;
+        Ok(Some(asked))
+    }
+
+    pub fn at(&self, pointer: &str) -> &Value {
+        self.params.pointer(pointer).unwrap_or(&Value::Null)
+    }
+
+    pub fn meta(&self, key: &str) -> Option<&Value> {
+        self.params.get("_meta")?.get(key)
+    }
+
+    pub fn takes_stream(&self) -> bool {
+        let mut accepted = self.headers.get_all(ACCEPT).iter().filter_map(|kinds| kinds.to_str().ok());
+        accepted.any(|kinds| kinds.to_ascii_lowercase().contains("text/event-stream"))
+    }
+
+    pub fn elicits(&self) -> Elicits {
+        match self.meta(wire::META_CAPABILITIES).filter(|_| self.is_modern) {
+            Some(capabilities) => Elicits::of(capabilities),
+            None if self.header(wire::SESSION) == Elicits::Links.session_id() => Elicits::Links,
+            None => Elicits::Nothing,
+        }
+    }
+
+    /// True for the modern one.
+    fn check_revision(&self) -> Result<bool, Failure> {
+        let missing = |key| {
+            Failure::new(StatusCode::BAD_REQUEST, wire::INVALID_PARAMS, format!("params._meta has no {key}"))
+        };
+        match (self.header(wire::VERSION), self.meta(wire::META_VERSION).and_then(Value::as_str)) {
+            (_, None) if self.method == "initialize" => return Ok(false),
+            (None, _) => return Err(Failure::mismatch("MCP-Protocol-Version")),
+            (Some(sent), Some(written)) if sent != written => {
+                return Err(Failure::mismatch("MCP-Protocol-Version"));
+            }
+            (Some(sent), _) if LEGACY.contains(&sent) => return Ok(false),
+            (Some(MODERN), None) => return Err(missing(wire::META_VERSION)),
+            (Some(MODERN), Some(_)) => {}
+            (Some(sent), _) => {
+                let failure = Failure::new(
+                    StatusCode::BAD_REQUEST,
+                    wire::UNSUPPORTED_VERSION,
+                    "this revision of MCP is not supported",
+                );
+                return Err(Failure {
+                    data: Some(json!({"supported": supported(), "requested": sent}).into()),
+                    ..failure
+                });
+            }
+        }
+        let name = self.header(wire::NAME).and(self.headers.get(wire::NAME)).and_then(wire::decode);
+        match () {
+            () if !self.meta(wire::META_CAPABILITIES).is_some_and(Value::is_object) => {
+                Err(missing(wire::META_CAPABILITIES))
+            }
+            () if self.header(wire::METHOD) != Some(&self.method) => Err(Failure::mismatch("Mcp-Method")),
+            () if self.method == "tools/call" && name.as_deref() != self.at("/name").as_str() => {
+                Err(Failure::mismatch("Mcp-Name"))
+            }
+            () => Ok(true),
+        }
+    }
+
+    /// `None` also if it came twice.
+    fn header(&self, name: HeaderName) -> Option<&str> {
+        let mut values = self.headers.get_all(name).iter();
+        values.next().filter(|_| values.next().is_none())?.to_str().ok()
+    }
+}
+
+impl Elicits {
+    pub fn of(capabilities: &Value) -> Self {
+        match capabilities.get("elicitation").filter(|modes| modes.is_object()) {
+            Some(modes) if modes.get("url").is_some_and(Value::is_object) => Self::Links,
+            Some(_) => Self::Forms,
+            None => Self::Nothing,
+        }
+    }
+
+    pub fn session_id(self) -> Option<&'static str> {
+        match self {
+            Self::Nothing => None,
+            Self::Forms => Some("stateless.form"),
+            Self::Links => Some("stateless.url"),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+use axum::Json;
+use http::StatusCode;
+use lockkeeper_broker::ToolReview;
+use lockkeeper_control::{Admin, NewRefresh, NewReview, NewServerReview, Paging, ToolsView};
+use utoipa_axum::routes;
+
+use super::{Routes, done};
+use crate::{
+    extract::{As, Body, Path, Query},
+    problem::Result,
+};
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(refresh_tools))
+        .routes(routes!(list_server_tools))
+        .routes(routes!(review_tool))
+        .routes(routes!(review_server))
+        .routes(routes!(forget_definition))
+}
+
+/// Read an MCP server's tools again
+#[utoipa::path(
+    post, path = "/v1/connectors/{name}/refresh", tag = "admin", request_body = NewRefresh,
+    responses((status = 200, body = ToolsView)),
+)]
+async fn refresh_tools(
+    As(admin, control): As<Admin>,
+    Path(name): Path<String>,
+    Body(new): Body<NewRefresh>,
+) -> Result<Json<ToolsView>> {
+    Ok(Json(control.refresh_tools(&admin, &name, new).await?))
+}
+
+/// List the tools that an MCP server has shown, by name, with their reviews
+#[utoipa::path(
+    get, path = "/v1/connectors/{name}/tools", tag = "admin", params(Paging),
+    responses((status = 200, body = ToolsView)),
+)]
+async fn list_server_tools(
+    As(admin, control): As<Admin>,
+    Path(name): Path<String>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<ToolsView>> {
+    Ok(Json(control.server_tools(&admin, &name, &paging).await?))
+}
+
+/// Approve one definition of a tool, and state its effect
+#[utoipa::path(
+    post, path = "/v1/connectors/{name}/tools/{tool}/review", tag = "admin", request_body = NewReview,
+    responses((status = 200, body = ToolReview)),
+)]
+async fn review_tool(
+    As(admin, control): As<Admin>,
+    Path((name, tool)): Path<(String, String)>,
+    Body(new): Body<NewReview>,
+) -> Result<Json<ToolReview>> {
+    Ok(Json(control.review_tool(&admin, &name, &tool, new).await?))
+}
+
+/// Approve all that waits for review at a server, and state each tool's effect
+#[utoipa::path(
+    post, path = "/v1/connectors/{name}/review", tag = "admin", request_body = NewServerReview,
+    responses((status = 200, body = ToolsView)),
+)]
+async fn review_server(
+    As(admin, control): As<Admin>,
+    Path(name): Path<String>,
+    Body(new): Body<NewServerReview>,
+) -> Result<Json<ToolsView>> {
+    Ok(Json(control.review_server(&admin, &name, new).await?))
+}
+
+/// Take a definition out of the queue, or take its approval back
+#[utoipa::path(delete, path = "/v1/connectors/{name}/tools/{tool}/{digest}", tag = "admin", responses((status = 204)))]
+async fn forget_definition(
+    As(admin, control): As<Admin>,
+    Path((name, tool, digest)): Path<(String, String, String)>,
+) -> Result<StatusCode> {
+    Ok(done(control.forget_definition(&admin, &name, &tool, &digest).await?))
+}

@@ -1,0 +1,176 @@
+//! A call for an MCP client, which waits for its result, cancels by hanging up, and can name a call only by
+//! repeating it. What ties a repeat to its call is in the store, so any replica can answer it.
+
+use std::{sync::Arc, time::Duration};
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use http::HeaderMap;
+use lockkeeper_live::Session;
+use lockkeeper_policy::{CallCode, CallId, CallStatus, Effect};
+use lockkeeper_store::{Place, Sealed, TokenHash};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::{CallError, CallView, NewCall, upkeep::interrupted};
+use crate::{Broker, Fault, Progress, now, wire};
+
+/// Once its worker has been told that a call was sent or rejected, a repeat within this time is told so again.
+pub(super) const REPEATS_FOR: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub(super) struct Attendance {
+    pub fingerprint: Option<TokenHash>,
+    pub gone: CancellationToken,
+    pub progress: Option<mpsc::Sender<Progress>>,
+}
+
+/// How a request says which call it means, beside its content.
+#[derive(Default)]
+pub struct Repeating {
+    /// An idempotency key.
+    pub key: Option<String>,
+    /// The `requestState` of an earlier reply.
+    pub state: Option<String>,
+}
+
+pub struct Attended {
+    pub view: CallView,
+    /// An earlier request made the call.
+    pub is_repeat: bool,
+    /// Its worker has been told the outcome before.
+    pub was_told: bool,
+    fingerprint: TokenHash,
+}
+
+impl Broker {
+    /// Waits until the call has ended or needs approval. Dropping this cancels what has not been sent.
+    pub async fn attend(
+        self: &Arc<Self>,
+        session: &Arc<Session>,
+        new: NewCall,
+        repeating: Repeating,
+        progress: Option<mpsc::Sender<Progress>>,
+    ) -> Result<Attended, CallError> {
+        let new = new.with_arguments();
+        let fingerprint = self
+            .vault
+            .fingerprint(format!("{}{}", session.id, new.canonical()).as_bytes())
+            .map_err(Fault::from)?;
+        let (key, attended) = (repeating.key.map(|key| new.keyed(key.as_bytes())), |view, is_repeat| {
+            Attended { view, is_repeat, was_told: false, fingerprint }
+        });
+        let earlier = match &repeating.state {
+            Some(state) => Some(
+                self.watch_call(
+                    session,
+                    self.open_state(session, fingerprint, state)?.as_str(),
+                    Duration::ZERO,
+                )
+                .await?,
+            ),
+            None => self.call_with_key(session, key).await?,
+        };
+        if let Some(earlier) = earlier {
+            return self.await_answer(session, attended(earlier, true), Duration::ZERO).await;
+        }
+
+        let (mut job, gone) = (self.job(session, &new.tool, key)?, CancellationToken::new());
+        // A call with a key is wanted whatever becomes of the request, since its key will ask for it again.
+        let _cancels = key.is_none().then(|| gone.clone().drop_guard());
+        job.attendance = Attendance { fingerprint: key.is_none().then_some(fingerprint), gone, progress };
+        let made = self.tasks.spawn(Box::pin(job.start(new.arguments))).await;
+        let earlier = match made.map_err(|_| Fault::unknown("the call was lost on its way"))? {
+            Some(view) if view.code != Some(CallCode::Repeated) => return Ok(attended(view, false)),
+            _ if key.is_some() => self.call_with_key(session, key).await?.ok_or(CallError::NotFound)?,
+            _ => {
+                let id = self
+                    .store
+                    .of(&session.org.id)
+                    .await?
+                    .repeated_call(&session.id, &fingerprint, now())
+                    .await?;
+                self.watch_call(session, id.ok_or_else(interrupted)?.as_str(), Duration::ZERO).await?
+            }
+        };
+        self.await_answer(session, attended(earlier, true), Duration::ZERO).await
+    }
+
+    /// Waits up to `wait` for the person, and then for as long as the call is being sent.
+    pub async fn await_answer(
+        &self,
+        session: &Session,
+        mut call: Attended,
+        wait: Duration,
+    ) -> Result<Attended, CallError> {
+        let id = call.view.id.clone();
+        if call.view.status == CallStatus::PendingApproval && !wait.is_zero() {
+            call.view = self.watch_call(session, id.as_str(), wait).await?;
+        }
+        if call.view.status == CallStatus::Running {
+            call.view = self
+                .watch_call(session, id.as_str(), session.terms().limits().call_duration.duration())
+                .await?;
+        }
+        if call.view.status.is_final() {
+            let row =
+                self.store.of(&session.org.id).await?.call(id.as_str()).await?.ok_or(CallError::NotFound)?;
+            let may_have_acted = matches!(call.view.status, CallStatus::Done | CallStatus::Unknown)
+                && row.progress.facts.effect != Some(Effect::Read);
+            let lasts = if may_have_acted || call.view.code == Some(CallCode::Rejected) {
+                REPEATS_FOR
+            } else {
+                Duration::ZERO
+            };
+            call.was_told = !self.store.note_told(&session.org.id, &id, now(), now() + lasts).await?;
+        }
+        Ok(call)
+    }
+
+    /// It names the call and decides nothing. It opens only for the same request of the same session.
+    pub fn request_state(&self, session: &Session, call: &Attended) -> Result<String, Fault> {
+        let place = Place::RequestState {
+            session: session.id.as_str(),
+            fingerprint: &format!("{:x}", call.fingerprint),
+        };
+        Ok(BASE64_URL_SAFE_NO_PAD
+            .encode(self.vault.seal_json(&call.view.id, &session.org.id, place)?.as_bytes()))
+    }
+
+    /// Whether a request's `Mcp-Param-` headers say what its arguments do, by any reviewed definition of its tool.
+    pub async fn mirrors_arguments(
+        self: &Arc<Self>,
+        session: &Session,
+        new: &NewCall,
+        headers: &HeaderMap,
+    ) -> Result<bool, Fault> {
+        let (connector, tool) = new.tool.split_once('_').unwrap_or_default();
+        let Some(connector) =
+            session.org.connector(connector).filter(|connector| connector.spec.server.is_some())
+        else {
+            return Ok(true);
+        };
+        let catalogue = self.site(&session.org, connector).catalogue().await?;
+        let mut fits = catalogue
+            .reviewed(tool)
+            .map(|(definition, _)| {
+                definition.mirrors().iter().all(|mirror| {
+                    let sent: Vec<_> = headers.get_all(&mirror.header).iter().map(wire::decode).collect();
+                    sent == Vec::from_iter(mirror.text(&new.arguments).map(Some))
+                })
+            })
+            .peekable();
+        Ok(fits.peek().is_none() || fits.any(|fits| fits))
+    }
+
+    fn open_state(
+        &self,
+        session: &Session,
+        fingerprint: TokenHash,
+        state: &str,
+    ) -> Result<CallId, CallError> {
+        let place =
+            Place::RequestState { session: session.id.as_str(), fingerprint: &format!("{fingerprint:x}") };
+        let sealed = Sealed::stored(BASE64_URL_SAFE_NO_PAD.decode(state).map_err(|_| CallError::BadState)?);
+        self.vault.open_json(&sealed, &session.org.id, place).map_err(|_| CallError::BadState)
+    }
+}

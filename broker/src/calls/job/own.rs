@@ -1,0 +1,80 @@
+//! A job's steps for a tool of Microsoft or Google.
+
+use lockkeeper_policy::{Action, CallCode, Effect};
+use serde_json::{Value, value::RawValue};
+
+use super::{Claim, Job};
+use crate::{
+    Card,
+    calls::{Ending, approval::Work},
+    connections::Line,
+    fault::{Fault, Result},
+    plan::{Plan, Sending},
+    reach::Reach,
+    tools::{self, Desk, Op, Read, Shaped, Tool, object},
+};
+
+const LARGEST_RESULT: usize = 1 << 20;
+
+impl Job {
+    /// `None` if it now waits for its person.
+    pub(super) async fn carry_out_own(
+        &mut self,
+        tool: &'static Tool,
+        line: Line,
+        op: Op,
+        arguments: Value,
+    ) -> Result<Option<Box<RawValue>>> {
+        let (card, work) = match op {
+            Op::Read(read) if self.decide(Effect::Read)? == Action::Allow => {
+                return self.read(tool, line, &read).await.map(Some);
+            }
+            // A read changes nothing, so its arguments are all that there is to show.
+            Op::Read(_) => (
+                Card::new(&format!("Read with {}", self.row.progress.facts.tool)).arguments(&arguments),
+                Work::Read(arguments),
+            ),
+            Op::Change(change) => {
+                let reach = Reach { line, attempt: self.attempt() };
+                let proposal =
+                    Box::pin(self.watched(&reach.attempt, change.prepare(&self.desk(&reach, tool)))).await?;
+                if proposal.card.effect == Effect::Outward {
+                    let facts = &mut self.row.progress.facts;
+                    (facts.recipients, facts.attachments) = (proposal.recipients, proposal.attachments);
+                }
+                (proposal.card, Work::Plan(Box::new(proposal.plan)))
+            }
+        };
+        Box::pin(self.decide_on(card, work)).await
+    }
+
+    pub(super) async fn read(&self, tool: &'static Tool, line: Line, read: &Read) -> Ending {
+        let reach = Reach { line, attempt: self.attempt() };
+        self.watched(&reach.attempt, read.run(&self.desk(&reach, tool))).await.and_then(finished)
+    }
+
+    pub(super) async fn send_plan(&self, claim: Claim, line: Line, plan: &Plan) -> Ending {
+        let reach = Reach { line, attempt: self.attempt() };
+        let sending = Sending::new(claim, plan, &reach);
+        match self.watched(&reach.attempt, sending.send()).await {
+            Ok((reply, issued)) => finished(tools::report(&reach, plan.report, &reply, issued))
+                .or_else(|_| finished(object!({"truncated": true}))),
+            Err(fault) if fault.code == CallCode::OutcomeUnknown => Err(fault),
+            Err(fault) => {
+                sending.undo().await;
+                Err(fault)
+            }
+        }
+    }
+
+    fn desk<'a>(&'a self, reach: &'a Reach, tool: &Tool) -> Desk<'a> {
+        Desk { reach, session: &self.session, tool: tool.name, own_files: &self.own_files }
+    }
+}
+
+fn finished(result: Shaped) -> Ending {
+    let result =
+        serde_json::value::to_raw_value(&result).ok().filter(|result| result.get().len() <= LARGEST_RESULT);
+    result
+        .ok_or_else(|| Fault::new(CallCode::SizeLimit, "the result is larger than 1MiB; ask for fewer items"))
+}

@@ -1,0 +1,172 @@
+//! Fixed headers for an MCP server: the organisation's, and an actor's own.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use http::HeaderName;
+use lockkeeper_config::Problem;
+use lockkeeper_policy::{ActorKind, CallCode, OrgId};
+use lockkeeper_store::{Account, ConnectorRow, Place, Sealed};
+use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
+
+use super::{
+    Redeemed, Site,
+    hidden::Hidden,
+    tokens::{Source, Tokens},
+};
+use crate::{
+    Broker, Credential, SecretValue,
+    fault::{Fault, Result},
+};
+
+const MOST: usize = 16;
+/// Those that begin so belong to HTTP or to MCP.
+const RESERVED: [&str; 5] = ["accept", "content-", "mcp-", "proxy-", "transfer-"];
+const RESERVED_WHOLE: [&str; 9] =
+    ["connection", "expect", "host", "keep-alive", "last-event-id", "te", "trailer", "upgrade", "user-agent"];
+
+/// As they are supplied. Their names are in lower case.
+pub struct Headers(HiddenHeaders);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct HiddenHeaders(BTreeMap<String, Hidden>);
+
+/// What is sealed into an MCP connector.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct ServerSecrets {
+    headers: HiddenHeaders,
+    pub client_secret: Option<Hidden>,
+}
+
+impl<'de> Deserialize<'de> for Headers {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        // A message of serde's own would quote a header that was written as one line.
+        let advice = r#"write names and values, such as {"Authorization": "Bearer …"}; a value is 1 to 8192 printable ASCII characters"#;
+        let given = BTreeMap::<String, SecretValue>::deserialize(deserializer)
+            .map_err(|_| D::Error::custom(advice))?;
+        Self::check_names(given.keys()).map_err(D::Error::custom)?;
+        let hidden =
+            given.iter().map(|(name, value)| (name.trim().to_ascii_lowercase(), Hidden::of_bytes(&value.0)));
+        Ok(Self(HiddenHeaders(hidden.collect())))
+    }
+}
+
+impl std::fmt::Debug for Headers {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.names().fmt(f)
+    }
+}
+
+impl Headers {
+    /// Gives them in lower case.
+    pub fn check_names<'a>(
+        names: impl IntoIterator<Item = &'a String>,
+    ) -> std::result::Result<BTreeSet<String>, String> {
+        let mut checked = BTreeSet::new();
+        for name in names {
+            let name = name.trim().parse::<HeaderName>().ok().filter(|name| name.as_str().len() <= 100);
+            let name = name.ok_or("write each header's name alone, such as X-Api-Key")?.to_string();
+            if RESERVED.iter().any(|start| name.starts_with(start)) || RESERVED_WHOLE.contains(&name.as_str())
+            {
+                return Err(format!("{name} is set by Lockkeeper itself"));
+            } else if !checked.insert(name) || checked.len() > MOST {
+                return Err(format!("name at most {MOST} headers, and each once"));
+            }
+        }
+        Ok(checked)
+    }
+
+    pub fn names(&self) -> BTreeSet<String> {
+        self.0.0.keys().cloned().collect()
+    }
+
+    /// A person sets only those that the admin has named: another could change whom the organisation's headers act for.
+    pub fn of_actor(
+        self,
+        connector: ConnectorRow,
+        kind: ActorKind,
+    ) -> std::result::Result<Redeemed, Problem> {
+        let (names, wanted) =
+            (self.names(), connector.spec.server.as_ref().map(|server| &server.actor_headers));
+        let fits = |wanted: &&BTreeSet<_>| {
+            if kind == ActorKind::Agent { names.is_superset(wanted) } else { names == **wanted }
+        };
+        if names.is_empty() || wanted.filter(fits).is_none() {
+            let wanted = Vec::from_iter(wanted.into_iter().flatten().map(String::as_str)).join(", ");
+            let advice = match wanted.is_empty() {
+                true if kind == ActorKind::Agent => "supply at least one".into(),
+                true => {
+                    "this connector takes none from a person; an admin can name some in actor_headers".into()
+                }
+                false => format!("supply these: {wanted}"),
+            };
+            return Err(Problem::in_field("headers", advice));
+        }
+        let account = Account { header_names: names.into_iter().collect(), ..Account::default() };
+        Ok(Redeemed {
+            connector: Arc::new(connector),
+            account,
+            tokens: Tokens { source: Source::Headers(self.0), access: None },
+        })
+    }
+}
+
+impl HiddenHeaders {
+    pub fn credential(&self, name: &str) -> Option<Credential> {
+        Credential::headers(name, self.0.iter().map(|(header, value)| (header.as_str(), value.reveal())))
+    }
+}
+
+impl Broker {
+    /// What is not supplied stays as `row` has it.
+    pub fn seal_server_secrets(
+        &self,
+        org: &OrgId,
+        row: &ConnectorRow,
+        headers: Option<Headers>,
+        client_secret: Option<SecretValue>,
+    ) -> Result<Sealed> {
+        let kept = self.server_secrets(org, row)?;
+        let secrets = ServerSecrets {
+            headers: headers.map_or(kept.headers, |headers| headers.0),
+            client_secret: client_secret.map(|secret| Hidden::of_bytes(&secret.0)).or(kept.client_secret),
+        };
+        Ok(self.vault.seal_json(
+            &secrets,
+            org,
+            Place::ClientSecret { connector: row.id.as_str(), identity: &row.spec.identity() },
+        )?)
+    }
+
+    pub(super) fn server_secrets(&self, org: &OrgId, row: &ConnectorRow) -> Result<ServerSecrets> {
+        let place = Place::ClientSecret { connector: row.id.as_str(), identity: &row.spec.identity() };
+        Ok(row
+            .secret
+            .as_ref()
+            .map(|sealed| self.vault.open_json(sealed, org, place))
+            .transpose()?
+            .unwrap_or_default())
+    }
+}
+
+impl Site {
+    /// The organisation's headers, if it has any.
+    pub fn shared_credential(&self) -> Result<Option<Arc<Credential>>> {
+        let ServerSecrets { headers, .. } = self.broker.server_secrets(&self.org.id, &self.connector)?;
+        let unusable = || {
+            Fault::new(
+                CallCode::AppMisconfigured,
+                "the connector's headers cannot be used; an admin must supply them again",
+            )
+        };
+        let open = || {
+            headers
+                .credential(&format!("connector:{}", self.connector.name))
+                .map(Arc::new)
+                .ok_or_else(unusable)
+        };
+        (!headers.0.is_empty()).then(open).transpose()
+    }
+}

@@ -1,0 +1,164 @@
+//! Which client we are at an MCP server's authorization server.
+
+use http::{HeaderMap, HeaderValue, Method, header::CONTENT_TYPE};
+use lockkeeper_policy::{Actor, CallCode, Kind, Override, Record};
+use lockkeeper_store::{ConnectorRow, Place, Subject};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Site, hidden::Hidden};
+use crate::{
+    Providers,
+    fault::{Fault, Result},
+    json::Json,
+    mcp::Authority,
+    now,
+};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Client {
+    pub id: String,
+    /// That of a dynamic registration. An admin's own client has its secret in the connector.
+    pub secret: Option<Hidden>,
+    /// The secret goes in the form, and not in a Basic header.
+    pub posts_secret: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Registration {
+    client: Client,
+    redirect_url: String,
+    /// In seconds since 1970.
+    expires_at: Option<u64>,
+}
+
+impl Providers {
+    /// Our client ID metadata document. It is the same for every organisation.
+    pub fn client_metadata(&self) -> Value {
+        let mut document = self.client_description("none");
+        document
+            .as_object_mut()
+            .map(|fields| fields.shift_insert(0, "client_id".into(), self.client_metadata_url().into()));
+        document
+    }
+
+    fn client_metadata_url(&self) -> String {
+        format!("{}/client-metadata.json", self.public_url)
+    }
+
+    fn client_description(&self, method: &str) -> Value {
+        json!({
+            "client_name": "Lockkeeper",
+            "redirect_uris": [self.redirect_url],
+            "grant_types": ["authorization_code", "refresh_token"],
+            "response_types": ["code"],
+            "application_type": "web",
+            "token_endpoint_auth_method": method,
+        })
+    }
+}
+
+impl Site {
+    /// The admin's own, or else our metadata document's, or else a registered one. It pins the issuer too.
+    pub(super) async fn client_at(&self, authority: &Authority, person: &Actor) -> Result<Client> {
+        let (metadata, document) = (&authority.metadata, self.broker.providers.client_metadata_url());
+        let takes_document = metadata.is("/client_id_metadata_document_supported")
+            && document.starts_with("https:")
+            && !self.overrides(Override::RegisterDynamically);
+        let id = self.connector.spec.client_id.clone().or(takes_document.then_some(document));
+        let posts_secret = !offers(metadata, "client_secret_basic");
+        let known = id
+            .map(|id| Client { id, secret: None, posts_secret })
+            .or_else(|| self.registered(&authority.issuer));
+        match known {
+            Some(client) if self.connector.issuer.is_some() => Ok(client),
+            Some(client) => self.pin(&authority.issuer, None, person).await.map(|()| client),
+            None => {
+                let registration = self.register(metadata).await?;
+                self.pin(&authority.issuer, Some(&registration), person).await.map(|()| registration.client)
+            }
+        }
+    }
+
+    fn registered(&self, issuer: &str) -> Option<Client> {
+        let place = Place::Registration { connector: self.connector.id.as_str(), issuer };
+        let known: Registration =
+            self.broker.vault.open_json(self.connector.registration.as_ref()?, &self.org.id, place).ok()?;
+        let lasts = known.expires_at.is_none_or(|expiry| expiry > now().as_second().unsigned_abs() + 3600);
+        (lasts && known.redirect_url == self.broker.providers.redirect_url).then_some(known.client)
+    }
+
+    /// RFC 7591.
+    async fn register(&self, metadata: &Value) -> Result<Registration> {
+        let by_hand = "an admin must register a client there, and give the connector its client_id";
+        let none = || {
+            Fault::new(
+                CallCode::AppMisconfigured,
+                format!("the authorization server takes no new clients; {by_hand}"),
+            )
+        };
+        let url = metadata.given("/registration_endpoint").ok_or_else(none)?;
+        let method = ["client_secret_basic", "client_secret_post"]
+            .into_iter()
+            .find(|method| offers(metadata, method))
+            .unwrap_or("none");
+        let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        let body = self.broker.providers.client_description(method).to_string();
+        let (head, reply) = self.fetch(Method::POST, url, headers, body.into()).await?;
+        let id = reply.given("/client_id").filter(|id| head.status.is_success() && id.len() <= 2048);
+        let refused = || {
+            let status = head.status.as_u16();
+            Fault::new(
+                CallCode::ProviderRefused,
+                format!("the authorization server did not register us ({status}); {by_hand}"),
+            )
+        };
+        let method = reply.given("/token_endpoint_auth_method").unwrap_or(method);
+        let secret = reply
+            .given("/client_secret")
+            .filter(|secret| method != "none" && secret.len() <= 8192)
+            .map(Hidden::new);
+        Ok(Registration {
+            client: Client {
+                id: id.ok_or_else(refused)?.into(),
+                secret,
+                posts_secret: method == "client_secret_post",
+            },
+            redirect_url: self.broker.providers.redirect_url.clone(),
+            expires_at: reply.number("/client_secret_expires_at").filter(|expiry| *expiry != 0),
+        })
+    }
+
+    async fn pin(&self, issuer: &str, registration: Option<&Registration>, person: &Actor) -> Result<()> {
+        let (broker, id) = (&self.broker, &self.connector.id);
+        let mut change = broker.store.change(&self.org.id).await?;
+        let row = change
+            .connector_by_id(id)
+            .await?
+            .filter(|row| row.issuer.as_ref().is_none_or(|pinned| pinned == issuer));
+        let row = row.ok_or_else(|| {
+            Fault::new(CallCode::ConnectorChanged, "the connector has just changed; begin again")
+        })?;
+        let place = Place::Registration { connector: id.as_str(), issuer };
+        let sealed = registration.map(|new| broker.vault.seal_json(new, &self.org.id, place)).transpose()?;
+        change
+            .put_connector(&ConnectorRow { issuer: Some(issuer.into()), registration: sealed, ..row })
+            .await?;
+        let record = Record {
+            actor: Some(person),
+            connector: Some(&self.connector.name),
+            ..Record::new(now(), Kind::IssuerSet)
+        };
+        let detail = [("issuer", issuer.to_owned()), ("registered", registration.is_some().to_string())];
+        broker.trail.publish(change.commit(Subject::Org, record.with_detail(detail)).await?);
+        Ok(())
+    }
+}
+
+/// With no list, only Basic is offered (RFC 8414, section 2).
+fn offers(metadata: &Value, method: &str) -> bool {
+    match metadata.get("token_endpoint_auth_methods_supported") {
+        Some(methods) => methods.list("").iter().any(|offered| offered == method),
+        None => method == "client_secret_basic",
+    }
+}

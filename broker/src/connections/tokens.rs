@@ -1,0 +1,115 @@
+//! What is sealed into a connection.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::Timestamp;
+use lockkeeper_policy::Group;
+use lockkeeper_store::{ConnectionRow, ConnectorRow, Place, Sealed, Vault};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{headers::HiddenHeaders, hidden::Hidden, issuer::Grant};
+use crate::{
+    Credential,
+    fault::{Fault, Result},
+    json::Json,
+    now,
+};
+
+/// A token is replaced this long before its end, or at half its life if that is shorter.
+const MARGIN: Duration = Duration::from_secs(120);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Tokens {
+    pub source: Source,
+    pub access: Option<Access>,
+}
+
+/// What access tokens are had from.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Source {
+    RefreshToken(Hidden),
+    /// The provider gave no refresh token.
+    Nothing,
+    /// An agent that uses the connector's own app.
+    ConnectorsApp,
+    ClientSecret(Hidden),
+    /// PKCS #8, in base64.
+    PrivateKey(Hidden),
+    /// An MCP server's authorization server.
+    Issuer(Box<Grant>),
+    /// An actor's own, for an MCP server. They are sent as they are, and never run out.
+    Headers(HiddenHeaders),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Access {
+    pub token: Hidden,
+    pub obtained_at: Timestamp,
+    pub fresh_until: Timestamp,
+    pub good_until: Timestamp,
+    /// Those that the connector offered then, which decide an agent's scopes.
+    pub groups: BTreeSet<Group>,
+}
+
+impl Access {
+    /// From a token endpoint's reply.
+    pub fn of(reply: &Value, life: Duration, groups: BTreeSet<Group>) -> Result<Self> {
+        let token = reply
+            .given("/access_token")
+            .filter(|token| token.len() <= 16 << 10 && token.bytes().all(|byte| byte.is_ascii_graphic()));
+        let (token, obtained_at) =
+            (Hidden::new(token.ok_or_else(|| Fault::odd_reply("access token"))?), now());
+        let good_until = obtained_at + life;
+        Ok(Self { token, obtained_at, fresh_until: good_until - MARGIN.min(life / 2), good_until, groups })
+    }
+}
+
+impl Tokens {
+    /// Ready to be set on requests and looked for in replies.
+    pub fn credential(&self, name: &str) -> Option<Credential> {
+        let others = match &self.source {
+            Source::Headers(headers) => return headers.credential(name),
+            Source::RefreshToken(token) => vec![token],
+            Source::Issuer(grant) => grant.secrets().collect(),
+            _ => Vec::new(),
+        };
+        let others: Vec<_> = others.into_iter().map(|secret| secret.reveal().as_bytes()).collect();
+        Credential::bearer(name, self.access.as_ref()?.token.reveal(), &others)
+    }
+
+    pub fn seal(&self, vault: &Vault, connector: &ConnectorRow, row: &ConnectionRow) -> Result<Sealed> {
+        Ok(vault.seal_json(
+            self,
+            &row.org,
+            Place::Tokens { connection: row.id.as_str(), holder: &holder(connector, row) },
+        )?)
+    }
+
+    pub fn open(
+        sealed: &Sealed,
+        vault: &Vault,
+        connector: &ConnectorRow,
+        row: &ConnectionRow,
+    ) -> Result<Self> {
+        Ok(vault.open_json(
+            sealed,
+            &row.org,
+            Place::Tokens { connection: row.id.as_str(), holder: &holder(connector, row) },
+        )?)
+    }
+}
+
+/// Whose the tokens are, where they may go, and the mailbox that they are pinned to.
+fn holder(connector: &ConnectorRow, row: &ConnectionRow) -> String {
+    let account = &row.account;
+    serde_json::json!([
+        connector.spec.identity(),
+        row.actor.to_string(),
+        account.address,
+        account.client_id,
+        account.tenant
+    ])
+    .to_string()
+}

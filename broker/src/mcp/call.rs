@@ -1,0 +1,245 @@
+//! `tools/call`: its card, its sending, and what of its result a worker gets.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::HeaderMap;
+use lockkeeper_policy::{CallCode, Effect};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json, value::RawValue};
+use tokio::sync::mpsc;
+
+use super::{
+    Server, Standing,
+    dialect::Dialect,
+    exchange::{Asking, Heard},
+    messages, misbehaved, wire,
+};
+use crate::{
+    Card, Scrubber,
+    attempt::Attempt,
+    calls::Claim,
+    fault::{Fault, Result},
+    json::Json,
+};
+
+/// All that the server sends for one call, unpacked.
+const LARGEST_REPLY: u64 = 4 << 20;
+/// A server may have a request repeated with its `requestState`.
+const MOST_ROUNDS: usize = 5;
+/// These say that the request was never run.
+const NOT_RUN: [i64; 7] = [
+    -32700,
+    -32600,
+    wire::METHOD_NOT_FOUND,
+    wire::INVALID_PARAMS,
+    wire::HEADER_MISMATCH,
+    -32021,
+    wire::UNSUPPORTED_VERSION,
+];
+
+/// A server's progress, less its words, which would be text that no cap on results has held.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Progress {
+    pub progress: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total: Option<f64>,
+}
+
+pub(crate) struct Calling<'a> {
+    pub(super) attempt: &'a Attempt,
+    /// It may change something, so it is never repeated unless the server is known not to have run it.
+    pub(super) commits: bool,
+    progress: Option<&'a mpsc::Sender<Progress>>,
+    has_echoed: &'a AtomicBool,
+}
+
+/// Tells an old-style session that we have stopped waiting, which a closed stream does not.
+struct Unanswered<'a>(Option<(&'a Server, Arc<Dialect>, u64)>);
+
+impl<'a> Calling<'a> {
+    pub fn new(
+        attempt: &'a Attempt,
+        progress: Option<&'a mpsc::Sender<Progress>>,
+        has_echoed: &'a AtomicBool,
+    ) -> Self {
+        Self { attempt, commits: false, progress, has_echoed }
+    }
+
+    pub(super) fn report(&self, params: &RawValue, scrubber: &mut Scrubber) {
+        if let Some(worker) = self.progress
+            && let Some(Ok(progress)) = messages::read(params, scrubber).map(serde_json::from_value)
+        {
+            worker.try_send(progress).ok();
+        }
+    }
+}
+
+impl Server {
+    /// Only a read goes without a claim.
+    pub async fn call(
+        &self,
+        tool: &Standing,
+        arguments: &Value,
+        claim: Option<Claim>,
+        calling: Calling<'_>,
+    ) -> Result<Value> {
+        let calling = Calling { commits: tool.effect != Effect::Read, ..calling };
+        if calling.commits && claim.is_none() {
+            return Err(Fault::new(
+                CallCode::ConnectorChanged,
+                "the tool's effect has changed; make the call again",
+            ));
+        }
+        let mirrored = tool
+            .reviewed
+            .mirrors()
+            .iter()
+            .filter_map(|mirror| Some((mirror.header.clone(), mirror.text(arguments)?)));
+        let headers: HeaderMap = mirrored
+            .chain([(wire::NAME, tool.name.clone())])
+            .map(|(name, text)| (name, wire::encode(&text)))
+            .collect();
+        let params = json!({"name": tool.name, "arguments": arguments});
+        let asking =
+            Asking { method: "tools/call", params, headers, cap: LARGEST_REPLY, calling: Some(&calling) };
+        self.call_in_rounds(asking, &calling).await.map_err(|fault| match calling.attempt.is_in_doubt() {
+            true => Fault { provider_said: fault.provider_said.clone(), ..Fault::unknown(fault) },
+            false => fault,
+        })
+    }
+
+    async fn call_in_rounds(&self, mut asking: Asking<'_>, calling: &Calling<'_>) -> Result<Value> {
+        // A 404 could come after the server has acted, so a lost session is found out beforehand.
+        if calling.commits && self.dialect().await?.session.is_some() {
+            Box::pin(self.ask(&Asking::new("ping", json!({})))).await?;
+        }
+        let (mut ids, mut may_greet_anew) = (Vec::new(), !calling.commits);
+        while ids.len() < MOST_ROUNDS {
+            let dialect = self.dialect().await?;
+            let id = self.request_id(&dialect);
+            let mut unanswered =
+                Unanswered(dialect.session.is_some().then(|| (self, dialect.clone(), id.number)));
+            let mut heard = self.exchange(&dialect, &id, &asking).await?;
+            unanswered.0 = None;
+            // Each round must have an id of its own.
+            ids.push(id);
+            if self.forget_if_outdated(&dialect, &heard)
+                && dialect.session.is_some()
+                && std::mem::take(&mut may_greet_anew)
+            {
+                continue;
+            }
+            let result = result_of(&mut heard, calling)?;
+            match result.given("/resultType") {
+                None | Some("complete") => return shape(result),
+                Some("input_required") if dialect.is_modern() => {
+                    calling.attempt.set_in_doubt(false);
+                    asking.params = next_round(&asking.params, &result)?;
+                    asking.cap = asking.cap.saturating_sub(heard.bytes);
+                }
+                Some(_) => return Err(misbehaved("sent a kind of result that we do not know")),
+            }
+        }
+        Err(Fault::new(
+            CallCode::ProviderRefused,
+            "the server goes on asking for input, which it is never given",
+        ))
+    }
+}
+
+fn result_of(heard: &mut Heard, calling: &Calling<'_>) -> Result<Value> {
+    let result = heard.value();
+    calling.has_echoed.fetch_or(heard.scrubber.echoed().next().is_some(), Relaxed);
+    if heard.result.is_none() && heard.error_code().is_some_and(|code| NOT_RUN.contains(&code)) {
+        calling.attempt.set_in_doubt(false);
+    }
+    result
+}
+
+/// Declines every elicitation. Sampling and roots cannot be declined, so they end the call.
+fn next_round(params: &Value, result: &Value) -> Result<Value> {
+    let mut responses = Map::new();
+    for (key, request) in result.at("/inputRequests").as_object().into_iter().flatten() {
+        if request.at("/method") != "elicitation/create" {
+            return Err(Fault::new(
+                CallCode::ProviderRefused,
+                "the server wants a model's answer or our roots, which it is never given",
+            ));
+        }
+        responses.insert(key.clone(), json!({"action": "decline"}));
+    }
+    let mut next = only(params, &["name", "arguments"]);
+    next.extend((!responses.is_empty()).then(|| ("inputResponses".into(), responses.into())));
+    next.extend(only(result, &["requestState"]));
+    Ok(next.into())
+}
+
+/// Builds the result anew from the parts that we know, so that nothing else reaches a worker.
+fn shape(mut result: Value) -> Result<Value> {
+    let structured =
+        result.get_mut("structuredContent").map(Value::take).filter(|structured| !structured.is_null());
+    if !result.at("/content").is_array() && structured.is_none() {
+        return Err(misbehaved("sent a result with no content"));
+    }
+    let left_out =
+        || json!({"type": "text", "text": "[a part of this result was malformed, and is left out]"});
+    let content =
+        result.list("/content").iter().take(1000).map(|block| shape_block(block).unwrap_or_else(left_out));
+    let more = (result.list("/content").len() > 1000)
+        .then(|| json!({"type": "text", "text": "[the parts after the first 1000 are left out]"}));
+    let mut shaped = Map::from_iter([
+        ("content".into(), content.chain(more).collect()),
+        ("isError".into(), result.is("/isError").into()),
+    ]);
+    shaped.extend(structured.map(|structured| ("structuredContent".into(), structured)));
+    Ok(shaped.into())
+}
+
+fn shape_block(block: &Value) -> Option<Value> {
+    let texts = |value: &Value, needed: &[&str], optional: &[&str]| {
+        let mut kept = only(value, &[needed, optional].concat());
+        kept.retain(|_, field| field.is_string());
+        needed.iter().all(|name| kept.contains_key(*name)).then_some(Value::Object(kept))
+    };
+    match block.given("/type")? {
+        "text" => texts(block, &["type", "text"], &[]),
+        "image" | "audio" => texts(block, &["type", "data", "mimeType"], &[]),
+        "resource_link" => texts(block, &["type", "uri", "name"], &["title", "description", "mimeType"]),
+        "resource" => {
+            let with = |body| texts(block.at("/resource"), &["uri", body], &["mimeType"]);
+            Some(json!({"type": "resource", "resource": with("text").or_else(|| with("blob"))?}))
+        }
+        _ => None,
+    }
+}
+
+fn only(object: &Value, names: &[&str]) -> Map<String, Value> {
+    names.iter().filter_map(|name| Some(((*name).to_owned(), object.get(name)?.clone()))).collect()
+}
+
+/// The arguments are all that the server is sent, so they are all the fields, and none can pass for one of ours.
+pub(crate) fn card(tool: &Standing, connector: &str, host: &str, arguments: &Value) -> Card {
+    let card = Card::new(&format!("Use {} of {connector}, at {host}", tool.name)).arguments(arguments);
+    let changed = "The server has changed this tool's definition since an admin reviewed it. It may now do something else.";
+    Card { effect: tool.effect, ..card.warn_if(tool.is_changed, changed) }
+}
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        if let Some((server, dialect, id)) = self.0.take() {
+            let (server, message) = (
+                server.clone(),
+                json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id}}),
+            );
+            tokio::spawn(tokio::time::timeout(Duration::from_secs(2), async move {
+                server.tell(&dialect, message).await
+            }));
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Every definition that a server has shown of its tools, and which of them an admin has reviewed.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::Timestamp;
+use lockkeeper_policy::{CallCode, ConnectorId, Effect};
+use lockkeeper_store::{Change, Numbered, OrgStore, ToolVersion};
+
+use super::definition::Definition;
+use crate::{
+    connections::Site,
+    fault::{Fault, Result},
+    now,
+};
+
+/// In bytes. What does not fit joins no queue, and is treated as unreviewed all the same.
+const LARGEST: usize = 8 << 20;
+const LARGEST_TOGETHER: usize = 32 << 20;
+const MOST_VERSIONS: usize = 4000;
+/// A definition that more credentials have been shown counts as shown to all.
+const MOST_VIEWERS: usize = 32;
+const EVERYONE: &str = "*";
+
+#[derive(Clone, Default)]
+pub struct Catalogue {
+    /// Of the change that wrote it.
+    number: i64,
+    /// Each has at least one version, and the oldest is first.
+    pub(super) tools: BTreeMap<String, Vec<Version>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Version {
+    pub definition: Arc<Definition>,
+    pub seen_at: Timestamp,
+    pub shown_to: Vec<String>,
+    pub review: Option<(Effect, Timestamp)>,
+}
+
+/// A reviewed tool, for one credential.
+pub(crate) struct Standing {
+    pub name: String,
+    /// What workers see, and what arguments are held to.
+    pub reviewed: Arc<Definition>,
+    pub effect: Effect,
+    /// The server has shown this credential a definition that is still unreviewed.
+    pub is_changed: bool,
+    /// The digest of what it shows now.
+    pub shown: String,
+}
+
+/// The tools that have joined the queue.
+#[derive(Default)]
+pub(super) struct News {
+    pub new: Vec<String>,
+    pub changed: Vec<String>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ReviewError {
+    #[error("the server has shown no tool named {0:?}; a refresh reads its tools again")]
+    NoSuchTool(String),
+    #[error("this is not the digest of what waits for review; read the tools again")]
+    StaleDigest,
+    #[error("state an effect for {0}")]
+    NoEffect(String),
+}
+
+impl Site {
+    pub async fn catalogue(&self) -> Result<Arc<Catalogue>> {
+        let (station, latest) = (self.station(), self.org.connector(&self.connector.name));
+        let number = latest.filter(|row| row.id == self.connector.id).map_or(0, |row| row.catalogue_number);
+        let known = station.catalogue.lock().clone();
+        if let Some(known) = known.filter(|known| known.number >= number) {
+            return Ok(known);
+        }
+        let read = async {
+            Catalogue::read(&mut self.broker.store.of(&self.org.id).await?, &self.connector.id).await
+        };
+        let read = Arc::new(Box::pin(read).await?);
+        Ok(station.catalogue.lock().insert(read).clone())
+    }
+}
+
+impl Catalogue {
+    pub async fn read(rows: &mut OrgStore, connector: &ConnectorId) -> Result<Self> {
+        let gone = || Fault::new(CallCode::ConnectorChanged, "the connector has been replaced or deleted");
+        let Numbered(number, versions) = rows.catalogue(connector).await?.ok_or_else(gone)?;
+        let mut catalogue = Self { number, ..Self::default() };
+        for ToolVersion { name, definition, seen_at, shown_to, review } in versions {
+            let definition = Arc::new(Definition::stored(definition));
+            catalogue.tools.entry(name).or_default().push(Version { definition, seen_at, shown_to, review });
+        }
+        Ok(catalogue)
+    }
+
+    pub async fn write(&self, change: &mut Change, connector: &ConnectorId) -> Result<()> {
+        let stored = |(name, version): (&String, &Version)| ToolVersion {
+            name: name.clone(),
+            definition: version.definition.text.clone(),
+            seen_at: version.seen_at,
+            shown_to: version.shown_to.clone(),
+            review: version.review,
+        };
+        Ok(change.put_catalogue(connector, &Vec::from_iter(self.versions().map(stored))).await?)
+    }
+
+    /// How many bytes the organisation's other catalogues leave for this one.
+    pub(super) async fn room_in(rows: &mut OrgStore, connector: &ConnectorId) -> Result<usize> {
+        Ok(LARGEST_TOGETHER.saturating_sub(rows.other_catalogues_size(connector).await? as usize))
+    }
+
+    pub(crate) fn reviewed(&self, tool: &str) -> impl Iterator<Item = (&Arc<Definition>, Effect)> {
+        self.tools
+            .get(tool)
+            .into_iter()
+            .flatten()
+            .filter_map(|version| Some((&version.definition, version.review?.0)))
+    }
+
+    pub(crate) fn has_unreviewed(&self, tool: &str) -> bool {
+        self.tools.get(tool).into_iter().flatten().any(|version| version.review.is_none())
+    }
+
+    /// `None` for a tool that has never been reviewed.
+    pub(super) fn standing(&self, tool: &str, viewer: &str, shown: &str) -> Option<Standing> {
+        let versions = self.tools.get(tool)?;
+        let exact = self.reviewed(tool).find(|(definition, _)| definition.digest == shown);
+        let (reviewed, effect) = match exact {
+            Some(exact) => exact,
+            None => {
+                (&last_reviewed(versions)?.definition, self.reviewed(tool).map(|(_, effect)| effect).max()?)
+            }
+        };
+        let is_changed = exact.is_none() || versions.iter().any(|version| version.was_shown_to(viewer));
+        Some(Standing {
+            name: tool.to_owned(),
+            reviewed: reviewed.clone(),
+            effect,
+            is_changed,
+            shown: shown.to_owned(),
+        })
+    }
+
+    /// Takes in all that `viewer` is shown now. `None` if that changes nothing.
+    pub(super) fn note(
+        &mut self,
+        viewer: &str,
+        shown: &BTreeMap<String, Definition>,
+        room: usize,
+    ) -> Option<News> {
+        let mut is_altered = self.drop_superseded(viewer, shown);
+        let (mut news, mut count) = (News::default(), self.versions().count());
+        let mut bytes =
+            self.versions().map(|(_, version)| version.definition.text.get().len()).sum::<usize>();
+        for (name, definition) in shown {
+            let versions = self.tools.entry(name.clone()).or_default();
+            match versions.iter_mut().find(|version| version.definition.digest == definition.digest) {
+                Some(known) if known.review.is_some() || known.was_shown_to(viewer) => continue,
+                Some(known) => known
+                    .shown_to
+                    .push(if known.shown_to.len() < MOST_VIEWERS { viewer } else { EVERYONE }.into()),
+                None if count >= MOST_VERSIONS || bytes + definition.text.get().len() > room.min(LARGEST) => {
+                    continue;
+                }
+                None => {
+                    (count, bytes) = (count + 1, bytes + definition.text.get().len());
+                    if last_reviewed(versions).is_some() { &mut news.changed } else { &mut news.new }
+                        .push(name.clone());
+                    let definition = Arc::new(Definition::stored(definition.text.clone()));
+                    versions.push(Version {
+                        definition,
+                        seen_at: now(),
+                        shown_to: vec![viewer.into()],
+                        review: None,
+                    });
+                }
+            }
+            is_altered = true;
+        }
+        self.tools.retain(|_, versions| !versions.is_empty());
+        is_altered.then_some(news)
+    }
+
+    /// A change to a reviewed tool stays in the queue even if the server takes it back.
+    fn drop_superseded(&mut self, viewer: &str, shown: &BTreeMap<String, Definition>) -> bool {
+        let mut is_altered = false;
+        for (name, versions) in &mut self.tools {
+            let now = shown.get(name).map(|definition| &definition.digest);
+            let is_taken_back = |version: &Version| {
+                version.review.is_some() && now.is_none_or(|now| *now == version.definition.digest)
+            };
+            if versions.iter().any(is_taken_back) {
+                continue;
+            }
+            for version in versions.iter_mut().filter(|version| Some(&version.definition.digest) != now) {
+                is_altered |= version.shown_to.extract_if(.., |other| other == viewer).count() > 0;
+            }
+            versions.retain(|version| version.review.is_some() || !version.shown_to.is_empty());
+        }
+        is_altered
+    }
+
+    pub(super) fn versions(&self) -> impl Iterator<Item = (&String, &Version)> {
+        self.tools.iter().flat_map(|(name, versions)| versions.iter().map(move |version| (name, version)))
+    }
+}
+
+impl Version {
+    fn was_shown_to(&self, viewer: &str) -> bool {
+        self.shown_to.iter().any(|other| other == viewer || other == EVERYONE)
+    }
+}
+
+pub(super) fn last_reviewed(versions: &[Version]) -> Option<&Version> {
+    versions
+        .iter()
+        .filter(|version| version.review.is_some())
+        .max_by_key(|version| version.review.map(|(_, at)| at))
+}

@@ -1,0 +1,110 @@
+//! One tool, as a server describes it.
+
+use std::sync::OnceLock;
+
+use lockkeeper_policy::Effect;
+use lockkeeper_store::TokenHash;
+use serde_json::{Value, value::RawValue};
+
+use super::schema::{self, Checker, Mirror};
+use crate::{fault::Result, json::Json};
+
+const LARGEST: usize = 128 << 10;
+const DEEPEST: usize = 64;
+/// With the connector's name before it.
+const LONGEST_NAME: usize = 128;
+
+pub(crate) struct Definition {
+    /// Of all that the server said, known to us or not, in any order of keys.
+    pub digest: String,
+    pub text: Box<RawValue>,
+    /// Made when a reviewed tool is first called.
+    arguments: OnceLock<(Vec<Mirror>, Checker)>,
+}
+
+pub(super) fn name_of(definition: &Value) -> &str {
+    definition.given("/name").unwrap_or_default()
+}
+
+impl Definition {
+    /// The error says why it cannot be offered.
+    pub(super) fn of_server(value: Value, connector: &str) -> std::result::Result<Self, &'static str> {
+        if !value.is_object() || depth(&value) > DEEPEST {
+            return Err("its definition is not an object nested at most 64 deep");
+        }
+        let (name, is_allowed) =
+            (name_of(&value), |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
+        if name.trim_matches('.').is_empty()
+            || connector.len() + 1 + name.len() > LONGEST_NAME
+            || !name.bytes().all(is_allowed)
+        {
+            return Err(
+                "a name, with the connector's, is up to 128 letters, digits, dots, hyphens or underscores",
+            );
+        } else if ["/title", "/description"]
+            .into_iter()
+            .any(|text| value.has(text) && !value.at(text).is_string())
+        {
+            return Err("its title or description is not text");
+        } else if value.at("/inputSchema/type") != "object" {
+            return Err("its inputSchema is not of type object");
+        }
+        let text = serde_json::value::to_raw_value(&value).ok().filter(|text| text.get().len() <= LARGEST);
+        let text = text.ok_or("its definition is larger than 128KiB")?;
+        schema::check(value.at("/inputSchema"))?;
+        schema::mirrors(value.at("/inputSchema"))?;
+        value.get("outputSchema").filter(|output| !output.is_null()).map(schema::check).transpose()?;
+        Ok(Self::new(text, value))
+    }
+
+    pub(super) fn stored(text: Box<RawValue>) -> Self {
+        let value = serde_json::from_str(text.get()).unwrap_or_default();
+        Self::new(text, value)
+    }
+
+    fn new(text: Box<RawValue>, mut value: Value) -> Self {
+        value.sort_all_objects();
+        Self {
+            digest: format!("{:x}", TokenHash::of(value.to_string().as_bytes())),
+            text,
+            arguments: OnceLock::new(),
+        }
+    }
+
+    pub fn value(&self) -> Value {
+        serde_json::from_str(self.text.get()).unwrap_or_default()
+    }
+
+    pub fn mirrors(&self) -> &[Mirror] {
+        &self.arguments().0
+    }
+
+    pub fn check(&self, arguments: &Value) -> Result<()> {
+        self.arguments().1.check(arguments)
+    }
+
+    fn arguments(&self) -> &(Vec<Mirror>, Checker) {
+        self.arguments.get_or_init(|| {
+            let value = self.value();
+            let schema = value.at("/inputSchema");
+            (schema::mirrors(schema).unwrap_or_default(), Checker::new(schema))
+        })
+    }
+}
+
+/// By the server's own annotations, and their defaults in the specification.
+pub(super) fn suggested_effect(definition: &Value) -> Effect {
+    match () {
+        () if definition.is("/annotations/readOnlyHint") => Effect::Read,
+        () if definition.at("/annotations/openWorldHint") == false => Effect::Write,
+        () => Effect::Outward,
+    }
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}

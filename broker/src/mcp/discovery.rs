@@ -1,0 +1,184 @@
+//! Finds a server's authorization server (RFC 9728, RFC 8414), and holds both to what they must say.
+
+use http::{Method, StatusCode};
+use lockkeeper_policy::{CallCode, Decision, Kind, Override, Record};
+use serde_json::{Value, json};
+use url::Url;
+
+use super::{dialect::Dialect, exchange::Asking, misbehaved, post::Challenge, wire};
+use crate::{
+    Broker,
+    connections::{Site, scope_list},
+    fault::{Fault, Result},
+    json::Json,
+    now,
+};
+
+/// An authorization server whose every URL has passed the guard.
+pub(crate) struct Authority {
+    pub issuer: String,
+    pub metadata: Value,
+    pub authorize_url: Url,
+    /// As the server spells it. `None` where an admin has had it left out.
+    pub resource: Option<String>,
+    pub scopes: Vec<String>,
+}
+
+impl Site {
+    pub async fn discover(&self) -> Result<Authority> {
+        let spec = self.server_spec()?;
+        let challenge = self.challenge().await?;
+        let server = Broker::check_server_url(&spec.url).map_err(Fault::invalid)?;
+        let places = match challenge.resource_metadata {
+            Some(named) => vec![named],
+            None => vec![
+                inserted(&server, "oauth-protected-resource"),
+                format!("{}/.well-known/oauth-protected-resource", origin(&server)),
+            ],
+        };
+        // Before revision 2025-06-18 there was no such document, and the server was its own issuer.
+        let own = || json!({"resource": spec.url, "authorization_servers": [origin(&server)]});
+        let protected = self.first_document(places).await?.unwrap_or_else(own);
+        let resource = protected.text("/resource");
+        if !covers(&resource, &server) {
+            return Err(breach("its OAuth metadata is for another resource than its own URL", None));
+        }
+        let issuer = self.choose_issuer(&protected.texts("/authorization_servers"))?;
+        let metadata = self.issuers_metadata(&issuer).await?;
+
+        let authorize_url = metadata.text("/authorization_endpoint");
+        self.check(Method::GET, &authorize_url).await?;
+        self.check(Method::POST, &metadata.text("/token_endpoint")).await?;
+        let named = challenge
+            .scope
+            .filter(|scope| !scope.trim().is_empty())
+            .unwrap_or_else(|| protected.texts("/scopes_supported").join(" "));
+        let mut scopes = spec.scopes.clone().unwrap_or_else(|| scope_list(&named));
+        if !scopes.is_empty()
+            && metadata.list("/scopes_supported").iter().any(|scope| scope == "offline_access")
+        {
+            scopes.push("offline_access".into());
+        }
+        Ok(Authority {
+            issuer,
+            authorize_url: Broker::check_server_url(&authorize_url).map_err(Fault::invalid)?,
+            metadata,
+            resource: Some(resource).filter(|_| !self.overrides(Override::OmitResource)),
+            scopes,
+        })
+    }
+
+    pub fn overrides(&self, rule: Override) -> bool {
+        self.server_spec().is_ok_and(|spec| spec.overrides.contains(&rule))
+    }
+
+    /// What the server says to a request with no token. Some ask for one only once their tools are wanted.
+    async fn challenge(&self) -> Result<Challenge> {
+        let (server, dialect) = (self.clone().server(None)?, Dialect::new(Some(wire::MODERN)));
+        for method in ["server/discover", "tools/list"] {
+            let (headers, body) = dialect.request(1.into(), &Asking::new(method, json!({})));
+            let (posted, _) = server.post_once(Method::POST, &headers, body, None, None).await?;
+            if posted.head.status == StatusCode::UNAUTHORIZED {
+                return Ok(Challenge::of(&posted.head.headers));
+            }
+        }
+        Ok(Challenge::default())
+    }
+
+    /// Once people have been sent to one, only an admin can have them sent to another.
+    fn choose_issuer(&self, named: &[String]) -> Result<String> {
+        let first =
+            named.first().ok_or_else(|| breach("its OAuth metadata names no authorization server", None))?;
+        let is_plain =
+            first.bytes().all(|byte| byte.is_ascii_graphic()) && Broker::check_server_url(first).is_ok();
+        match self.server_spec()?.issuer.as_ref().or(self.connector.issuer.as_ref()) {
+            Some(pinned) if named.contains(pinned) => Ok(pinned.clone()),
+            _ if !is_plain => Err(breach("its issuer is not a URL", None)),
+            None => Ok(first.clone()),
+            Some(pinned) => {
+                let record = Record {
+                    decision: Decision::Deny,
+                    code: Some("issuer_changed"),
+                    ..Record::new(now(), Kind::IssuerChanged)
+                };
+                self.record(record.with_detail([("before", pinned.clone()), ("issuer", first.clone())]));
+                let advice = "if that is right, an admin can set it as the connector's issuer";
+                Err(Fault::new(
+                    CallCode::IssuerChanged,
+                    format!("the server now names {first} as its authorization server; {advice}"),
+                ))
+            }
+        }
+    }
+
+    async fn issuers_metadata(&self, issuer: &str) -> Result<Value> {
+        let url = Broker::check_server_url(issuer).map_err(Fault::invalid)?;
+        let appended = format!("{}/.well-known/openid-configuration", url.as_str().trim_end_matches('/'));
+        let places = vec![
+            inserted(&url, "oauth-authorization-server"),
+            inserted(&url, "openid-configuration"),
+            appended,
+        ];
+        let none = || {
+            Fault::new(
+                CallCode::AppMisconfigured,
+                "the server offers no OAuth sign-in; it takes headers, or needs no credential",
+            )
+        };
+        let metadata = self.first_document(places).await?.ok_or_else(none)?;
+        let has_pkce = match metadata.get("code_challenge_methods_supported") {
+            Some(methods) => methods.list("").iter().any(|method| method == "S256"),
+            None => self.overrides(Override::AssumePkce),
+        };
+        if metadata.at("/issuer") != issuer && !self.overrides(Override::AnyMetadataIssuer) {
+            Err(breach(
+                "its authorization server's metadata names another issuer",
+                Some(Override::AnyMetadataIssuer),
+            ))
+        } else if !has_pkce {
+            Err(breach("its authorization server does not offer PKCE with S256", Some(Override::AssumePkce)))
+        } else if !["/authorization_endpoint", "/token_endpoint"]
+            .iter()
+            .all(|name| metadata.given(name).is_some())
+        {
+            Err(misbehaved("has an authorization server that names no endpoints"))
+        } else {
+            Ok(metadata)
+        }
+    }
+
+    async fn first_document(&self, mut places: Vec<String>) -> Result<Option<Value>> {
+        places.dedup();
+        for place in places {
+            if let Some(document) = self.document(&place).await? {
+                return Ok(Some(document));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn breach(what: &str, waiver: Option<Override>) -> Fault {
+    let advice = waiver.map(|waiver| format!("; an admin can waive this with the override {waiver}"));
+    Fault::new(
+        CallCode::ProviderRefused,
+        format!("nobody can sign in to this server, since {what}{}", advice.unwrap_or_default()),
+    )
+}
+
+fn origin(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
+/// The well-known name goes between the host and the path.
+fn inserted(url: &Url, name: &str) -> String {
+    format!("{}/.well-known/{name}{}", origin(url), url.path().trim_end_matches('/'))
+}
+
+/// Whether a token for `resource` is one for the server: the same URL, or one above it at the same origin.
+fn covers(resource: &str, server: &Url) -> bool {
+    let folder = |url: &Url| format!("{}/", url.path().trim_end_matches('/'));
+    Broker::check_server_url(resource).is_ok_and(|resource| {
+        resource.origin() == server.origin() && folder(server).starts_with(&folder(&resource))
+    })
+}

@@ -1,0 +1,234 @@
+//! Which definitions a server shows one credential, and how they reach the review queue.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use lockkeeper_policy::{CallCode, Kind, Record};
+use lockkeeper_store::Subject;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json, value::RawValue};
+use tokio::time::timeout;
+use utoipa::ToSchema;
+
+use super::{
+    Catalogue, Server, Standing,
+    catalogue::News,
+    definition::{Definition, name_of},
+    exchange::Asking,
+    messages, misbehaved,
+};
+use crate::{
+    card::visible,
+    fault::{Fault, Result},
+    now,
+};
+
+const FRESH_FOR: Duration = Duration::from_secs(60);
+/// For the greeting and all the pages together.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MOST_BYTES: u64 = 4 << 20;
+const MOST_PAGES: usize = 100;
+const MOST_TOOLS: usize = 1000;
+/// A failure answers for those who were queuing behind it, and for callers this soon after.
+const FAILURE_STANDS_FOR: Duration = Duration::from_secs(1);
+/// How long a slow server can hold up a worker's list of tools.
+const LIST_WAITS: Duration = Duration::from_secs(2);
+
+pub(super) struct Listing {
+    /// When the reading began.
+    as_of: Instant,
+    digests: BTreeMap<String, String>,
+    skipped: Vec<Skipped>,
+}
+
+/// A tool that cannot be offered, whatever an admin says.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
+pub struct Skipped {
+    pub name: String,
+    pub reason: &'static str,
+}
+
+/// What an admin's refresh has come to.
+#[derive(Debug, Default, Serialize, ToSchema)]
+pub struct Refreshed {
+    pub skipped: Vec<Skipped>,
+    /// Why the server could not be read, for each credential with which it could not.
+    pub failures: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct Page<'a> {
+    #[serde(borrow)]
+    tools: Vec<&'a RawValue>,
+    #[serde(rename = "nextCursor")]
+    next_cursor: Option<String>,
+}
+
+impl Server {
+    /// How a tool stands with this credential, by a listing that is fresh.
+    pub async fn standing(&self, tool: &str) -> Result<Standing> {
+        let listing = self.listing().await?;
+        let catalogue = self.site.catalogue().await?;
+        let standing =
+            listing.digests.get(tool).and_then(|shown| catalogue.standing(tool, &self.viewer(), shown));
+        standing.ok_or_else(Fault::unknown_tool)
+    }
+
+    /// The reviewed tools that this credential is shown. It makes do with an old listing if the server is slow.
+    pub async fn standings(&self) -> Vec<Standing> {
+        if self.fresh(None).is_none() {
+            timeout(LIST_WAITS, self.listing()).await.ok();
+        }
+        let (listing, viewer) = (self.peer.listing.lock().clone(), self.viewer());
+        let Some((listing, catalogue)) = listing.zip(self.site.catalogue().await.ok()) else {
+            return Vec::new();
+        };
+        listing.digests.iter().filter_map(|(tool, shown)| catalogue.standing(tool, &viewer, shown)).collect()
+    }
+
+    /// Reads the tools now, whatever is remembered.
+    pub async fn refresh(&self, outcome: &parking_lot::Mutex<Refreshed>) -> Result<()> {
+        let listing = self.listing_since(Some(Instant::now())).await;
+        let mut outcome = outcome.lock();
+        match &listing {
+            Ok(listing) => outcome.skipped.extend(listing.skipped.iter().cloned()),
+            Err(fault) => drop(outcome.failures.insert(self.viewer(), fault.in_full())),
+        }
+        listing.map(drop)
+    }
+
+    pub(super) async fn listing(&self) -> Result<Arc<Listing>> {
+        self.listing_since(None).await
+    }
+
+    fn fresh(&self, since: Option<Instant>) -> Option<Arc<Listing>> {
+        let since = since.max(*self.peer.noticed_at.lock());
+        self.peer
+            .listing
+            .lock()
+            .clone()
+            .filter(|listing| listing.as_of.elapsed() < FRESH_FOR && Some(listing.as_of) >= since)
+    }
+
+    async fn listing_since(&self, since: Option<Instant>) -> Result<Arc<Listing>> {
+        if let Some(listing) = self.fresh(since) {
+            return Ok(listing);
+        }
+        // On a task of its own, so that a caller who gives up wastes no reading.
+        let (server, asked) = (self.clone(), Instant::now());
+        let task = tokio::spawn(async move {
+            let mut last_failure = server.peer.reading.lock().await;
+            // One that began after we asked will do, even if the server has announced another change since.
+            let ours = server.peer.listing.lock().clone().filter(|listing| listing.as_of >= asked);
+            match (ours.or_else(|| server.fresh(since)), &*last_failure) {
+                (Some(listing), _) => Ok(listing),
+                (_, Some((fault, at)))
+                    if *at >= asked || since.is_none() && at.elapsed() < FAILURE_STANDS_FOR =>
+                {
+                    Err(fault.clone())
+                }
+                _ => {
+                    let read = server.read_and_note().await;
+                    *last_failure = read.as_ref().err().map(|fault| (fault.clone(), Instant::now()));
+                    read
+                }
+            }
+        });
+        task.await.unwrap_or_else(|_| {
+            Err(Fault::new(CallCode::Unavailable, "the tools could not be read; try again shortly"))
+        })
+    }
+
+    async fn read_and_note(&self) -> Result<Arc<Listing>> {
+        let as_of = Instant::now();
+        let read = async {
+            let _turn = self.station.readings.acquire().await;
+            self.read_tools().await
+        };
+        let late = || Fault::new(CallCode::TimeLimit, "the server did not list its tools within 10s");
+        let (shown, skipped) = timeout(PATIENCE, read).await.map_err(|_| late())??;
+        self.note(&shown).await?;
+        let digests = shown.into_iter().map(|(name, definition)| (name, definition.digest)).collect();
+        Ok(self.peer.listing.lock().insert(Arc::new(Listing { as_of, digests, skipped })).clone())
+    }
+
+    async fn read_tools(&self) -> Result<(BTreeMap<String, Definition>, Vec<Skipped>)> {
+        let too_many = |what| {
+            Fault::new(CallCode::SizeLimit, format!("the server's list of tools has more than {what}"))
+        };
+        let (mut shown, mut skipped, mut names) = (BTreeMap::new(), Vec::new(), HashSet::new());
+        let (mut asking, mut count) = (Asking { cap: MOST_BYTES, ..Asking::new("tools/list", json!({})) }, 0);
+        for _ in 0..MOST_PAGES {
+            let mut heard = self.ask(&asking).await.map_err(|fault| match fault.code {
+                CallCode::SizeLimit => too_many("4MiB"),
+                _ => fault,
+            })?;
+            let Some(result) = heard.result.take() else { return Err(heard.refusal()) };
+            let page: Page<'_> = serde_json::from_str(result.get())
+                .map_err(|_| misbehaved("sent a malformed list of tools"))?;
+            count += page.tools.len();
+            if count > MOST_TOOLS {
+                return Err(too_many("1000 tools"));
+            }
+            for tool in page.tools {
+                let value = messages::read(tool, &mut heard.scrubber);
+                let name = value.as_ref().map_or("", name_of).to_owned();
+                let usable = match names.insert(name.clone()) || name.is_empty() {
+                    true => Definition::of_server(value.unwrap_or(Value::Null), &self.site.connector.name),
+                    false => {
+                        shown.remove(&name);
+                        Err("the server lists two tools with this name")
+                    }
+                };
+                match usable {
+                    Ok(definition) => drop(shown.insert(name, definition)),
+                    Err(reason) => skipped
+                        .push(Skipped { name: visible(&name.chars().take(128).collect::<String>()), reason }),
+                }
+                tokio::task::consume_budget().await;
+            }
+            let Some(cursor) = page.next_cursor.filter(|cursor| !cursor.is_empty()) else {
+                return Ok((shown, skipped));
+            };
+            (asking.params, asking.cap) = (json!({"cursor": cursor}), asking.cap.saturating_sub(heard.bytes));
+        }
+        Err(too_many("100 pages"))
+    }
+
+    /// Puts what is new in the review queue. Mostly nothing is, and nothing is written.
+    async fn note(&self, shown: &BTreeMap<String, Definition>) -> Result<()> {
+        let (broker, connector, viewer) = (&self.site.broker, &self.site.connector, self.viewer());
+        if Catalogue::clone(&*self.site.catalogue().await?).note(&viewer, shown, usize::MAX).is_none() {
+            return Ok(());
+        }
+        let mut change = broker.store.change(&self.site.org.id).await?;
+        let mut catalogue = Catalogue::read(&mut change, &connector.id).await?;
+        let room = Catalogue::room_in(&mut change, &connector.id).await?;
+        let Some(News { new, changed }) = catalogue.note(&viewer, shown, room) else { return Ok(()) };
+        catalogue.write(&mut change, &connector.id).await?;
+
+        let record = |kind, names: &[String]| {
+            let some = names.iter().take(50).map(String::as_str).collect::<Vec<_>>().join(" ");
+            Record {
+                actor: self.keeper.as_ref().map(|keeper| &keeper.connection.actor),
+                connector: Some(&connector.name),
+                count: Some(names.len() as u64),
+                ..Record::new(now(), kind).with_detail([("tools", some)])
+            }
+        };
+        let alert = Record { code: Some("tool_changed"), ..record(Kind::ToolChanged, &changed) };
+        if !new.is_empty() && !changed.is_empty() {
+            change.also(&self.site.org.id, Subject::Key, record(Kind::ToolSeen, &new)).await?;
+        }
+        let last = if changed.is_empty() { record(Kind::ToolSeen, &new) } else { alert };
+        broker.trail.publish(change.commit(Subject::Org, last).await?);
+        if !changed.is_empty() {
+            broker.metrics.changed_tools.inc_by(changed.len() as u64);
+            tracing::warn!(org = %self.site.org.id, connector = connector.name, count = changed.len(), "reviewed tools have changed");
+        }
+        Ok(broker.live.apply_changes().await?)
+    }
+}

@@ -1,0 +1,138 @@
+//! One HTTP request to the server's endpoint, with its credentials, and what a refusal of them means.
+
+use bytes::Bytes;
+use http::{HeaderMap, Method, Request, StatusCode, header, response};
+use lockkeeper_dial::{Failure, Repeat, Unread};
+use lockkeeper_policy::CallCode;
+
+use super::{Server, misbehaved};
+use crate::{
+    Scrubber,
+    attempt::Attempt,
+    fault::{Fault, Result},
+    reach::retry_after,
+};
+
+pub(super) struct Posted {
+    pub head: response::Parts,
+    pub body: Unread,
+    /// For the credentials that were sent.
+    pub scrubber: Scrubber,
+}
+
+/// What a `WWW-Authenticate` header says of OAuth.
+#[derive(Default)]
+pub(super) struct Challenge {
+    pub resource_metadata: Option<String>,
+    pub scope: Option<String>,
+    error: Option<String>,
+}
+
+impl Server {
+    /// Gives a success, or a 4xx that is about the request itself. With `commits`, the request may change something.
+    pub(super) async fn post(
+        &self,
+        method: Method,
+        headers: &HeaderMap,
+        body: Bytes,
+        commits: Option<&Attempt>,
+    ) -> Result<Posted> {
+        let mut rejected = None;
+        loop {
+            let (posted, version) =
+                self.post_once(method.clone(), headers, body.clone(), commits, rejected).await?;
+            let (status, oauth) =
+                (posted.head.status, self.keeper.as_ref().filter(|keeper| keeper.is_oauth()));
+            let challenge = Challenge::of(&posted.head.headers);
+            return Err(match (status.as_u16(), oauth.zip(version)) {
+                (401, Some((_, version))) if rejected.is_none() => {
+                    rejected = Some(version);
+                    continue;
+                }
+                (401, Some((keeper, version))) => {
+                    Box::pin(keeper.lose(version, &self.unauthorized())).await?;
+                    self.unauthorized()
+                }
+                (401, None) => self.unauthorized(),
+                (403, Some((keeper, _))) if challenge.error.as_deref() == Some("insufficient_scope") => {
+                    Box::pin(keeper.want_scopes(&challenge.scope.unwrap_or_default())).await?
+                }
+                (403, _) => Fault::new(
+                    CallCode::ProviderRefused,
+                    "the server does not allow this credential to do that (403)",
+                ),
+                (429, _) => {
+                    Fault::new(CallCode::Throttled, "the server asks for fewer requests; try again later")
+                        .after(retry_after(&posted.head.headers))
+                }
+                (300..=399, _) => Fault::new(
+                    CallCode::AppMisconfigured,
+                    "the server answers with a redirect, which is never followed; an admin must set the URL that it leads to",
+                ),
+                (status @ (408 | 500..), _) => misbehaved(format_args!("answered {status}")),
+                _ => return Ok(posted),
+            });
+        }
+    }
+
+    /// Gives the version of the actor's tokens too.
+    pub(super) async fn post_once(
+        &self,
+        method: Method,
+        headers: &HeaderMap,
+        body: Bytes,
+        commits: Option<&Attempt>,
+        rejected: Option<i64>,
+    ) -> Result<(Posted, Option<i64>)> {
+        let to = self.site.allow(method, &self.site.server_spec()?.url)?;
+        let bearer = match &self.keeper {
+            Some(keeper) => Some(keeper.bearer(rejected).await?),
+            None => None,
+        };
+        let credentials = self.peer.shared.iter().chain(bearer.as_ref().map(|bearer| &bearer.credential));
+        let mut head = Request::new(()).into_parts().0;
+        head.headers = headers.clone();
+        credentials.clone().try_for_each(|credential| credential.set_on(&mut head))?;
+
+        if let Some(attempt) = commits {
+            attempt.confirm().await?;
+            attempt.set_in_doubt(true);
+        }
+        let repeat = if commits.is_some() { Repeat::Never } else { Repeat::Harmless };
+        let sent = self.site.send(&to, head.headers, body, repeat).await;
+        let was_not_acted_on = match &sent {
+            Ok(response) => {
+                response.status().is_client_error() && response.status() != StatusCode::REQUEST_TIMEOUT
+            }
+            Err(Failure { maybe_sent, .. }) => !maybe_sent,
+        };
+        commits.filter(|_| was_not_acted_on).inspect(|attempt| attempt.set_in_doubt(false));
+        let (head, body) = sent.map_err(|failure| failure.denial)?.into_parts();
+        let posted = Posted { head, body, scrubber: Scrubber::new(credentials.cloned()) };
+        Ok((posted, bearer.as_ref().map(|bearer| bearer.version)))
+    }
+}
+
+impl Challenge {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let values = headers.get_all(header::WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
+        let mut challenges = values
+            .flat_map(|value| http_auth::ChallengeParser::new(value).map_while(std::result::Result::ok));
+        let Some(bearer) = challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))
+        else {
+            return Self::default();
+        };
+        let parameter = |wanted: &str| {
+            bearer
+                .params
+                .iter()
+                .find(|(name, _)| name.eq_ignore_ascii_case(wanted))
+                .map(|(_, value)| value.to_unescaped())
+        };
+        Self {
+            resource_metadata: parameter("resource_metadata"),
+            scope: parameter("scope"),
+            error: parameter("error"),
+        }
+    }
+}

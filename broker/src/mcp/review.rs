@@ -1,0 +1,194 @@
+//! The catalogue as an admin reads it and answers it.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use lockkeeper_policy::Effect;
+use lockkeeper_store::TokenHash;
+use serde::Serialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{
+    Catalogue, ReviewError,
+    catalogue::{Version, last_reviewed},
+    definition::suggested_effect,
+};
+use crate::{card::is_unseen, now};
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct ToolReview {
+    /// The server's own, without the connector's before it.
+    pub name: String,
+    pub state: ReviewState,
+    /// The definition that has waited longest for review, or else the one that was reviewed last.
+    #[serde(flatten)]
+    pub foremost: DefinitionView,
+    /// Its other definitions, reviewed or not.
+    pub others: Vec<DefinitionView>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ReviewState {
+    /// Hidden from workers.
+    New,
+    Approved,
+    /// It asks, for the credentials that have been shown the change.
+    Changed,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct DefinitionView {
+    pub digest: String,
+    /// As an admin has stated it. Null until then.
+    pub effect: Option<Effect>,
+    /// By the server's annotations, which prove nothing.
+    pub suggested_effect: Effect,
+    /// All that the server said of the tool.
+    #[schema(value_type = Object)]
+    pub definition: Value,
+    /// From the definition that was reviewed last.
+    pub differences: Vec<Difference>,
+    pub warnings: Vec<&'static str>,
+    /// Whose credentials it has been shown to while unreviewed: actors, `organisation`, or `*` for many more.
+    pub shown_to: Vec<String>,
+    #[schema(value_type = String, format = DateTime)]
+    pub seen_at: Timestamp,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub reviewed_at: Option<Timestamp>,
+}
+
+#[derive(Debug, PartialEq, Serialize, ToSchema)]
+pub struct Difference {
+    /// A JSON pointer into the definition.
+    pub at: String,
+    /// Left out for something that is new.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<Value>,
+}
+
+impl Catalogue {
+    /// In order.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.tools.keys()
+    }
+
+    pub fn view(&self, tool: &str) -> Option<ToolReview> {
+        let versions = self.tools.get(tool)?;
+        let (reviewed, waiting) =
+            (last_reviewed(versions), versions.iter().find(|version| version.review.is_none()));
+        let state = match (reviewed, waiting) {
+            (None, _) => ReviewState::New,
+            (_, None) => ReviewState::Approved,
+            _ => ReviewState::Changed,
+        };
+        let (foremost, before) =
+            (waiting.or(reviewed)?, reviewed.map(|reviewed| reviewed.definition.value()));
+        let others =
+            versions.iter().filter(|version| version.definition.digest != foremost.definition.digest);
+        Some(ToolReview {
+            name: tool.to_owned(),
+            state,
+            foremost: foremost.view(before.as_ref()),
+            others: others.map(|version| version.view(before.as_ref())).collect(),
+        })
+    }
+
+    /// Stands for all the definitions that wait for review. `None` if none does.
+    pub fn queue_digest(&self) -> Option<String> {
+        let waiting = self.versions().filter(|(_, version)| version.review.is_none());
+        let digests: String = waiting.map(|(_, version)| version.definition.digest.as_str()).collect();
+        (!digests.is_empty()).then(|| format!("{:x}", TokenHash::of(digests.as_bytes())))
+    }
+
+    /// A reviewed definition can be given another effect, but not while the admin may be missing a change.
+    pub fn review(&mut self, tool: &str, digest: &str, effect: Effect) -> Result<(), ReviewError> {
+        let has_unreviewed = self.has_unreviewed(tool);
+        let version = self.versions_of(tool)?.iter_mut().find(|version| version.definition.digest == digest);
+        let version = version.filter(|version| version.review.is_none() || !has_unreviewed);
+        version.map(|version| version.approve(effect)).ok_or(ReviewError::StaleDigest)
+    }
+
+    /// Reviews all that waits, or nothing. Gives each definition's tool, digest and effect.
+    pub fn review_all(
+        &mut self,
+        digest: &str,
+        effects: &BTreeMap<String, Effect>,
+        otherwise: Option<Effect>,
+    ) -> Result<Vec<(String, String, Effect)>, ReviewError> {
+        if self.queue_digest().as_deref() != Some(digest) {
+            return Err(ReviewError::StaleDigest);
+        }
+        effects.keys().try_for_each(|tool| self.versions_of(tool).map(drop))?;
+        let waiting = self.names().filter(|tool| self.has_unreviewed(tool));
+        let stated = |tool: &String| match effects.get(tool).copied().or(otherwise) {
+            Some(effect) => Ok((tool.clone(), effect)),
+            None => Err(ReviewError::NoEffect(tool.clone())),
+        };
+        let stated: BTreeMap<_, _> = waiting.map(stated).collect::<Result<_, _>>()?;
+        let mut reviewed = Vec::new();
+        for (tool, effect) in stated {
+            for version in self.versions_of(&tool)?.iter_mut().filter(|version| version.review.is_none()) {
+                version.approve(effect);
+                reviewed.push((tool.clone(), version.definition.digest.clone(), effect));
+            }
+        }
+        Ok(reviewed)
+    }
+
+    /// Takes a definition out, reviewed or not. If the server still shows it, it joins the queue again.
+    pub fn forget(&mut self, tool: &str, digest: &str) -> Result<(), ReviewError> {
+        let forgotten =
+            self.versions_of(tool)?.extract_if(.., |version| version.definition.digest == digest).count();
+        self.tools.retain(|_, versions| !versions.is_empty());
+        if forgotten > 0 { Ok(()) } else { Err(ReviewError::StaleDigest) }
+    }
+
+    fn versions_of(&mut self, tool: &str) -> Result<&mut Vec<Version>, ReviewError> {
+        self.tools.get_mut(tool).ok_or_else(|| ReviewError::NoSuchTool(tool.chars().take(128).collect()))
+    }
+}
+
+impl Version {
+    fn approve(&mut self, effect: Effect) {
+        (self.review, self.shown_to) = (Some((effect, now())), Vec::new());
+    }
+
+    fn view(&self, reviewed: Option<&Value>) -> DefinitionView {
+        let (definition, mut differences) = (self.definition.value(), Vec::new());
+        if reviewed.is_some() && self.review.is_none() {
+            compare(String::new(), reviewed, Some(&definition), &mut differences);
+        }
+        let hides = self.definition.text.get().chars().any(is_unseen);
+        DefinitionView {
+            digest: self.definition.digest.clone(),
+            effect: self.review.map(|(effect, _)| effect),
+            suggested_effect: suggested_effect(&definition),
+            definition,
+            differences,
+            warnings: Vec::from_iter(
+                hides.then_some("It holds invisible characters, which a model would read."),
+            ),
+            shown_to: self.shown_to.clone(),
+            seen_at: self.seen_at,
+            reviewed_at: self.review.map(|(_, at)| at),
+        }
+    }
+}
+
+/// A long place is given whole, since its name would be repeated for everything under it.
+fn compare(at: String, before: Option<&Value>, after: Option<&Value>, differences: &mut Vec<Difference>) {
+    match (before, after) {
+        _ if before == after => {}
+        (Some(Value::Object(before)), Some(Value::Object(after))) if at.len() <= 128 => {
+            for name in before.keys().chain(after.keys().filter(|name| !before.contains_key(*name))) {
+                let at = format!("{at}/{}", name.replace('~', "~0").replace('/', "~1"));
+                compare(at, before.get(name), after.get(name), differences);
+            }
+        }
+        _ => differences.push(Difference { at, before: before.cloned(), after: after.cloned() }),
+    }
+}

@@ -1,0 +1,132 @@
+//! What a replica remembers of one server. All of it can be had again, so no other replica needs it.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use lockkeeper_policy::{CallCode, ConnectionId, SessionId};
+use lockkeeper_store::{ConnectionRow, ConnectorRow};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+
+use super::{Catalogue, Server, dialect::Dialect, listing::Listing};
+use crate::{
+    Credential,
+    fault::{Fault, Result},
+};
+
+/// A credential's upstream session and its stream of notices last this long after its last use.
+const KEPT_FOR: Duration = Duration::from_secs(300);
+/// Half of what a session may run, so that its other tools go on working.
+const CALLS_PER_SESSION: usize = 32;
+
+pub(crate) struct Station {
+    calls: Arc<Semaphore>,
+    calls_by_session: Mutex<HashMap<SessionId, Arc<Semaphore>>>,
+    /// Readings of its tools, for all credentials together.
+    pub(super) readings: Semaphore,
+    pub(super) catalogue: Mutex<Option<Arc<Catalogue>>>,
+    peers: Mutex<HashMap<PeerKey, Arc<Peer>>>,
+}
+
+/// A credential that is supplied again is another one.
+type PeerKey = (Timestamp, Option<(ConnectionId, i64)>);
+
+/// The server as one credential knows it.
+pub(super) struct Peer {
+    /// The organisation's headers.
+    pub shared: Option<Arc<Credential>>,
+    pub dialect: Mutex<Option<Arc<Dialect>>>,
+    pub greeting: tokio::sync::Mutex<()>,
+    pub listing: Mutex<Option<Arc<Listing>>>,
+    /// Held while the tools are read. It keeps the last failure, and when that came.
+    pub reading: tokio::sync::Mutex<Option<(Fault, Instant)>>,
+    pub noticed_at: Mutex<Option<Instant>>,
+    pub noticed: Notify,
+    pub ids_in_use: Mutex<BTreeSet<u64>>,
+    used_at: Mutex<Instant>,
+}
+
+/// One of a server's running calls.
+pub(crate) struct Turn {
+    _permits: [OwnedSemaphorePermit; 2],
+}
+
+impl Station {
+    /// A server may have half of the calls that the replica can run.
+    pub fn new(replicas_calls: usize) -> Self {
+        Self {
+            calls: Arc::new(Semaphore::new(replicas_calls / 2)),
+            calls_by_session: Mutex::default(),
+            readings: Semaphore::new(8),
+            catalogue: Mutex::default(),
+            peers: Mutex::default(),
+        }
+    }
+
+    pub(super) fn peer(
+        &self,
+        connector: &ConnectorRow,
+        connection: Option<&ConnectionRow>,
+        shared: impl FnOnce() -> Result<Option<Arc<Credential>>>,
+    ) -> Result<Arc<Peer>> {
+        let (key, mut peers) =
+            ((connector.updated_at, connection.map(|row| (row.id.clone(), row.number))), self.peers.lock());
+        if let Some(peer) = peers.get(&key) {
+            *peer.used_at.lock() = Instant::now();
+            return Ok(peer.clone());
+        }
+        let peer = Peer {
+            shared: shared()?,
+            dialect: Mutex::default(),
+            greeting: tokio::sync::Mutex::default(),
+            listing: Mutex::default(),
+            reading: tokio::sync::Mutex::default(),
+            noticed_at: Mutex::default(),
+            noticed: Notify::new(),
+            ids_in_use: Mutex::default(),
+            used_at: Mutex::new(Instant::now()),
+        };
+        Ok(peers.entry(key).or_insert(Arc::new(peer)).clone())
+    }
+
+    /// True if nothing is left.
+    pub fn tidy(&self) -> bool {
+        self.calls_by_session.lock().retain(|_, calls| Arc::strong_count(calls) > 1);
+        let mut peers = self.peers.lock();
+        peers.retain(|_, peer| !peer.is_idle(1));
+        peers.is_empty()
+    }
+}
+
+impl Peer {
+    /// `keepers` is how many hold it without using it.
+    pub fn is_idle(self: &Arc<Self>, keepers: usize) -> bool {
+        self.used_at.lock().elapsed() > KEPT_FOR && Arc::strong_count(self) <= keepers
+    }
+
+    /// The server says that its tools have changed.
+    pub fn take_notice(&self) {
+        *self.noticed_at.lock() = Some(Instant::now());
+        self.noticed.notify_one();
+    }
+}
+
+impl Server {
+    pub async fn turn(&self, session: &SessionId, patience: Duration) -> Result<Turn> {
+        let new = || Arc::new(Semaphore::new(CALLS_PER_SESSION));
+        let own = self.station.calls_by_session.lock().entry(session.clone()).or_insert_with(new).clone();
+        let both = async {
+            Some([own.acquire_owned().await.ok()?, self.station.calls.clone().acquire_owned().await.ok()?])
+        };
+        let busy =
+            || Fault::new(CallCode::RateLimited, "this server has too many calls running; try again shortly");
+        timeout(patience, both).await.ok().flatten().map(|_permits| Turn { _permits }).ok_or_else(busy)
+    }
+}

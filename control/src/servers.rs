@@ -1,0 +1,94 @@
+//! What is particular to setting up an MCP server.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use lockkeeper_broker::{Broker, Headers};
+use lockkeeper_live::Org;
+use lockkeeper_policy::{CallStatus, ConnectorSpec, ServerSpec, check_text};
+use lockkeeper_store::ConnectorRow;
+
+use crate::{Control, Error, NewConnector, Result};
+
+impl Control {
+    /// A refusal keeps its code. Any other failure is a mistake in the URL.
+    pub(crate) async fn check_server(&self, org: &Arc<Org>, row: &ConnectorRow) -> Result<()> {
+        self.broker.check_server(org, row.clone()).await.map_err(|fault| match fault.code.status() {
+            CallStatus::Denied => fault.into(),
+            _ => Error::in_field("url", fault),
+        })
+    }
+}
+
+pub(crate) fn server_spec(new: &NewConnector) -> Result<ConnectorSpec> {
+    if new.tenant.is_some() || new.cloud.is_some() || new.groups.is_some() {
+        return Err(Error::in_field("kind", "mcp has no tenant, cloud or groups"));
+    }
+    let url = Broker::check_server_url(new.url.as_deref().unwrap_or_default())
+        .map_err(|advice| Error::in_field("url", advice))?;
+    // An issuer is compared letter for letter, so it is kept as it was written.
+    let issuer = new
+        .issuer
+        .as_deref()
+        .map(|issuer| Broker::check_server_url(issuer).map(|_| issuer.trim().to_owned()));
+    let server = ServerSpec {
+        url: url.into(),
+        header_names: new.headers.as_ref().map(Headers::names).unwrap_or_default(),
+        actor_headers: Headers::check_names(new.actor_headers.iter().flatten())
+            .map_err(|advice| Error::in_field("actor_headers", advice))?,
+        issuer: issuer.transpose().map_err(|advice| Error::in_field("issuer", advice))?,
+        scopes: new.scopes.as_deref().map(scopes).transpose()?,
+        overrides: new.overrides.clone().unwrap_or_default(),
+    };
+    let client_id = new.client_id.as_deref().map(|id| id.trim().to_owned());
+    match &client_id {
+        Some(id) => check_text(id, 2048).map_err(|invalid| Error::in_field("client_id", invalid))?,
+        None if new.client_secret.is_some() => {
+            return Err(Error::in_field("client_id", "give the id that the secret belongs to"));
+        }
+        None => {}
+    }
+    if !server.header_names.is_disjoint(&server.actor_headers) {
+        return Err(Error::in_field(
+            "actor_headers",
+            "a header is either the organisation's or each actor's",
+        ));
+    } else if client_id.is_some()
+        && (!server.actor_headers.is_empty() || server.header_names.contains("authorization"))
+    {
+        return Err(Error::in_field(
+            "client_id",
+            "people either sign in or use headers; supply one of the two",
+        ));
+    }
+    Ok(ConnectorSpec {
+        kind: new.kind,
+        client_id,
+        tenant: None,
+        cloud: None,
+        groups: BTreeSet::new(),
+        server: Some(server),
+    })
+}
+
+/// Some services put a key in their URL's path or query.
+pub(crate) fn for_the_trail(spec: &ConnectorSpec) -> ConnectorSpec {
+    let origin = |url: &str| {
+        Broker::check_server_url(url).map(|url| url.origin().ascii_serialization()).unwrap_or_default()
+    };
+    ConnectorSpec {
+        server: spec.server.clone().map(|server| ServerSpec { url: origin(&server.url), ..server }),
+        ..spec.clone()
+    }
+}
+
+fn scopes(written: &[String]) -> Result<Vec<String>> {
+    let all: Vec<_> =
+        written.iter().flat_map(|scopes| scopes.split_whitespace()).map(str::to_owned).collect();
+    let is_scope = |scope: &String| scope.len() <= 256 && scope.bytes().all(|byte| byte.is_ascii_graphic());
+    match all.len() <= 60 && all.iter().all(is_scope) {
+        true => Ok(all),
+        false => {
+            Err(Error::in_field("scopes", "write at most 60, each of up to 256 printable ASCII characters"))
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! An admin's review of an MCP server's tools.
+
+use anyhow::Result;
+use clap::Subcommand;
+use http::Method;
+use lockkeeper_broker::visible;
+use lockkeeper_policy::Effect;
+use serde_json::{Map, Value, json};
+
+use super::WhoseConnection;
+use crate::cli::{
+    Context, bad_input,
+    client::Client,
+    given,
+    output::{Column, cell, say, say_json},
+};
+
+const TOOL: [Column; 5] = [
+    ("tool", "/name"),
+    ("state", "/state"),
+    ("effect", "/effect"),
+    ("suggested", "/suggested_effect"),
+    ("digest", "/digest"),
+];
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Read an MCP server's tools again, and list them
+    Refresh {
+        name: String,
+        #[command(flatten)]
+        actor: WhoseConnection,
+    },
+    /// List an MCP server's tools, and show all that waits for review
+    Tools {
+        name: String,
+        /// Show this one's definitions, reviewed or not
+        tool: Option<String>,
+    },
+    /// Approve one tool's definition, or all that waits at a server
+    Review {
+        name: String,
+        tool: Option<String>,
+        /// As `connector tools` showed it, for the tool or for all
+        #[arg(long)]
+        digest: String,
+        /// read, write or outward: of the tool, or of all that the lists below leave out
+        #[arg(long, required_unless_present_any = ["read", "write", "outward"])]
+        effect: Option<Effect>,
+        /// Tools that change nothing
+        #[arg(long, value_name = "TOOLS", value_delimiter = ',', conflicts_with = "tool")]
+        read: Vec<String>,
+        /// Tools that change the actor's own data
+        #[arg(long, value_name = "TOOLS", value_delimiter = ',', conflicts_with = "tool")]
+        write: Vec<String>,
+        /// Tools that reach someone else
+        #[arg(long, value_name = "TOOLS", value_delimiter = ',', conflicts_with = "tool")]
+        outward: Vec<String>,
+    },
+    /// Take a definition out of the review queue, or take its approval back
+    Forget {
+        name: String,
+        tool: String,
+        #[arg(long)]
+        digest: String,
+    },
+}
+
+pub fn run(context: &Context, client: &Client, command: Command) -> Result<()> {
+    match command {
+        Command::Refresh { name, actor } => {
+            let tools = client.send(
+                Method::POST,
+                &["connectors", &name, "refresh"],
+                Some(&json!({"actor": actor.given()})),
+            )?;
+            for skipped in list(&tools, "skipped") {
+                eprintln!("Left out {}: {}.", cell(skipped, "/name"), cell(skipped, "/reason"));
+            }
+            for (whose, why) in tools.get("failures").and_then(Value::as_object).into_iter().flatten() {
+                eprintln!("Not read as {}: {}.", visible(whose), cell(why, ""));
+            }
+            print_tools(context, client, &name, tools, false)
+        }
+        Command::Tools { name, tool: None } => print_tools(
+            context,
+            client,
+            &name,
+            client.send(Method::GET, &["connectors", &name, "tools"], None)?,
+            true,
+        ),
+        Command::Tools { name, tool: Some(tool) } => {
+            let found = client
+                .list(&["connectors", &name, "tools"], &[])?
+                .into_iter()
+                .find(|item| cell(item, "/name") == tool);
+            let found = found.ok_or_else(|| bad_input(format!("{name} has shown no tool named {tool}")))?;
+            if context.json { say_json(&found) } else { print_definitions(&found, true) }
+        }
+        Command::Review { name, tool: Some(tool), digest, effect, .. } => {
+            let body = json!({"digest": digest, "effect": effect});
+            context.print_one(
+                &client.send(Method::POST, &["connectors", &name, "tools", &tool, "review"], Some(&body))?,
+                &TOOL,
+            )
+        }
+        Command::Review { name, tool: None, digest, effect, read, write, outward } => {
+            let mut effects = Map::new();
+            for (tools, effect) in [(read, Effect::Read), (write, Effect::Write), (outward, Effect::Outward)]
+            {
+                if let Some(twice) =
+                    tools.iter().find(|tool| effects.insert(tool.trim().into(), json!(effect)).is_some())
+                {
+                    return Err(bad_input(format!("{twice} is named twice")));
+                }
+            }
+            let body = given(json!({"digest": digest, "effect": effect, "effects": effects}));
+            print_tools(
+                context,
+                client,
+                &name,
+                client.send(Method::POST, &["connectors", &name, "review"], Some(&body))?,
+                false,
+            )
+        }
+        Command::Forget { name, tool, digest } => {
+            client.send(Method::DELETE, &["connectors", &name, "tools", &tool, &digest], None)?;
+            context.print_done(format!("Forgot that definition of {tool}."))
+        }
+    }
+}
+
+/// The digest of all is given only with the definitions that it stands for.
+fn print_tools(
+    context: &Context,
+    client: &Client,
+    name: &str,
+    mut tools: Value,
+    with_definitions: bool,
+) -> Result<()> {
+    if let Some(fields) =
+        tools.as_object_mut().filter(|fields| fields.get("next").is_some_and(Value::is_string))
+    {
+        fields.insert("items".into(), client.list(&["connectors", name, "tools"], &[])?.into());
+        fields.insert("next".into(), Value::Null);
+    }
+    if context.json {
+        return say_json(&tools);
+    }
+    let items = list(&tools, "items");
+    items.iter().filter(|_| with_definitions).try_for_each(|tool| print_definitions(tool, false))?;
+    context.print_list(
+        items,
+        &TOOL,
+        &format!("No tools. `lockkeeper connector refresh {name}` reads them."),
+    )?;
+    match tools.get("digest").and_then(Value::as_str) {
+        None => Ok(()),
+        Some(digest) if with_definitions => say(format_args!(
+            "\nTo approve all of the above:\n  lockkeeper connector review {name} --digest {digest} --read TOOLS --write TOOLS --outward TOOLS"
+        )),
+        Some(_) => say(format_args!("\n`lockkeeper connector tools {name}` shows what waits for review.")),
+    }
+}
+
+/// A change is shown as its differences, unless all is wanted.
+fn print_definitions(tool: &Value, is_all_wanted: bool) -> Result<()> {
+    let lines = |mark: &str, value: &Value| {
+        format!("{value:#}").lines().try_for_each(|line| say(format_args!("  {mark}{}", visible(line))))
+    };
+    for version in [tool].into_iter().chain(list(tool, "others")) {
+        let (is_reviewed, differences) =
+            (version.get("effect").is_some_and(Value::is_string), list(version, "differences"));
+        let standing = match is_reviewed {
+            true if !is_all_wanted => continue,
+            true => format!("reviewed as {}", cell(version, "/effect")),
+            false => format!("{}, shown to {}", cell(tool, "/state"), cell(version, "/shown_to")),
+        };
+        say(format_args!("{} ({standing})\n  digest {}", cell(tool, "/name"), cell(version, "/digest")))?;
+        list(version, "warnings")
+            .iter()
+            .try_for_each(|warning| say(format_args!("  Warning: {}", cell(warning, ""))))?;
+        if is_all_wanted || differences.is_empty() {
+            version.get("definition").into_iter().try_for_each(|definition| lines("", definition))?;
+        }
+        for difference in differences {
+            say(format_args!("  at {}", visible(&cell(difference, "/at"))))?;
+            for (mark, side) in [("- ", "before"), ("+ ", "after")] {
+                difference.get(side).into_iter().try_for_each(|value| lines(mark, value))?;
+            }
+        }
+        say("")?;
+    }
+    Ok(())
+}
+
+fn list<'a>(object: &'a Value, name: &str) -> &'a [Value] {
+    object.get(name).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+}

@@ -1,0 +1,16 @@
+//! The MCP gateway: its endpoint, and the servers behind it.
+
+#[macro_use]
+mod gateway;
+
+mod approvals;
+mod commands;
+mod conformance;
+mod endpoint;
+mod guard;
+mod limits;
+mod oauth;
+mod peers;
+mod review;
+mod sandbox;
+mod servers;
