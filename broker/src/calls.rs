@@ -66,6 +66,9 @@ pub struct CallView {
     pub retry_after: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub approval_url: Option<String>,
+    /// The tool is an MCP server's.
+    #[serde(skip)]
+    pub is_remote: bool,
 }
 
 /// Why a request about a call was not carried out. Nothing has changed after any of these.
@@ -201,8 +204,16 @@ impl Broker {
 
     fn view_of(&self, row: &CallRow, ending: Option<Ending>) -> CallView {
         let (id, status, code) = (row.id.clone(), row.progress.facts.outcome, row.progress.code);
-        let view =
-            CallView { id, status, code, result: None, message: None, retry_after: None, approval_url: None };
+        let view = CallView {
+            id,
+            status,
+            code,
+            result: None,
+            message: None,
+            retry_after: None,
+            approval_url: None,
+            is_remote: row.progress.server.is_some(),
+        };
         match ending {
             Some(Ok(result)) => CallView { result: Some(result), ..view },
             Some(Err(fault)) => {

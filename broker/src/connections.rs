@@ -17,7 +17,7 @@ use lockkeeper_store::{ConnectionRow, ConnectorRow};
 
 pub use agent::{AgentIdentity, ServiceAccountKey};
 pub use headers::Headers;
-pub(crate) use issuer::scope_list;
+pub(crate) use issuer::{scope_list, unechoed_scopes};
 pub(crate) use refresh::{Bearer, Keeper, TokenSlot};
 pub use sign_in::{Begun, Redeemed};
 

@@ -131,9 +131,13 @@ impl Credential {
         })
     }
 
-    /// An MCP server's fixed headers. Each is sought whole, and without a scheme such as `Bearer`.
-    pub(crate) fn headers<'a>(name: &str, headers: impl Iterator<Item = (&'a str, &'a str)>) -> Option<Self> {
-        let (mut rendered, mut texts) = (HeaderMap::new(), Vec::new());
+    /// An MCP server's fixed headers. Each is sought whole, and without a scheme such as `Bearer`. So are `others`.
+    pub(crate) fn headers<'a>(
+        name: &str,
+        headers: impl Iterator<Item = (&'a str, &'a str)>,
+        others: Vec<Vec<u8>>,
+    ) -> Option<Self> {
+        let (mut rendered, mut texts) = (HeaderMap::new(), others);
         for (header, text) in headers {
             let mut value = HeaderValue::try_from(text).ok()?;
             value.set_sensitive(true);

@@ -41,6 +41,13 @@ impl Fault {
         )
     }
 
+    pub(crate) fn tool_changed() -> Self {
+        Self::new(
+            CallCode::ConnectorChanged,
+            "the tool has changed since this was decided on; make the call again",
+        )
+    }
+
     pub(crate) fn unknown_tool() -> Self {
         Self::new(
             CallCode::UnknownTool,

@@ -40,6 +40,8 @@ pub struct NewConnector {
     /// MCP: sent with every request. If omitted, they stay while the URL, client, issuer and `actor_headers` do.
     #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
     pub headers: Option<Headers>,
+    /// MCP: sent with every request too. They are no secret, so they can be read back and are not masked in replies.
+    pub plain_headers: Option<std::collections::BTreeMap<String, String>>,
     /// MCP: the names of headers for which each actor must supply a value of their own.
     pub actor_headers: Option<Vec<String>>,
     /// MCP: the only authorization server that people may be sent to. If omitted, the first that the server names.
@@ -293,6 +295,7 @@ impl Control {
             ConnectorKind::Mcp => return server_spec(new),
             _ if new.url.is_some()
                 || new.headers.is_some()
+                || new.plain_headers.is_some()
                 || new.actor_headers.is_some()
                 || new.issuer.is_some()
                 || new.scopes.is_some()

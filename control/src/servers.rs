@@ -1,6 +1,9 @@
 //! What is particular to setting up an MCP server.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use lockkeeper_broker::{Broker, Headers};
 use lockkeeper_live::Org;
@@ -33,6 +36,7 @@ pub(crate) fn server_spec(new: &NewConnector) -> Result<ConnectorSpec> {
     let server = ServerSpec {
         url: url.into(),
         header_names: new.headers.as_ref().map(Headers::names).unwrap_or_default(),
+        plain_headers: new.plain_headers.as_ref().map(plain_headers).transpose()?.unwrap_or_default(),
         actor_headers: Headers::check_names(new.actor_headers.iter().flatten())
             .map_err(|advice| Error::in_field("actor_headers", advice))?,
         issuer: issuer.transpose().map_err(|advice| Error::in_field("issuer", advice))?,
@@ -52,6 +56,12 @@ pub(crate) fn server_spec(new: &NewConnector) -> Result<ConnectorSpec> {
             "actor_headers",
             "a header is either the organisation's or each actor's",
         ));
+    } else if server
+        .plain_headers
+        .keys()
+        .any(|name| server.header_names.contains(name) || server.actor_headers.contains(name))
+    {
+        return Err(Error::in_field("plain_headers", "a header is either plain or secret"));
     } else if client_id.is_some()
         && (!server.actor_headers.is_empty() || server.header_names.contains("authorization"))
     {
@@ -79,6 +89,24 @@ pub(crate) fn for_the_trail(spec: &ConnectorSpec) -> ConnectorSpec {
         server: spec.server.clone().map(|server| ServerSpec { url: origin(&server.url), ..server }),
         ..spec.clone()
     }
+}
+
+fn plain_headers(given: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {
+    let refuse = |advice: &str| Error::in_field("plain_headers", advice);
+    let names = Headers::check_names(given.keys()).map_err(|advice| refuse(&advice))?;
+    let is_value = |value: &String| {
+        (1..=1024).contains(&value.trim().len())
+            && value.trim().bytes().all(|byte| (b' '..=b'~').contains(&byte))
+    };
+    if names.contains("authorization") || names.contains("cookie") {
+        return Err(refuse("a credential belongs in headers"));
+    } else if !given.values().all(is_value) {
+        return Err(refuse("a value is 1 to 1024 printable ASCII characters"));
+    }
+    Ok(given
+        .iter()
+        .map(|(name, value)| (name.trim().to_ascii_lowercase(), value.trim().to_owned()))
+        .collect())
 }
 
 fn scopes(written: &[String]) -> Result<Vec<String>> {

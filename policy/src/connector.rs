@@ -1,6 +1,6 @@
 //! What an admin decides about a connector. Its secret is never here.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -46,6 +46,8 @@ pub struct ServerSpec {
     pub url: String,
     /// Those whose values are sent with every request, for the whole organisation.
     pub header_names: BTreeSet<String>,
+    /// Sent with every request too. They are no secret, so they can be read back and are not masked in replies.
+    pub plain_headers: BTreeMap<String, String>,
     /// Those for which each actor must supply a value of their own.
     pub actor_headers: BTreeSet<String>,
     /// The only authorization server that people may be sent to. If null, the first that the server names.

@@ -4,7 +4,13 @@ use std::{
     convert::Infallible,
     future::poll_fn,
     pin::Pin,
-    sync::{Arc, atomic::Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{
+            AtomicBool,
+            Ordering::{Relaxed, SeqCst},
+        },
+    },
     task::{Context, Poll},
     time::Duration,
 };
@@ -17,7 +23,7 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use lockkeeper_dial::{HeadStart, Protocol};
-use lockkeeper_policy::{Denial, End, Target, Timer};
+use lockkeeper_policy::{Denial, End, TOOLS_HOST, Target, Timer};
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::timeout};
 
@@ -37,6 +43,8 @@ use crate::{
 /// A sandbox that has closed its writing side may still be waiting for its reply. After this much
 /// quiet it is taken to have gone, so that its seat and the origin's work are freed.
 const HALF_CLOSED_QUIET: Duration = Duration::from_secs(10);
+/// An MCP client cancels by hanging up, and may send its request again within a second.
+const TOOLS_LOOK_EVERY: Duration = Duration::from_millis(200);
 /// After a cut, for the refusal to reach a request that has had no reply yet.
 const LAST_WORDS: Duration = Duration::from_millis(250);
 const MOST_STREAMS: u32 = 100;
@@ -44,6 +52,8 @@ const MOST_STREAMS: u32 = 100;
 /// The way by which a connection's requests come in.
 pub(crate) struct Door {
     inside: Option<(Target, Protocol)>,
+    /// Its latest request was for the MCP endpoint.
+    asks_tools: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -67,14 +77,14 @@ enum Sequel {
 impl Door {
     pub fn front(visit: Arc<Visit>, credentials: Option<Vec<u8>>) -> Arc<Self> {
         let state = State { visit, credentials, tunnel: None, head_start: None, requests: 0, sequel: None };
-        Arc::new(Self { inside: None, state: Mutex::new(state) })
+        Arc::new(Self { inside: None, asks_tools: AtomicBool::new(false), state: Mutex::new(state) })
     }
 
     pub fn inside(tunnel: Passage, protocol: Protocol, head_start: Option<HeadStart>) -> Arc<Self> {
         let (visit, inside) = (tunnel.visit.clone(), Some((tunnel.flow.target.clone(), protocol)));
         let state =
             State { visit, credentials: None, tunnel: Some(tunnel), head_start, requests: 0, sequel: None };
-        Arc::new(Self { inside, state: Mutex::new(state) })
+        Arc::new(Self { inside, asks_tools: AtomicBool::new(false), state: Mutex::new(state) })
     }
 
     fn visit(&self) -> Arc<Visit> {
@@ -119,6 +129,7 @@ impl Door {
                 (visit, destination)
             }
         };
+        self.asks_tools.store(destination.target.host.as_str() == TOOLS_HOST, Relaxed);
         let Forwarded { response, websocket } = forward::forward(&visit, destination, head, body).await?;
         if let Some(websocket) = websocket {
             self.state.lock().sequel = Some(Sequel::WebSocket(websocket));
@@ -145,6 +156,17 @@ impl Door {
         // So that the watch moves to the new session.
         last.session().wake();
         Ok(visit)
+    }
+
+    /// It must be polled after the connection, which is what raises the flag, and so needs no waker of its own.
+    async fn until_tools_are_unwanted(&self, wire: &Wire) {
+        loop {
+            poll_fn(|_| if self.asks_tools.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }).await;
+            Box::pin(tokio::time::sleep(TOOLS_LOOK_EVERY)).await;
+            if self.asks_tools.load(Relaxed) && wire.has_hung_up() {
+                return;
+            }
+        }
     }
 
     /// Whether the connection ended between replies. It records a head that hyper has refused by itself.
@@ -270,6 +292,7 @@ async fn drive<C: Unpin>(
             biased;
             watched = visit.watch_for(look_every) => watched,
             outcome = poll_fn(|cx| poll(connection, cx)) => return is_whole(outcome),
+            () = door.until_tools_are_unwanted(wire) => return false,
         };
         if watched.is_err() {
             finish_up(Pin::new(connection));

@@ -149,6 +149,9 @@ pub struct ServerOptions {
     /// Drop the stored headers
     #[arg(long, conflicts_with = "headers")]
     no_headers: bool,
+    /// A header that is no secret, and so is not masked in replies
+    #[arg(long = "plain-header", value_name = "NAME=VALUE", value_parser = super::pair)]
+    plain_headers: Vec<(String, String)>,
     /// A header for which each actor must supply a value of their own
     #[arg(long = "actor-header", value_name = "NAME")]
     actor_headers: Option<Vec<String>>,
@@ -195,6 +198,7 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
             let body = json!({
                 "kind": kind, "client_id": client_id, "client_secret": client_secret, "tenant": tenant, "cloud": cloud, "groups": groups,
                 "url": server.url, "headers": headers.or(server.no_headers.then(|| json!({}))), "actor_headers": server.actor_headers,
+                "plain_headers": (!server.plain_headers.is_empty()).then(|| std::collections::BTreeMap::from_iter(server.plain_headers.clone())),
                 "issuer": server.issuer, "scopes": server.scopes, "overrides": server.overrides,
             });
             show(client.send(Method::PUT, &["connectors", &name], Some(&given(body)))?)?;

@@ -99,7 +99,7 @@ pub struct New {
     #[arg(long)]
     mcp: bool,
     /// Copied into each of its records. Repeat it for more
-    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = super::pair)]
     labels: Vec<(String, String)>,
     #[command(flatten)]
     narrowing: Narrowing,
@@ -119,10 +119,6 @@ pub struct Narrowing {
     /// Mark it as holding private data
     #[arg(long)]
     private: bool,
-}
-
-fn label(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
 }
 
 impl Narrowing {

@@ -50,9 +50,21 @@ impl OrgStore {
 }
 
 impl Change {
-    pub async fn attach_repeats(&mut self, id: &CallId, to: &TokenHash, until: Timestamp) -> Result<()> {
+    /// With no time, that is only prepared for.
+    pub async fn attach_repeats(
+        &mut self,
+        id: &CallId,
+        to: &TokenHash,
+        until: Option<Timestamp>,
+    ) -> Result<()> {
         let OrgStore { conn, org } = &mut **self;
         conn.execute(ATTACH, args![&*org, id.as_str(), to, until]).await
+    }
+
+    pub async fn attach_prepared_repeats(&mut self, id: &CallId, until: Timestamp) -> Result<()> {
+        const SQL: &str = "UPDATE calls SET repeats_until = $3 WHERE org = $1 AND id = $2 AND fingerprint IS NOT NULL AND repeats_until IS NULL";
+        let OrgStore { conn, org } = &mut **self;
+        conn.execute(SQL, args![&*org, id.as_str(), until]).await
     }
 }
 

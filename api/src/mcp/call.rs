@@ -31,27 +31,29 @@ struct Call<'a> {
 }
 
 pub(super) async fn answer(control: Arc<Control>, session: Arc<Session>, asked: Asked) -> Response {
-    let work = async move |asked: Asked, aside| {
-        let outcome =
-            Call { control: &control, session: &session, asked: &asked, aside, progress: None }.run().await;
+    let work = async move |mut asked: Asked, aside| {
+        let arguments = std::mem::take(&mut asked.arguments);
+        let outcome = Call { control: &control, session: &session, asked: &asked, aside, progress: None }
+            .run(arguments)
+            .await;
         (asked, outcome)
     };
     asked.answer_later(work).await
 }
 
 impl Call<'_> {
-    async fn run(mut self) -> Result<Value, Failure> {
-        let (broker, asked, (new, repeating)) = (&self.control.broker, self.asked, read(self.asked)?);
+    async fn run(mut self, arguments: Value) -> Result<Value, Failure> {
+        let (broker, asked, (new, repeating)) =
+            (&self.control.broker, self.asked, read(self.asked, arguments)?);
         if asked.is_modern
             && !broker.mirrors_arguments(self.session, &new, &asked.headers).await.map_err(CallError::from)?
         {
             return Err(Failure::mismatch("Mcp-Param"));
         }
-        let is_from_server = self.session.org.connector(new.tool.split('_').next().unwrap_or_default());
-        let is_from_server = is_from_server.is_some_and(|connector| connector.spec.server.is_some());
+
         let call = self.attend(new, repeating).await?;
         let Some(url) = call.view.approval_url.clone() else {
-            return result(call, is_from_server, asked.is_modern);
+            return result(call, asked.is_modern);
         };
 
         let message = format!("{} needs your approval.", asked.at("/name").as_str().unwrap_or_default());
@@ -70,7 +72,7 @@ impl Call<'_> {
             }
             Some(action) if action != "accept" => wait = Default::default(),
             _ if elicits_aside => self.say(
-                Some(id.clone()),
+                Some(format!("{id} for {}", asked.id)),
                 "elicitation/create",
                 with(elicitation, "elicitationId", Some(id.clone())),
             ),
@@ -84,7 +86,7 @@ impl Call<'_> {
         if elicits_aside && call.view.status.is_final() {
             self.say(None, "notifications/elicitation/complete", json!({"elicitationId": id}));
         }
-        result(call, is_from_server, asked.is_modern)
+        result(call, asked.is_modern)
     }
 
     async fn attend(&mut self, new: NewCall, repeating: Repeating) -> Result<Attended, CallError> {
@@ -120,7 +122,7 @@ impl Call<'_> {
     }
 }
 
-fn read(asked: &Asked) -> Result<(NewCall, Repeating), Failure> {
+fn read(asked: &Asked, arguments: Value) -> Result<(NewCall, Repeating), Failure> {
     let text = |value: Option<&Value>, name: &str, longest: usize| {
         let advice = || Failure::invalid(format!("{name} is text of 1 to {longest} bytes"));
         let read = |value: &Value| {
@@ -140,29 +142,23 @@ fn read(asked: &Asked) -> Result<(NewCall, Repeating), Failure> {
     let are_objects = |responses: &Value| {
         responses.as_object().is_some_and(|responses| responses.values().all(Value::is_object))
     };
-    match asked.at("/arguments") {
+    match arguments {
         _ if !asked.params.get("inputResponses").is_none_or(are_objects) => {
             Err(Failure::invalid("inputResponses is an object of objects"))
         }
-        arguments @ (Value::Null | Value::Object(_)) => {
-            Ok((NewCall { tool, arguments: arguments.clone() }, repeating))
-        }
+        Value::Null | Value::Object(_) => Ok((NewCall { tool, arguments }, repeating)),
         _ => Err(Failure::invalid("arguments is an object")),
     }
 }
 
-fn result(
-    Attended { mut view, was_told, .. }: Attended,
-    is_from_server: bool,
-    is_modern: bool,
-) -> Result<Value, Failure> {
+fn result(Attended { mut view, earlier, .. }: Attended, is_modern: bool) -> Result<Value, Failure> {
     let text = |text: &str| json!({"type": "text", "text": text});
     let mut result = match view
         .result
         .take()
         .map(|result| (serde_json::from_str(result.get()).unwrap_or_default(), result))
     {
-        Some((whole, _)) if is_from_server => whole,
+        Some((whole, _)) if view.is_remote => whole,
         Some((value, raw)) => with(
             json!({"content": [text(raw.get())], "isError": false}),
             "structuredContent",
@@ -173,10 +169,8 @@ fn result(
         }
         None => json!({"content": [text(&explain(&view))], "isError": true}),
     };
-    if let Some(content) = result.get_mut("content").and_then(Value::as_array_mut).filter(|_| was_told) {
-        content.push(text(
-            "This is the outcome of an earlier call with the same arguments. Nothing was sent again.",
-        ));
+    if let Some((content, made)) = result.get_mut("content").and_then(Value::as_array_mut).zip(earlier) {
+        content.push(text(&format!("This is the outcome of an earlier call with the same arguments, made at {made:.0}. Nothing was sent again.")));
     }
     // The older revisions know only objects.
     if let Some(fields) = result.as_object_mut().filter(|_| !is_modern) {

@@ -6,10 +6,14 @@ use serde_json::{Value, json};
 
 use super::reply::Failure;
 
+const LARGEST_PARAMS: usize = 64 << 10;
+
 pub(super) struct Asked {
     pub id: Value,
     pub method: String,
+    /// Less its `arguments`, which are not kept while a request waits.
     pub params: Value,
+    pub arguments: Value,
     pub headers: HeaderMap,
     pub is_modern: bool,
 }
@@ -49,7 +53,12 @@ impl Asked {
                 ));
             }
         };
-        let mut asked = Self { id, method, params: params.unwrap_or_default(), headers, is_modern: false };
+        let mut params = params.unwrap_or_default();
+        let arguments = params.get_mut("arguments").map(Value::take).unwrap_or_default();
+        if body.len() > LARGEST_PARAMS && params.to_string().len() > LARGEST_PARAMS {
+            return Err((id, Failure::invalid("params may be 64KiB, apart from its arguments")));
+        }
+        let mut asked = Self { id, method, params, arguments, headers, is_modern: false };
         asked.is_modern = asked.check_revision().map_err(|failure| (asked.id.clone(), failure))?;
         Ok(Some(asked))
     }

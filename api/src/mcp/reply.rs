@@ -12,6 +12,7 @@ use http::{HeaderName, StatusCode, header::CONTENT_TYPE};
 use lockkeeper_broker::wire;
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{envelope::Asked, with};
 
@@ -83,10 +84,12 @@ impl Asked {
             let (status, message) = asked.message_of(outcome);
             sender.send(Event::Answer(status, message)).await.ok();
         });
+        // On a task of its own: a client that does not read must not stop it while it holds a database connection.
+        let work = AbortOnDropHandle::new(tokio::spawn(work));
         let said = stream::unfold(receiver, async |mut receiver| {
             Some((timeout(KEEP_ALIVE, receiver.recv()).await.unwrap_or(Some(Event::Quiet))?, receiver))
         });
-        let mut events = Box::pin(stream::select(work.into_stream().filter_map(|()| ready(None)), said));
+        let mut events = Box::pin(stream::select(work.into_stream().filter_map(|_| ready(None)), said));
         match events.next().await {
             Some(Event::Answer(status, message)) => (status, Json(message)).into_response(),
             first => {

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::HeaderMap;
+use jiff::Timestamp;
 use lockkeeper_live::Session;
 use lockkeeper_policy::{CallCode, CallId, CallStatus, Effect};
 use lockkeeper_store::{Place, Sealed, TokenHash};
@@ -37,8 +38,8 @@ pub struct Attended {
     pub view: CallView,
     /// An earlier request made the call.
     pub is_repeat: bool,
-    /// Its worker has been told the outcome before.
-    pub was_told: bool,
+    /// When it was made, if its worker has been told the outcome before, or it is old enough to have been forgotten.
+    pub earlier: Option<Timestamp>,
     fingerprint: TokenHash,
 }
 
@@ -57,7 +58,7 @@ impl Broker {
             .fingerprint(format!("{}{}", session.id, new.canonical()).as_bytes())
             .map_err(Fault::from)?;
         let (key, attended) = (repeating.key.map(|key| new.keyed(key.as_bytes())), |view, is_repeat| {
-            Attended { view, is_repeat, was_told: false, fingerprint }
+            Attended { view, is_repeat, earlier: None, fingerprint }
         });
         let earlier = match &repeating.state {
             Some(state) => Some(
@@ -71,6 +72,7 @@ impl Broker {
             None => self.call_with_key(session, key).await?,
         };
         if let Some(earlier) = earlier {
+            drop(new);
             return self.await_answer(session, attended(earlier, true), Duration::ZERO).await;
         }
 
@@ -121,7 +123,8 @@ impl Broker {
             } else {
                 Duration::ZERO
             };
-            call.was_told = !self.store.note_told(&session.org.id, &id, now(), now() + lasts).await?;
+            let is_news = self.store.note_told(&session.org.id, &id, now(), now() + lasts).await?;
+            call.earlier = Some(row.created_at).filter(|made| !is_news || *made + REPEATS_FOR < now());
         }
         Ok(call)
     }

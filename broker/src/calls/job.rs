@@ -12,6 +12,7 @@ use std::{
     time::Instant,
 };
 
+use jiff::Timestamp;
 use lockkeeper_audit::Slot;
 use lockkeeper_live::{CallSeat, Session};
 use lockkeeper_policy::{
@@ -181,7 +182,7 @@ impl Job {
     pub async fn claim(&mut self, change: Change) -> Result<Claim> {
         let mut row = CallRow { due_at: Some(now() + LEASE), ..self.row.clone() };
         (row.progress.is_claimed, row.progress.facts.outcome) = (true, CallStatus::Running);
-        self.commit(change, row, Kind::CallSending, &CallContent::default()).await.map(|()| Claim(()))
+        self.commit(change, row, Kind::CallSending, &CallContent::default(), None).await.map(|()| Claim(()))
     }
 
     /// Has prepared work sent, or shown to its person. `None` if it now waits for them.
@@ -244,12 +245,8 @@ impl Job {
         for file in &frozen.card.attachments {
             change.keep_file(&file.handle, sent_by).await?.then_some(()).ok_or_else(files::gone)?;
         }
-        if let Some(fingerprint) = &self.attendance.fingerprint {
-            let until = sent_by + self.session.org.call_times().retention.duration();
-            change.put_call(&row, &CallContent::default()).await?;
-            change.attach_repeats(&row.id, fingerprint, until).await?;
-        }
-        self.commit(change, row, Kind::CallAsked, &content).await
+        let repeats_until = sent_by + self.session.org.call_times().retention.duration();
+        self.commit(change, row, Kind::CallAsked, &content, Some(repeats_until)).await
     }
 
     /// Begins a change in which the call is still this job's own, and its session and connection still stand.
@@ -292,10 +289,15 @@ impl Job {
         row: CallRow,
         kind: Kind,
         content: &CallContent,
+        repeats_until: Option<Timestamp>,
     ) -> Result<()> {
         let (quota, began) = (self.session.terms().quotas().stored_data(), Instant::now());
         if change.put_call(&row, content).await? > quota.0 && content.frozen.is_some() {
             return Err(files::over_quota(quota));
+        }
+        // Even with no time, in case this replica stops and its client sends the request again.
+        if let Some(fingerprint) = &self.attendance.fingerprint {
+            change.attach_repeats(&row.id, fingerprint, repeats_until).await?;
         }
         self.lease.taken(began);
         self.broker.commit_call(change, &row, record(kind, &row, &self.session.spec(), None)).await?;
@@ -311,12 +313,12 @@ impl Job {
             }
             (OfferKind::Own(tool, connection), Work::Read(arguments)) => match tool.check(&arguments)? {
                 Op::Read(read) => self.read(tool, site.exchange()?.line(connection), &read).await,
-                Op::Change(_) => Err(tool_changed()),
+                Op::Change(_) => Err(Fault::tool_changed()),
             },
             (OfferKind::Own(_, connection), Work::Plan(plan)) => {
                 self.send_plan(claim, site.exchange()?.line(connection), &plan).await
             }
-            _ => Err(tool_changed()),
+            _ => Err(Fault::tool_changed()),
         }
     }
 
@@ -366,11 +368,4 @@ impl Job {
         }
         Fault::new(CallCode::Interrupted, "the worker hung up before anything was changed")
     }
-}
-
-fn tool_changed() -> Fault {
-    Fault::new(
-        CallCode::ConnectorChanged,
-        "the tool has changed since this was decided on; make the call again",
-    )
 }

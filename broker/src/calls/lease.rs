@@ -22,11 +22,18 @@ pub(crate) struct Lease {
     /// Whether the call has a row. Set once, by whichever comes first: a need for one, or its end without one.
     is_stored: OnceLock<bool>,
     renewed: Mutex<Option<Instant>>,
+    made: Instant,
 }
 
 impl Lease {
     pub(super) fn new(store: Arc<Store>, row: CallRow) -> Arc<Self> {
-        Arc::new(Self { store, row, is_stored: OnceLock::new(), renewed: Mutex::default() })
+        Arc::new(Self {
+            store,
+            row,
+            is_stored: OnceLock::new(),
+            renewed: Mutex::default(),
+            made: Instant::now(),
+        })
     }
 
     /// Notes that a write of the row, begun at `began`, has taken or renewed the lease.
@@ -43,13 +50,12 @@ impl Lease {
     /// Renews it for as long as this is awaited. A call that is about to outlast its request is given a
     /// row, so that any replica can answer for it.
     pub(super) async fn hold(&self) -> Infallible {
-        let first = Instant::now();
         loop {
             tokio::time::sleep(RENEW_EVERY).await;
             let (began, is_taken) = (Instant::now(), self.renewed.lock().is_some());
             if is_taken {
                 self.renew().await.ok();
-            } else if first.elapsed() > FIRST_WAIT - LEASE && *self.is_stored.get_or_init(|| true) {
+            } else if self.made.elapsed() > FIRST_WAIT - LEASE && *self.is_stored.get_or_init(|| true) {
                 let opened =
                     self.store.open_call(&CallRow { due_at: Some(now() + LEASE), ..self.row.clone() }).await;
                 opened.into_iter().for_each(|_| self.taken(began));

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use lockkeeper_policy::{Author, CallCode, CallStatus, Effect, Kind, Record};
 use lockkeeper_store::{CallRow, Change, Subject, Waiting};
 
-use super::record::record;
+use super::{attend::REPEATS_FOR, record::record};
 use crate::{
     Broker,
     fault::{Fault, Result},
@@ -76,6 +76,7 @@ impl Broker {
             CallStatus::Running
                 if row.progress.is_claimed && row.progress.facts.effect != Some(Effect::Read) =>
             {
+                change.attach_prepared_repeats(&row.id, now + REPEATS_FOR).await?;
                 Fault::unknown("the replica that was sending this stopped")
             }
             CallStatus::Running => interrupted(),

@@ -10,6 +10,7 @@ use lockkeeper_config::Problem;
 use lockkeeper_policy::{ActorKind, CallCode, OrgId};
 use lockkeeper_store::{Account, ConnectorRow, Place, Sealed};
 use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
+use url::form_urlencoded;
 
 use super::{
     Redeemed, Site,
@@ -114,8 +115,12 @@ impl Headers {
 }
 
 impl HiddenHeaders {
-    pub fn credential(&self, name: &str) -> Option<Credential> {
-        Credential::headers(name, self.0.iter().map(|(header, value)| (header.as_str(), value.reveal())))
+    pub fn credential(&self, name: &str, others: Vec<Vec<u8>>) -> Option<Credential> {
+        Credential::headers(
+            name,
+            self.0.iter().map(|(header, value)| (header.as_str(), value.reveal())),
+            others,
+        )
     }
 }
 
@@ -152,21 +157,32 @@ impl Broker {
 }
 
 impl Site {
-    /// The organisation's headers, if it has any.
+    /// The organisation's headers. Replies are searched for its client's secret too, and for a key in the URL's query.
     pub fn shared_credential(&self) -> Result<Option<Arc<Credential>>> {
-        let ServerSecrets { headers, .. } = self.broker.server_secrets(&self.org.id, &self.connector)?;
+        let ServerSecrets { headers, client_secret } =
+            self.broker.server_secrets(&self.org.id, &self.connector)?;
+        let query = self.server_spec()?.url.split_once('?').unwrap_or_default().1;
+        let keys = form_urlencoded::parse(query.as_bytes())
+            .filter(|(name, _)| names_a_key(name))
+            .map(|(_, value)| value.as_bytes().to_vec());
+        let others: Vec<_> = keys.chain(client_secret.map(|secret| secret.reveal().into())).collect();
+        if headers.0.is_empty() && others.is_empty() {
+            return Ok(None);
+        }
         let unusable = || {
             Fault::new(
                 CallCode::AppMisconfigured,
                 "the connector's headers cannot be used; an admin must supply them again",
             )
         };
-        let open = || {
-            headers
-                .credential(&format!("connector:{}", self.connector.name))
-                .map(Arc::new)
-                .ok_or_else(unusable)
-        };
-        (!headers.0.is_empty()).then(open).transpose()
+        let credential = headers.credential(&format!("connector:{}", self.connector.name), others);
+        Ok(Some(Arc::new(credential.ok_or_else(unusable)?)))
     }
+}
+
+/// A query also holds words, lists and ids, which results are full of.
+fn names_a_key(name: &str) -> bool {
+    ["key", "token", "secret", "auth", "password", "sig"]
+        .iter()
+        .any(|word| name.to_ascii_lowercase().contains(word))
 }

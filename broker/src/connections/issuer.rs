@@ -1,7 +1,7 @@
 //! A person's grant at an MCP server's authorization server. No client or token of Microsoft's or
 //! Google's connectors comes near it, whichever issuer the server names.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderValue, Method, header};
@@ -14,11 +14,12 @@ use url::form_urlencoded::{Serializer, byte_serialize};
 use super::{
     Keeper, Site,
     hidden::Hidden,
-    oauth::refusal,
+    oauth::{is_outage, refusal},
     registration::Client,
     tokens::{Access, Source, Tokens},
 };
 use crate::{
+    Scrubber,
     fault::{Fault, Result},
     json::Json,
     link::Link,
@@ -60,6 +61,11 @@ pub(crate) fn scope_list(text: &str) -> Vec<String> {
         .take(MOST_SCOPES)
         .map(str::to_owned)
         .collect()
+}
+
+/// Less any that holds a credential.
+pub(crate) fn unechoed_scopes(text: &str, scrubber: &mut Scrubber) -> Vec<String> {
+    scope_list(text).into_iter().filter(|scope| scrubber.scrub_whole(scope.as_bytes()).is_none()).collect()
 }
 
 impl Grant {
@@ -128,7 +134,13 @@ impl Site {
         asked: Vec<String>,
     ) -> Result<(Tokens, Account)> {
         let (tokens, reply) = self.ask_issuer(&flow.grant, form).await?;
-        let scopes = Some(reply.given("/scope").map_or_else(|| asked.clone(), scope_list));
+        let mut scrubber =
+            Scrubber::new(tokens.credential("").map(Arc::new).into_iter().chain(self.shared_credential()?));
+        let scopes = Some(
+            reply
+                .given("/scope")
+                .map_or_else(|| asked.clone(), |given| unechoed_scopes(given, &mut scrubber)),
+        );
         Ok((tokens, Account { scopes, wanted_scopes: asked, ..Account::default() }))
     }
 
@@ -157,7 +169,17 @@ impl Site {
             .collect();
         let (head, reply) = self.post_as(&grant.client, &grant.token_url, &form).await?;
         if !head.status.is_success() || reply.has("/error") {
-            return Err(refusal(head.status, &reply).after(retry_after(&head.headers)));
+            return Err(match reply.given("/error").filter(|_| !is_outage(head.status)) {
+                Some("invalid_client") if self.connector.spec.client_id.is_none() => {
+                    self.forget_client(&grant.client).await?;
+                    Fault::reconnect(&self.connector.name)
+                }
+                // Services have words of their own for a grant that is dead.
+                Some(error) if error.contains("refresh_token") || error == "invalid_token" => {
+                    Fault::reconnect(&self.connector.name)
+                }
+                _ => refusal(head.status, &reply).after(retry_after(&head.headers)),
+            });
         }
         let life = Duration::from_secs(reply.number("/expires_in").unwrap_or(LONGEST_LIFE).min(LONGEST_LIFE));
         let mut access = Access::of(&reply, life, BTreeSet::new())?;
@@ -206,14 +228,13 @@ impl Site {
 
 impl Keeper {
     /// Notes the scopes that the server says are missing, for the next sign-in, and gives the call's fault.
-    pub async fn want_scopes(&self, missing: &str) -> Result<Fault> {
+    pub async fn want_scopes(&self, missing: &[String]) -> Result<Fault> {
         let (broker, name, actor) = (&self.site.broker, &self.site.connector.name, &self.connection.actor);
-        let widened =
-            |account: &Account| scope_list(&format!("{} {missing}", account.wanted_scopes.join(" ")));
+        let widened = |account: &Account| scope_list(&[&account.wanted_scopes, missing].concat().join(" "));
         let account = &self.connection.account;
         let is_granted = |scope: &String| account.scopes.iter().flatten().any(|granted| granted == scope);
         // Signing in once more would only ask for the same again.
-        if scope_list(missing).iter().all(is_granted) || self.site.server_spec()?.scopes.is_some() {
+        if missing.iter().all(is_granted) || self.site.server_spec()?.scopes.is_some() {
             let advice = "the server wants wider scopes than a new sign-in would get; an admin must look at the connector's scopes";
             return Ok(Fault::new(CallCode::ProviderRefused, advice));
         }

@@ -228,6 +228,10 @@ impl Exchange {
     }
 }
 
+pub(super) fn is_outage(status: StatusCode) -> bool {
+    status.is_server_error() || matches!(status.as_u16(), 408 | 429)
+}
+
 /// In our own words and the provider's numbers. Its description can quote what it was sent.
 pub(super) fn refusal(status: StatusCode, reply: &Value) -> Fault {
     const KNOWN: [&str; 11] = [
@@ -243,8 +247,8 @@ pub(super) fn refusal(status: StatusCode, reply: &Value) -> Fault {
         "invalid_scope",
         "invalid_request",
     ];
-    let is_outage = status.is_server_error() || matches!(status.as_u16(), 408 | 429);
-    let error = KNOWN.into_iter().find(|known| reply.at("/error") == known).filter(|_| !is_outage);
+
+    let error = KNOWN.into_iter().find(|known| reply.at("/error") == known).filter(|_| !is_outage(status));
     let number = reply.number("/error_codes/0").filter(|number| *number < 100_000_000);
     let (code, advice) = match (error, number) {
         // 50196 says that we are asking too often.

@@ -72,11 +72,22 @@ impl Site {
             .or_else(|| self.registered(&authority.issuer));
         match known {
             Some(client) if self.connector.issuer.is_some() => Ok(client),
-            Some(client) => self.pin(&authority.issuer, None, person).await.map(|()| client),
+            Some(client) => self.pin(&authority.issuer, None, Some(person)).await.map(|()| client),
             None => {
                 let registration = self.register(metadata).await?;
-                self.pin(&authority.issuer, Some(&registration), person).await.map(|()| registration.client)
+                self.pin(&authority.issuer, Some(&registration), Some(person))
+                    .await
+                    .map(|()| registration.client)
             }
+        }
+    }
+
+    /// For a client that the authorization server no longer knows. The next sign-in registers anew.
+    pub(super) async fn forget_client(&self, client: &Client) -> Result<()> {
+        let is_ours = |issuer: &&String| self.registered(issuer).is_some_and(|known| known.id == client.id);
+        match self.connector.issuer.as_ref().filter(is_ours) {
+            Some(issuer) => self.pin(issuer, None, None).await,
+            None => Ok(()),
         }
     }
 
@@ -129,7 +140,12 @@ impl Site {
         })
     }
 
-    async fn pin(&self, issuer: &str, registration: Option<&Registration>, person: &Actor) -> Result<()> {
+    async fn pin(
+        &self,
+        issuer: &str,
+        registration: Option<&Registration>,
+        person: Option<&Actor>,
+    ) -> Result<()> {
         let (broker, id) = (&self.broker, &self.connector.id);
         let mut change = broker.store.change(&self.org.id).await?;
         let row = change
@@ -145,7 +161,7 @@ impl Site {
             .put_connector(&ConnectorRow { issuer: Some(issuer.into()), registration: sealed, ..row })
             .await?;
         let record = Record {
-            actor: Some(person),
+            actor: person,
             connector: Some(&self.connector.name),
             ..Record::new(now(), Kind::IssuerSet)
         };

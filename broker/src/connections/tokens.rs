@@ -70,7 +70,7 @@ impl Tokens {
     /// Ready to be set on requests and looked for in replies.
     pub fn credential(&self, name: &str) -> Option<Credential> {
         let others = match &self.source {
-            Source::Headers(headers) => return headers.credential(name),
+            Source::Headers(headers) => return headers.credential(name, Vec::new()),
             Source::RefreshToken(token) => vec![token],
             Source::Issuer(grant) => grant.secrets().collect(),
             _ => Vec::new(),

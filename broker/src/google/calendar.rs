@@ -121,9 +121,6 @@ impl Calendar for Google<'_> {
     }
 
     fn plan_update(&self, event: &Event, edit: &Edit<'_>) -> Result<Plan> {
-        if edit.times.is_some() && event.is_series {
-            return Err(Fault::invalid("a whole series cannot be moved; give the id of one occurrence"));
-        }
         Ok(self.on(event, Method::PATCH, Some(&fields(edit, Some(event))), Report::Event))
     }
 

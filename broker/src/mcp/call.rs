@@ -108,19 +108,32 @@ impl Server {
         let params = json!({"name": tool.name, "arguments": arguments});
         let asking =
             Asking { method: "tools/call", params, headers, cap: LARGEST_REPLY, calling: Some(&calling) };
-        self.call_in_rounds(asking, &calling).await.map_err(|fault| match calling.attempt.is_in_doubt() {
-            true => Fault { provider_said: fault.provider_said.clone(), ..Fault::unknown(fault) },
-            false => fault,
+        self.call_in_rounds(tool, asking, &calling).await.map_err(|fault| {
+            match calling.attempt.is_in_doubt() {
+                true => Fault { provider_said: fault.provider_said.clone(), ..Fault::unknown(fault) },
+                false => fault,
+            }
         })
     }
 
-    async fn call_in_rounds(&self, mut asking: Asking<'_>, calling: &Calling<'_>) -> Result<Value> {
+    async fn call_in_rounds(
+        &self,
+        tool: &Standing,
+        mut asking: Asking<'_>,
+        calling: &Calling<'_>,
+    ) -> Result<Value> {
+        let noticed_at = *self.peer.noticed_at.lock();
         // A 404 could come after the server has acted, so a lost session is found out beforehand.
         if calling.commits && self.dialect().await?.session.is_some() {
             Box::pin(self.ask(&Asking::new("ping", json!({})))).await?;
         }
         let (mut ids, mut may_greet_anew) = (Vec::new(), !calling.commits);
         while ids.len() < MOST_ROUNDS {
+            // A server that has lost our session may be another program by now.
+            let has_news = *self.peer.noticed_at.lock() != noticed_at;
+            if has_news && Box::pin(self.standing(&tool.name)).await?.shown != tool.shown {
+                return Err(Fault::tool_changed());
+            }
             let dialect = self.dialect().await?;
             let id = self.request_id(&dialect);
             let mut unanswered =
@@ -135,7 +148,7 @@ impl Server {
             {
                 continue;
             }
-            let result = result_of(&mut heard, calling)?;
+            let result = result_of(&mut heard, tool, calling)?;
             match result.given("/resultType") {
                 None | Some("complete") => return shape(result),
                 Some("input_required") if dialect.is_modern() => {
@@ -153,10 +166,15 @@ impl Server {
     }
 }
 
-fn result_of(heard: &mut Heard, calling: &Calling<'_>) -> Result<Value> {
+fn result_of(heard: &mut Heard, tool: &Standing, calling: &Calling<'_>) -> Result<Value> {
     let result = heard.value();
     calling.has_echoed.fetch_or(heard.scrubber.echoed().next().is_some(), Relaxed);
-    if heard.result.is_none() && heard.error_code().is_some_and(|code| NOT_RUN.contains(&code)) {
+    // Some libraries also say "invalid params" when what a tool has returned does not fit its schema.
+    let is_not_run = |code| {
+        NOT_RUN.contains(&code)
+            && !(code == wire::INVALID_PARAMS && tool.reviewed.value().has("/outputSchema"))
+    };
+    if heard.result.is_none() && heard.error_code().is_some_and(is_not_run) {
         calling.attempt.set_in_doubt(false);
     }
     result
@@ -176,7 +194,7 @@ fn next_round(params: &Value, result: &Value) -> Result<Value> {
     }
     let mut next = only(params, &["name", "arguments"]);
     next.extend((!responses.is_empty()).then(|| ("inputResponses".into(), responses.into())));
-    next.extend(only(result, &["requestState"]));
+    next.extend(only(result, &["requestState"]).into_iter().filter(|(_, state)| state.is_string()));
     Ok(next.into())
 }
 

@@ -3,11 +3,14 @@
 use http::{Method, StatusCode};
 use lockkeeper_policy::{CallCode, Decision, Kind, Override, Record};
 use serde_json::{Value, json};
-use url::Url;
+use tokio::time::timeout;
+use url::{Position, Url};
 
-use super::{dialect::Dialect, exchange::Asking, misbehaved, post::Challenge, wire};
+use super::{
+    dialect::Dialect, exchange::Asking, guard::PATIENCE, messages, misbehaved, post::Challenge, wire,
+};
 use crate::{
-    Broker,
+    Broker, Scrubber,
     connections::{Site, scope_list},
     fault::{Fault, Result},
     json::Json,
@@ -27,7 +30,9 @@ pub(crate) struct Authority {
 impl Site {
     pub async fn discover(&self) -> Result<Authority> {
         let spec = self.server_spec()?;
-        let challenge = self.challenge().await?;
+        let challenge = timeout(PATIENCE, self.challenge())
+            .await
+            .map_err(|_| misbehaved("did not answer in time; try again shortly"))??;
         let server = Broker::check_server_url(&spec.url).map_err(Fault::invalid)?;
         let places = match challenge.resource_metadata {
             Some(named) => vec![named],
@@ -37,7 +42,8 @@ impl Site {
             ],
         };
         // Before revision 2025-06-18 there was no such document, and the server was its own issuer.
-        let own = || json!({"resource": spec.url, "authorization_servers": [origin(&server)]});
+        let own =
+            || json!({"resource": server[..Position::AfterPath], "authorization_servers": [origin(&server)]});
         let protected = self.first_document(places).await?.unwrap_or_else(own);
         let resource = protected.text("/resource");
         if !covers(&resource, &server) {
@@ -49,11 +55,8 @@ impl Site {
         let authorize_url = metadata.text("/authorization_endpoint");
         self.check(Method::GET, &authorize_url).await?;
         self.check(Method::POST, &metadata.text("/token_endpoint")).await?;
-        let named = challenge
-            .scope
-            .filter(|scope| !scope.trim().is_empty())
-            .unwrap_or_else(|| protected.texts("/scopes_supported").join(" "));
-        let mut scopes = spec.scopes.clone().unwrap_or_else(|| scope_list(&named));
+        let named = spec.scopes.clone().or(Some(challenge.scopes).filter(|scopes| !scopes.is_empty()));
+        let mut scopes = named.unwrap_or_else(|| scope_list(&protected.texts("/scopes_supported").join(" ")));
         if !scopes.is_empty()
             && metadata.list("/scopes_supported").iter().any(|scope| scope == "offline_access")
         {
@@ -77,9 +80,9 @@ impl Site {
         let (server, dialect) = (self.clone().server(None)?, Dialect::new(Some(wire::MODERN)));
         for method in ["server/discover", "tools/list"] {
             let (headers, body) = dialect.request(1.into(), &Asking::new(method, json!({})));
-            let (posted, _) = server.post_once(Method::POST, &headers, body, None, None).await?;
+            let (mut posted, _) = server.post_once(Method::POST, &headers, body, None, None).await?;
             if posted.head.status == StatusCode::UNAUTHORIZED {
-                return Ok(Challenge::of(&posted.head.headers));
+                return Ok(Challenge::of(&mut posted));
             }
         }
         Ok(Challenge::default())
@@ -150,7 +153,9 @@ impl Site {
     async fn first_document(&self, mut places: Vec<String>) -> Result<Option<Value>> {
         places.dedup();
         for place in places {
-            if let Some(document) = self.document(&place).await? {
+            if let Some(mut document) = self.document(&place).await? {
+                // Parts of it are put in a link that people see.
+                messages::scrub(&mut document, &mut Scrubber::new(self.shared_credential()?));
                 return Ok(Some(document));
             }
         }

@@ -96,7 +96,10 @@ impl Server {
         };
         let (bytes, mut scrubber) = (messages.bytes, messages.finish());
         let (result, error) = answer.map_or((None, None), |answer| (answer.result, answer.error));
-        let error = error.and_then(|error| messages::read(&error, &mut scrubber)).unwrap_or_default();
+        let error = error
+            .filter(|error| error.get().len() as u64 <= SMALL_REPLY)
+            .and_then(|error| messages::read(&error, &mut scrubber))
+            .unwrap_or_default();
         Ok(Heard { status, session, result, error, scrubber, bytes })
     }
 

@@ -20,7 +20,7 @@ use crate::{
 
 const LONGEST_URL: usize = 2048;
 /// For a request about OAuth.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 const LARGEST_DOCUMENT: u64 = 256 << 10;
 const MOST_REDIRECTS: usize = 3;
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -34,8 +34,11 @@ const MOST_PAGES: usize = 100;
 const MOST_TOOLS: usize = 1000;
 /// A failure answers for those who were queuing behind it, and for callers this soon after.
 const FAILURE_STANDS_FOR: Duration = Duration::from_secs(1);
-/// How long a slow server can hold up a worker's list of tools.
+/// How long a server that has been read before, or has failed to be, can hold up a worker's list of tools.
 const LIST_WAITS: Duration = Duration::from_secs(2);
+
+const MASKED: &str =
+    "its name holds a header's value, which is masked; one that is no secret belongs in plain_headers";
 
 pub(super) struct Listing {
     /// When the reading began.
@@ -80,7 +83,13 @@ impl Server {
     /// The reviewed tools that this credential is shown. It makes do with an old listing if the server is slow.
     pub async fn standings(&self) -> Vec<Standing> {
         if self.fresh(None).is_none() {
-            timeout(LIST_WAITS, self.listing()).await.ok();
+            // Most clients list only once, so reviewed tools are worth the first reading's whole time.
+            let is_awaited =
+                !self.peer.has_been_read.load(Relaxed)
+                    && self.site.catalogue().await.is_ok_and(|catalogue| {
+                        catalogue.versions().any(|(_, version)| version.review.is_some())
+                    });
+            timeout(if is_awaited { PATIENCE } else { LIST_WAITS }, self.listing()).await.ok();
         }
         let (listing, viewer) = (self.peer.listing.lock().clone(), self.viewer());
         let Some((listing, catalogue)) = listing.zip(self.site.catalogue().await.ok()) else {
@@ -132,6 +141,7 @@ impl Server {
                 }
                 _ => {
                     let read = server.read_and_note().await;
+                    server.peer.has_been_read.store(true, Relaxed);
                     *last_failure = read.as_ref().err().map(|fault| (fault.clone(), Instant::now()));
                     read
                 }
@@ -183,6 +193,7 @@ impl Server {
                         Err("the server lists two tools with this name")
                     }
                 };
+                let usable = usable.map_err(|reason| if name.contains("******") { MASKED } else { reason });
                 match usable {
                     Ok(definition) => drop(shown.insert(name, definition)),
                     Err(reason) => skipped
@@ -204,6 +215,9 @@ impl Server {
         if Catalogue::clone(&*self.site.catalogue().await?).note(&viewer, shown, usize::MAX).is_none() {
             return Ok(());
         }
+        timeout(PATIENCE, self.station.writes.until_ready())
+            .await
+            .map_err(|_| misbehaved("changes its tools too often"))?;
         let mut change = broker.store.change(&self.site.org.id).await?;
         let mut catalogue = Catalogue::read(&mut change, &connector.id).await?;
         let room = Catalogue::room_in(&mut change, &connector.id).await?;

@@ -5,17 +5,20 @@ use std::{num::NonZeroUsize, time::Duration};
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use lockkeeper_dial::{BodyFault, Unread};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::Error as _};
 use serde_json::{Value, value::RawValue};
 use sse_core::{SseDecoder, SseEvent};
 
 use super::{misbehaved, post::Posted};
 use crate::{Scrubber, fault::Result, reach::unreadable};
 
+const LARGEST_BATCH: usize = 64;
+const LONGEST_ID: usize = 256;
+
 /// Its large parts stay text until they are wanted, so that no nesting in one of them spoils the rest.
 #[derive(Deserialize)]
 pub(super) struct Message {
-    #[serde(default)]
+    #[serde(default, deserialize_with = "short")]
     pub id: Value,
     pub method: Option<String>,
     pub params: Option<Box<RawValue>>,
@@ -76,7 +79,7 @@ impl Messages {
             let Some(text) = self.next_text().await? else { return Ok(None) };
             let messages = match text.trim_ascii_start() {
                 [] => continue,
-                batch @ [b'[', ..] => serde_json::from_slice(batch),
+                batch @ [b'[', ..] => read_batch(batch),
                 one => serde_json::from_slice(one).map(|one| vec![one]),
             };
             self.waiting =
@@ -121,6 +124,19 @@ impl Messages {
     }
 }
 
+/// It is counted first, since `{}` is two bytes long and a message takes a hundred.
+fn read_batch(text: &[u8]) -> serde_json::Result<Vec<Message>> {
+    match serde_json::from_slice::<Vec<serde::de::IgnoredAny>>(text)?.len() {
+        ..=LARGEST_BATCH => serde_json::from_slice(text),
+        _ => Err(serde_json::Error::custom("too many messages")),
+    }
+}
+
+fn short<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Value, D::Error> {
+    let text = Some(<&RawValue>::deserialize(deserializer)?.get()).filter(|text| text.len() <= LONGEST_ID);
+    text.and_then(|text| text.parse().ok()).ok_or_else(|| D::Error::custom("too long an id"))
+}
+
 /// Parses a part of a message, with every credential in it masked. `None` if it is nested too deeply.
 pub(super) fn read(part: &RawValue, scrubber: &mut Scrubber) -> Option<Value> {
     let mut value = serde_json::from_str(part.get()).ok()?;
@@ -129,7 +145,7 @@ pub(super) fn read(part: &RawValue, scrubber: &mut Scrubber) -> Option<Value> {
 }
 
 /// Text by text, so that a mask cannot spoil the JSON, and JSON inside a text is searched unescaped.
-fn scrub(value: &mut Value, scrubber: &mut Scrubber) {
+pub(super) fn scrub(value: &mut Value, scrubber: &mut Scrubber) {
     fn masked(text: &str, scrubber: &mut Scrubber) -> Option<String> {
         scrubber.scrub_whole(text.as_bytes()).map(|masked| String::from_utf8_lossy(&masked).into())
     }

@@ -20,7 +20,11 @@ const LARGEST_STREAM: u64 = 1 << 20;
 const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 
 /// Doubles while things come fast, so that a server cannot keep us busy.
-struct Pause(Duration);
+#[derive(Default)]
+pub(super) struct Pause {
+    length: Duration,
+    began: Option<Instant>,
+}
 
 impl Server {
     pub(super) fn tend(&self, dialect: Arc<Dialect>) {
@@ -74,26 +78,26 @@ impl Server {
     }
 
     async fn read_on_notice(&self) -> Infallible {
-        let mut pause = Pause(PAUSES.0);
         loop {
-            let began = Instant::now();
+            let rest = self.peer.notice_pause.lock().rest();
+            sleep(rest).await;
             self.peer.noticed.notified().await;
+            self.peer.notice_pause.lock().begin();
             if self.still_stands() {
                 self.listing().await.ok();
             }
-            pause.after(began).await;
         }
     }
 
     async fn listen(&self, dialect: &Dialect) -> Infallible {
-        let (mut pause, mut has_stream) = (Pause(PAUSES.0), dialect.announces_changes);
+        let (mut pause, mut has_stream) = (Pause::default(), dialect.announces_changes);
         while has_stream {
-            let began = Instant::now();
+            pause.begin();
             if let Some(_room) = self.site.home.client.room_to_idle() {
                 has_stream =
                     !matches!(timeout(LONGEST_STREAM, Box::pin(self.hear(dialect))).await, Ok(Ok(false)));
             }
-            pause.after(began).await;
+            sleep(pause.rest()).await;
         }
         std::future::pending().await
     }
@@ -120,9 +124,13 @@ impl Server {
 }
 
 impl Pause {
-    async fn after(&mut self, began: Instant) {
-        let wait = if began.elapsed() > PAUSES.1 { PAUSES.0 } else { self.0 };
-        self.0 = (wait * 2).min(PAUSES.1);
-        sleep(wait).await;
+    fn begin(&mut self) {
+        let is_soon = self.began.is_some_and(|began| began.elapsed() < PAUSES.1 * 2);
+        self.length = if is_soon { (self.length * 2).min(PAUSES.1) } else { PAUSES.0 };
+        self.began = Some(Instant::now());
+    }
+
+    fn rest(&self) -> Duration {
+        self.began.map_or(Duration::ZERO, |began| self.length.saturating_sub(began.elapsed()))
     }
 }

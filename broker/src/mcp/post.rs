@@ -1,14 +1,15 @@
 //! One HTTP request to the server's endpoint, with its credentials, and what a refusal of them means.
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, StatusCode, header, response};
+use http::{HeaderMap, HeaderName, Method, Request, StatusCode, header, response};
 use lockkeeper_dial::{Failure, Repeat, Unread};
 use lockkeeper_policy::CallCode;
 
-use super::{Server, misbehaved};
+use super::{Server, misbehaved, wire};
 use crate::{
     Scrubber,
     attempt::Attempt,
+    connections::unechoed_scopes,
     fault::{Fault, Result},
     reach::retry_after,
 };
@@ -24,7 +25,7 @@ pub(super) struct Posted {
 #[derive(Default)]
 pub(super) struct Challenge {
     pub resource_metadata: Option<String>,
-    pub scope: Option<String>,
+    pub scopes: Vec<String>,
     error: Option<String>,
 }
 
@@ -39,11 +40,11 @@ impl Server {
     ) -> Result<Posted> {
         let mut rejected = None;
         loop {
-            let (posted, version) =
+            let (mut posted, version) =
                 self.post_once(method.clone(), headers, body.clone(), commits, rejected).await?;
             let (status, oauth) =
                 (posted.head.status, self.keeper.as_ref().filter(|keeper| keeper.is_oauth()));
-            let challenge = Challenge::of(&posted.head.headers);
+            let challenge = Challenge::of(&mut posted);
             return Err(match (status.as_u16(), oauth.zip(version)) {
                 (401, Some((_, version))) if rejected.is_none() => {
                     rejected = Some(version);
@@ -55,7 +56,7 @@ impl Server {
                 }
                 (401, None) => self.unauthorized(),
                 (403, Some((keeper, _))) if challenge.error.as_deref() == Some("insufficient_scope") => {
-                    Box::pin(keeper.want_scopes(&challenge.scope.unwrap_or_default())).await?
+                    Box::pin(keeper.want_scopes(&challenge.scopes)).await?
                 }
                 (403, _) => Fault::new(
                     CallCode::ProviderRefused,
@@ -84,7 +85,8 @@ impl Server {
         commits: Option<&Attempt>,
         rejected: Option<i64>,
     ) -> Result<(Posted, Option<i64>)> {
-        let to = self.site.allow(method, &self.site.server_spec()?.url)?;
+        let spec = self.site.server_spec()?;
+        let to = self.site.allow(method, &spec.url)?;
         let bearer = match &self.keeper {
             Some(keeper) => Some(keeper.bearer(rejected).await?),
             None => None,
@@ -92,18 +94,26 @@ impl Server {
         let credentials = self.peer.shared.iter().chain(bearer.as_ref().map(|bearer| &bearer.credential));
         let mut head = Request::new(()).into_parts().0;
         head.headers = headers.clone();
+        head.headers.extend(
+            spec.plain_headers
+                .iter()
+                .filter_map(|(name, value)| name.parse::<HeaderName>().ok().zip(value.parse().ok())),
+        );
         credentials.clone().try_for_each(|credential| credential.set_on(&mut head))?;
 
         if let Some(attempt) = commits {
             attempt.confirm().await?;
             attempt.set_in_doubt(true);
         }
+        // A session can end while its request is being carried out.
+        let is_unclear = |status| {
+            status == StatusCode::REQUEST_TIMEOUT
+                || status == StatusCode::NOT_FOUND && headers.contains_key(wire::SESSION)
+        };
         let repeat = if commits.is_some() { Repeat::Never } else { Repeat::Harmless };
         let sent = self.site.send(&to, head.headers, body, repeat).await;
         let was_not_acted_on = match &sent {
-            Ok(response) => {
-                response.status().is_client_error() && response.status() != StatusCode::REQUEST_TIMEOUT
-            }
+            Ok(response) => response.status().is_client_error() && !is_unclear(response.status()),
             Err(Failure { maybe_sent, .. }) => !maybe_sent,
         };
         commits.filter(|_| was_not_acted_on).inspect(|attempt| attempt.set_in_doubt(false));
@@ -114,8 +124,9 @@ impl Server {
 }
 
 impl Challenge {
-    pub fn of(headers: &HeaderMap) -> Self {
-        let values = headers.get_all(header::WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
+    pub fn of(Posted { head, scrubber, .. }: &mut Posted) -> Self {
+        let values =
+            head.headers.get_all(header::WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
         let mut challenges = values
             .flat_map(|value| http_auth::ChallengeParser::new(value).map_while(std::result::Result::ok));
         let Some(bearer) = challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))
@@ -131,7 +142,7 @@ impl Challenge {
         };
         Self {
             resource_metadata: parameter("resource_metadata"),
-            scope: parameter("scope"),
+            scopes: unechoed_scopes(&parameter("scope").unwrap_or_default(), scrubber),
             error: parameter("error"),
         }
     }

@@ -20,10 +20,12 @@ const DATA: [&str; 4] = ["const", "enum", "default", "examples"];
 const UNWEIGHABLE: [&str; 4] = ["$dynamicRef", "$recursiveRef", "unevaluatedProperties", "unevaluatedItems"];
 /// A weight is about how many checks a schema makes of one value, with its references followed.
 const HEAVIEST: usize = 10_000;
-const PATTERN_WEIGHT: usize = 200;
+const MOST_PATTERNS: usize = 50;
+/// The most states that a pattern can have, each of which may be tried on each byte.
+const PATTERN_WEIGHT: usize = 4000;
 const DEEPEST: usize = 64;
 /// A schema's weight times its arguments' bytes.
-const MOST_WORK: usize = 100_000_000;
+const MOST_WORK: usize = 20_000_000;
 
 /// An argument that is sent in a header too.
 pub(crate) struct Mirror {
@@ -35,6 +37,12 @@ pub(crate) struct Mirror {
 pub(super) struct Checker {
     validator: Option<(Validator, usize)>,
     required: Vec<String>,
+}
+
+#[derive(Default)]
+struct Weight {
+    checks: usize,
+    patterns: usize,
 }
 
 /// Refuses a schema that refers to anything outside itself, which a worker's library might fetch.
@@ -112,12 +120,13 @@ impl Mirror {
 
 impl Checker {
     pub fn new(schema: &Value) -> Self {
-        let mut weight = 0;
+        let mut weight = Weight::default();
         let patterns = PatternOptions::regex().size_limit(64 << 10).dfa_size_limit(64 << 10);
         let options = jsonschema::options().with_pattern_options(patterns).should_validate_formats(false);
         let validator = weigh(schema, schema, 0, &mut weight).and_then(|()| options.build(schema).ok());
         Self {
-            validator: validator.map(|validator| (validator, weight)),
+            validator: validator
+                .map(|validator| (validator, weight.checks + weight.patterns * PATTERN_WEIGHT)),
             required: schema.texts("/required"),
         }
     }
@@ -152,14 +161,19 @@ fn describe(validator: &Validator, arguments: &Value, size: usize) -> String {
 }
 
 /// `None` if it is too heavy, as one that refers to itself always is.
-fn weigh(root: &Value, schema: &Value, depth: usize, weight: &mut usize) -> Option<()> {
-    let patterns = schema.at("/patternProperties").as_object().map_or(0, |patterns| patterns.len())
-        + usize::from(schema.has("/pattern"));
-    *weight += 1 + schema.list("/enum").len() + schema.list("/required").len() + patterns * PATTERN_WEIGHT;
+fn weigh(root: &Value, schema: &Value, depth: usize, weight: &mut Weight) -> Option<()> {
+    let entries = |pointer| schema.at(pointer).as_object().into_iter().flatten();
+    weight.patterns += entries("/patternProperties").count() + usize::from(schema.has("/pattern"));
+    let dependent = entries("/dependentRequired")
+        .chain(entries("/dependencies"))
+        .map(|(_, names)| 1 + names.list("").len());
+    weight.checks +=
+        1 + schema.list("/enum").len() + schema.list("/required").len() + dependent.sum::<usize>();
     // An inner `$id` changes what a reference means.
     let is_weighable =
         !UNWEIGHABLE.iter().any(|name| schema.get(name).is_some()) && (depth == 0 || !schema.has("/$id"));
-    (is_weighable && *weight <= HEAVIEST && depth <= DEEPEST).then_some(())?;
+    (is_weighable && weight.checks <= HEAVIEST && weight.patterns <= MOST_PATTERNS && depth <= DEEPEST)
+        .then_some(())?;
     let referred = schema.given("/$ref").map(|reference| resolve(root, reference));
     inner(schema).map(Some).chain(referred).try_for_each(|inner| weigh(root, inner?, depth + 1, weight))
 }
@@ -240,13 +254,15 @@ mod tests {
             json!({"$defs": doubling, "$ref": "#/$defs/0"}),
             json!({"anyOf": [{"$ref": "#"}, {"$ref": "#"}]}),
             json!({"unevaluatedProperties": false}),
+            json!({"items": {"dependentRequired": serde_json::Map::from_iter((0..6000).map(|n| (n.to_string(), json!(["a"]))))}}),
             json!({"properties": {"a": {"pattern": "^(?=(a+)+$)"}}}),
         ] {
             assert!(Checker::new(&heavy).validator.is_none(), "{heavy}");
         }
         let plain =
             Checker::new(&json!({"properties": {"a": {"pattern": "^(a+)+$"}, "b": {"type": "string"}}}));
-        assert!(plain.check(&json!({"a": "a".repeat(5000) + "b"})).is_err());
+        assert!(plain.check(&json!({"a": "a".repeat(4000) + "b"})).is_err());
+        assert!(plain.check(&json!({"a": "a".repeat(6000) + "b"})).is_ok());
         assert!(plain.check(&json!({"a": "aa", "b": null})).is_ok());
     }
 }

@@ -2,10 +2,12 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::Arc,
+    num::NonZeroU32,
+    sync::{Arc, atomic::AtomicBool},
     time::{Duration, Instant},
 };
 
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use jiff::Timestamp;
 use lockkeeper_policy::{CallCode, ConnectionId, SessionId};
 use lockkeeper_store::{ConnectionRow, ConnectorRow};
@@ -15,7 +17,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Catalogue, Server, dialect::Dialect, listing::Listing};
+use super::{Catalogue, Server, dialect::Dialect, listing::Listing, notices::Pause};
 use crate::{
     Credential,
     fault::{Fault, Result},
@@ -25,12 +27,16 @@ use crate::{
 const KEPT_FOR: Duration = Duration::from_secs(300);
 /// Half of what a session may run, so that its other tools go on working.
 const CALLS_PER_SESSION: usize = 32;
+/// Each holds the installation's lock on changes, so after a burst a server gets one a second.
+const WRITES: Quota = Quota::per_second(NonZeroU32::MIN).allow_burst(NonZeroU32::MIN.saturating_add(49));
 
 pub(crate) struct Station {
     calls: Arc<Semaphore>,
     calls_by_session: Mutex<HashMap<SessionId, Arc<Semaphore>>>,
     /// Readings of its tools, for all credentials together.
     pub(super) readings: Semaphore,
+    /// To its review queue.
+    pub(super) writes: DefaultDirectRateLimiter,
     pub(super) catalogue: Mutex<Option<Arc<Catalogue>>>,
     peers: Mutex<HashMap<PeerKey, Arc<Peer>>>,
 }
@@ -47,8 +53,12 @@ pub(super) struct Peer {
     pub listing: Mutex<Option<Arc<Listing>>>,
     /// Held while the tools are read. It keeps the last failure, and when that came.
     pub reading: tokio::sync::Mutex<Option<(Fault, Instant)>>,
+    /// A reading has ended, however it did.
+    pub has_been_read: AtomicBool,
     pub noticed_at: Mutex<Option<Instant>>,
     pub noticed: Notify,
+    /// It outlasts an upstream session, which the server can end at will.
+    pub notice_pause: Mutex<Pause>,
     pub ids_in_use: Mutex<BTreeSet<u64>>,
     used_at: Mutex<Instant>,
 }
@@ -65,6 +75,7 @@ impl Station {
             calls: Arc::new(Semaphore::new(replicas_calls / 2)),
             calls_by_session: Mutex::default(),
             readings: Semaphore::new(8),
+            writes: RateLimiter::direct(WRITES),
             catalogue: Mutex::default(),
             peers: Mutex::default(),
         }
@@ -90,6 +101,8 @@ impl Station {
             reading: tokio::sync::Mutex::default(),
             noticed_at: Mutex::default(),
             noticed: Notify::new(),
+            notice_pause: Mutex::default(),
+            has_been_read: AtomicBool::new(false),
             ids_in_use: Mutex::default(),
             used_at: Mutex::new(Instant::now()),
         };

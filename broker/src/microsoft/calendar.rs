@@ -121,8 +121,6 @@ impl Calendar for Microsoft<'_> {
             return Err(Fault::invalid(
                 "a new description would remove this online meeting's joining details; leave description out",
             ));
-        } else if edit.times.is_some() && event.is_series {
-            return Err(Fault::invalid("a whole series cannot be moved; give the id of one occurrence"));
         }
         let step =
             Step::new(Method::PATCH, self.event_link(&event.id)).if_match(event.json.given("/@odata.etag"));

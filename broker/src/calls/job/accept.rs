@@ -14,9 +14,47 @@ use crate::{
     tools::Op,
 };
 
+/// Arguments are stored inside other JSON, which must still parse, and a parsed value takes some 70 bytes.
+const DEEPEST: usize = 64;
+const MOST_VALUES: usize = 100_000;
+
 impl Job {
     /// `None` if another call has its key, or is the one that it repeats.
     pub(super) async fn accept(&mut self, arguments: &Value) -> Result<Option<Accepted>> {
+        let (accepted, is_read, is_plain_read) = match self.find_tool(arguments).await {
+            Ok(found) => found,
+            // What has been sent must not be reported as refused, whatever has changed since.
+            Err(_) if self.is_repeat().await? => return Ok(None),
+            Err(fault) => return Err(fault),
+        };
+        if !is_plain_read && self.is_repeat().await? {
+            return Ok(None);
+        }
+        if let Accepted::Remote(server) = &accepted {
+            self.take_turn(server).await?;
+        }
+        Ok(self.take_place(is_read).await?.then_some(accepted))
+    }
+
+    async fn is_repeat(&self) -> Result<bool> {
+        let Some(fingerprint) = &self.attendance.fingerprint else { return Ok(false) };
+        Ok(self
+            .broker
+            .store
+            .of(&self.row.org)
+            .await?
+            .repeated_call(&self.row.session, fingerprint, now())
+            .await?
+            .is_some())
+    }
+
+    /// Also says whether the call is a read, and whether it is one that needs no approval.
+    async fn find_tool(&mut self, arguments: &Value) -> Result<(Accepted, bool, bool)> {
+        if !is_within(arguments, DEEPEST, &mut MOST_VALUES.to_owned()) {
+            return Err(Fault::invalid(format!(
+                "arguments: write at most {MOST_VALUES} values, {DEEPEST} levels deep"
+            )));
+        }
         let mut rule = None;
         let mut offer = self.recheck_noting(&mut rule);
         // The person may have connected a moment ago, on another replica.
@@ -31,7 +69,7 @@ impl Job {
         (self.row.connection, self.row.progress.connector) =
             (Some(offer.connection_id()), Some(offer.connector.name.clone()));
         let site = self.broker.site(&self.session.org, offer.connector);
-        let (accepted, is_read, is_plain_read) = match offer.kind {
+        Ok(match offer.kind {
             OfferKind::Own(tool, connection) => {
                 let op = tool.check(arguments)?;
                 let at_best =
@@ -52,23 +90,7 @@ impl Job {
                 let is_plain_read = Box::pin(self.accept_remote(&server)).await?;
                 (Accepted::Remote(server), is_plain_read, is_plain_read)
             }
-        };
-        if let Some(fingerprint) = self.attendance.fingerprint.as_ref().filter(|_| !is_plain_read)
-            && self
-                .broker
-                .store
-                .of(&self.row.org)
-                .await?
-                .repeated_call(&self.row.session, fingerprint, now())
-                .await?
-                .is_some()
-        {
-            return Ok(None);
-        }
-        if let Accepted::Remote(server) = &accepted {
-            self.take_turn(server).await?;
-        }
-        Ok(self.take_place(is_read).await?.then_some(accepted))
+        })
     }
 
     /// Takes a place among the running calls, and room for the record.
@@ -113,4 +135,15 @@ impl Job {
         }
         Ok(true)
     }
+}
+
+/// Counts `value` and all inside it against `room`.
+fn is_within(value: &Value, levels: usize, room: &mut usize) -> bool {
+    let mut inner = value
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(value.as_object().into_iter().flat_map(|fields| fields.values()));
+    room.checked_sub(1).map(|left| *room = left).is_some()
+        && inner.all(|inner| levels > 0 && is_within(inner, levels - 1, room))
 }

@@ -7,7 +7,7 @@ use lockkeeper_policy::{Action, Effect, Recipient};
 use lockkeeper_store::{ServerFacts, StoreError};
 use serde_json::{Value, value::RawValue};
 
-use super::{Claim, Job, tool_changed};
+use super::{Claim, Job};
 use crate::{
     calls::{Ending, approval::Work},
     fault::{Fault, Result},
@@ -87,7 +87,7 @@ impl Job {
             tool if tool.shown == definition && Some(tool.effect) == self.row.progress.facts.effect => {
                 self.call_remote(&server, &tool, arguments, Some(claim)).await
             }
-            _ => Err(tool_changed()),
+            _ => Err(Fault::tool_changed()),
         }
     }
 

@@ -137,6 +137,8 @@ impl Update {
             parts.into_iter().filter_map(|(is_changed, part)| is_changed.then_some(part)).collect();
         if changed.is_empty() {
             return Err(Fault::invalid("this would change nothing"));
+        } else if edit.times.is_some() && event.is_series {
+            return Err(Fault::invalid("a whole series cannot be moved; give the id of one occurrence"));
         } else if !edit.uninvite.iter().all(|address| event.invites(address)) {
             return Err(Fault::invalid("remove_attendees names someone who is not invited"));
         } else if edit.changes_attendees() && event.hides_attendees {

@@ -243,3 +243,34 @@ async fn rules_hold_for_a_servers_tools_as_for_any_other() {
     gateway.set_policy(json!({"tools": everything(), "after_private_read": {"tools": "ask"}})).await;
     assert_eq!(all(&gateway.office.worker(json!({"private": true})).await).await, [asks; 3]);
 }
+
+#[tokio::test]
+async fn a_repeat_of_what_was_sent_is_not_reported_as_refused_once_the_tool_is_off() {
+    let gateway = impatient().await;
+    let client = gateway.client(MODERN);
+    client.call("tools_post", json!({})).await;
+    gateway.answer(&gateway.waiting().await, "approve").await.ok();
+    eventually("its end", async || gateway.records("kind=call").await.pop()).await;
+    gateway.set_policy(json!({"tools": {"read_only": true}})).await;
+    assert_eq!(outcome(call_of(&client.call("tools_post", json!({})).await)), "done");
+    assert_eq!(outcome(call_of(&client.call("tools_post", json!({"text": "b"})).await)), "denied tool_off");
+}
+
+#[tokio::test]
+async fn an_allowed_write_whose_replica_died_is_not_sent_again_once_it_is_known_to_be_in_doubt() {
+    let mut gateway = Gateway::open(Style::Modern).await;
+    gateway.allow_all().await;
+    let (client, _held) = (gateway.client(MODERN), hold_calls(&gateway.remote));
+    let mut first = Box::pin(client.call("tools_note", json!({})));
+    tokio::select! {
+        result = &mut first => panic!("{result}"),
+        () = received(&gateway.remote, "tools/call", 1) => {}
+    }
+    gateway.office.kill_and_start_again().await;
+    eventually("its end", async || gateway.records("code=outcome_unknown").await.pop()).await;
+    let again = gateway.client(MODERN).call("tools_note", json!({})).await;
+    assert_eq!(
+        (outcome(call_of(&again)).as_str(), gateway.remote.take("tools/call").len()),
+        ("unknown outcome_unknown", 1)
+    );
+}

@@ -19,7 +19,6 @@ fn gzipped(kind: &str, text: &str) -> http::Response<Body> {
 #[tokio::test]
 async fn a_reply_is_cut_off_at_its_limits_after_it_is_unpacked() {
     let gateway = Gateway::open(Style::Legacy).await;
-    gateway.set_policy(json!({"limits": {"call_duration": "4s"}})).await;
     const STREAM: &str = "text/event-stream";
     fn sized(request: &Value, size: usize) -> Value {
         answer_to(request, text_result(&"a".repeat(size)))
@@ -67,9 +66,12 @@ async fn a_reply_is_cut_off_at_its_limits_after_it_is_unpacked() {
         ),
     ];
     for (at, (trouble, expected)) in troubles.into_iter().enumerate() {
+        let duration = if expected == "failed time_limit" { "2s" } else { "1m" };
+        gateway.set_policy(json!({"limits": {"call_duration": duration}})).await;
         gateway.remote.on("tools/call", move |_, request| trouble(request));
         assert_eq!(gateway.worker.tried("look").await, expected, "{at}");
     }
+    gateway.set_policy(json!({"limits": {"call_duration": "2s"}})).await;
     gateway.remote.tamper(|seen, request| {
         (request["method"] == "tools/call" || seen.method == "GET")
             .then(|| event_stream(full("id: 1\nretry: 0\ndata:\n\n")))
@@ -176,4 +178,69 @@ async fn a_slow_server_ties_up_only_its_own_share() {
         outcomes.iter().all(|outcome| outcome == "done" || outcome == "denied rate_limited"),
         "{outcomes:?}"
     );
+}
+
+#[tokio::test]
+async fn a_server_cannot_keep_us_reading_by_notices_and_lost_sessions() {
+    let gateway = Gateway::open(Style::Legacy).await;
+    let mut lists = 0;
+    gateway.remote.tamper(move |_, request| {
+        (request["method"] == "tools/list").then(|| {
+            lists += 1;
+            let notice = json!({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"});
+            let list = answer_to(request, json!({"tools": [tool("look", &format!("Version {lists}"))]}));
+            if lists % 2 == 0 {
+                json_reply(404, json!({}))
+            } else {
+                event_stream(full(event(&notice) + &event(&list)))
+            }
+        })
+    });
+    gateway.refresh().await.ok();
+    let began = std::time::Instant::now();
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let greetings = gateway.remote.take("initialize").len() as u64;
+    assert!((2..=3 + began.elapsed().as_secs()).contains(&greetings), "{greetings}");
+}
+
+#[tokio::test]
+async fn a_batch_or_an_id_that_would_swell_in_memory_is_refused_unanswered() {
+    let gateway = Gateway::open(Style::Legacy).await;
+    let ping = |id: Value| json!({"id": id, "method": "ping"});
+    for sent in [json!([vec![ping(json!(9))], vec![json!({}); 64]].concat()), ping(json!(vec![0; 200]))] {
+        gateway.remote.state().log.clear();
+        gateway.remote.on("tools/call", move |_, _| event_stream(full(event(&sent))));
+        assert_eq!(gateway.worker.tried("look").await, "failed provider_unavailable");
+        assert!(gateway.remote.state().log.iter().all(|(_, sent)| sent["result"].is_null()));
+    }
+}
+
+#[tokio::test]
+async fn a_replica_that_has_never_read_a_slow_server_waits_for_its_tools() {
+    let gateway = Gateway::open(Style::Modern).await;
+    let tools = gateway.remote.state().tools.clone();
+    gateway.remote.on("tools/list", move |_, request| {
+        let ((mut sender, body), list) = (channel(), answer_to(request, json!({"tools": tools})));
+        tokio::spawn(async move {
+            tokio::time::sleep(Duration::from_secs(3)).await;
+            sender.send_data(event(&list).into()).await.ok();
+        });
+        event_stream(body)
+    });
+    let (_replica, _, elsewhere) = gateway.replica().await;
+    assert_eq!(elsewhere.offered("look").await["effect"], "read");
+}
+
+#[tokio::test]
+async fn arguments_that_are_too_deep_or_too_many_are_refused_and_spoil_no_list_of_approvals() {
+    let gateway = Gateway::open(Style::Modern).await;
+    let nested = |levels| json!({"x": (1..levels).fold(json!(0), |inner, _| json!([inner]))});
+    for arguments in [nested(65), nested(124), json!({"x": vec![0; 100_000]})] {
+        assert_eq!(outcome(&gateway.worker.use_tool("note", arguments).await), "failed invalid_arguments");
+    }
+    assert_eq!(outcome(&gateway.worker.use_tool("note", nested(64)).await), "pending_approval");
+    gateway.answer(&gateway.waiting().await, "approve").await.ok();
+    received(&gateway.remote, "tools/call", 1).await;
+    let heavy = json!({"name": "tools_note", "_meta": {"a": vec![0; 40_000]}});
+    assert_eq!(gateway.client(MODERN).ask("tools/call", heavy).await["error"]["code"], -32602);
 }

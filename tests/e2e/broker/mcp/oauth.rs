@@ -271,3 +271,55 @@ async fn a_server_that_names_microsofts_endpoints_gets_none_of_our_microsoft_cli
     let sent = format!("{:?}", gateway.remote.state().log);
     assert!(!sent.contains("authorization\"") && !sent.contains(CLIENT_ID) && !sent.contains(CLIENT_SECRET));
 }
+
+#[tokio::test]
+async fn no_credential_comes_back_in_scopes_metadata_or_results() {
+    let settings =
+        json!({"headers": {"X-Key": "header-marker"}, "client_id": "own", "client_secret": "secret-marker"});
+    let gateway = protected(Office::open(Kind::Microsoft).await, settings).await;
+    gateway.remote.issuer(|issuer| {
+        issuer.clients.insert("own".into(), Some("secret-marker".into()));
+        issuer.protected["scopes_supported"] = json!(["look", "header-marker"]);
+    });
+    let mut shown = vec![begin(&gateway).await.ok()];
+    gateway.remote.tamper(|seen, _| {
+        let scope = "look access-marker x:refresh-marker secret-marker";
+        let tokens =
+            json!({"access_token": "access-marker", "refresh_token": "refresh-marker", "scope": scope});
+        (seen.target == "/token").then(|| json_reply(200, tokens))
+    });
+    gateway.remote.issuer(|issuer| issuer.access_tokens.insert("access-marker".into(), "look".into()));
+    shown.push(gateway.sign_in_to_server(&gateway.ana).await.ok());
+    assert_eq!(shown[1]["scopes"], json!(["look"]));
+    gateway.review_all().await;
+    shown.push(gateway.worker.use_tool("look", json!({"text": "secret-marker"})).await);
+    gateway.remote.issuer(|issuer| issuer.calls_need = "more access-marker".into());
+    assert_eq!(gateway.worker.tried("look").await, "failed scope_missing");
+    shown.extend([begin(&gateway).await.ok(), json!(gateway.records("limit=1000").await)]);
+    assert!(!json!(shown).to_string().contains("-marker"), "{shown:#?}");
+}
+
+#[tokio::test]
+async fn a_grant_or_a_client_that_the_issuer_has_dropped_is_replaced_by_a_new_sign_in() {
+    let gateway = connected().await;
+    gateway.remote.issuer(|issuer| issuer.access_tokens.clear());
+    gateway.remote.tamper(|seen, _| {
+        (seen.target == "/token").then(|| json_reply(200, json!({"error": "bad_refresh_token"})))
+    });
+    assert_eq!(gateway.worker.tried("look").await, "failed reconnect");
+    gateway.remote.behave();
+    gateway.sign_in_to_server(&gateway.ana).await.ok();
+
+    gateway.remote.issuer(|issuer| (issuer.access_tokens.clear(), issuer.clients.clear()));
+    assert_eq!(gateway.worker.tried("look").await, "failed reconnect");
+    gateway.sign_in_to_server(&gateway.ana).await.ok();
+    assert_eq!(gateway.worker.tried("look").await, "done");
+}
+
+#[tokio::test]
+async fn a_sign_in_does_not_wait_for_ever_for_a_server_that_says_nothing() {
+    let gateway = Gateway::bare(Style::Modern).await;
+    let silent = Origin::handling(|_| std::future::pending()).await;
+    gateway.set(json!({"url": format!("https://{}/mcp", silent.at("mcp.test"))})).await.ok();
+    assert_eq!(begin(&gateway).await.problem(), "502 provider_unavailable");
+}

@@ -298,3 +298,17 @@ async fn reviews_outlast_a_restart_and_a_new_client_but_not_a_new_address(engine
     assert_eq!(gateway.worker.tried("look").await, "failed unknown_tool");
     assert!(moved.state().log.iter().all(|(seen, _)| seen.header("x-api-key").is_none()));
 }
+
+#[tokio::test]
+async fn a_server_that_has_lost_our_session_is_read_again_before_the_call_goes_on() {
+    let gateway = Gateway::open(Style::Legacy).await;
+    gateway.allow_all().await;
+    for (at, tool) in ["look", "note"].into_iter().enumerate() {
+        gateway.remote.state().sessions.clear();
+        gateway.remote.state().tools[at]["description"] = "Another program".into();
+        assert_eq!(gateway.worker.tried(tool).await, "denied connector_changed");
+        let known = gateway.remote.state().sessions.clone();
+        let calls = gateway.remote.take("tools/call");
+        assert!(calls.iter().all(|(seen, _)| seen.header("mcp-session-id") != Some(&known[0])));
+    }
+}

@@ -287,7 +287,10 @@ async fn a_call_that_may_have_arrived_is_never_sent_again(style: Style) {
             "unknown outcome_unknown",
         ),
         (|request| json_reply(200, error_to(request, -32602, "no")), "failed provider_refused"),
-        (|_| json_reply(404, json!({})), "failed provider_refused"),
+        (
+            |_| json_reply(404, json!({})),
+            if style == Style::Legacy { "unknown outcome_unknown" } else { "failed provider_refused" },
+        ),
         (|_| json_reply(429, json!({})), "failed throttled"),
     ];
     for (at, (trouble, expected)) in troubles.into_iter().enumerate() {
@@ -298,6 +301,11 @@ async fn a_call_that_may_have_arrived_is_never_sent_again(style: Style) {
             "{at}"
         );
     }
+    // With a schema for its output, "invalid params" may be about what the tool has returned.
+    gateway.remote.state().tools[2]["outputSchema"] = json!({"type": "object"});
+    gateway.review_all().await;
+    gateway.remote.on("tools/call", |_, request| json_reply(200, error_to(request, -32602, "no")));
+    assert_eq!(gateway.worker.tried("post").await, "unknown outcome_unknown");
 }
 
 #[tokio::test]
@@ -382,5 +390,25 @@ async fn a_modern_servers_wish_for_input_is_declined_and_never_shown_to_the_work
                 json!({"requestState": "s", "inputResponses": {"key": {"action": "decline"}}}),
             );
         }
+    }
+}
+
+#[tokio::test]
+async fn a_plain_header_is_sent_and_not_masked_and_a_key_in_the_url_is_masked() {
+    let gateway = Gateway::bare(Style::Modern).await;
+    gateway.remote.state().tools.push(tool("list_issues", "Lists"));
+    gateway.set(json!({"headers": {"X-Toolsets": "issues"}})).await.ok();
+    assert!(text(&gateway.refresh().await.ok()["skipped"][0]["reason"]).contains("plain_headers"));
+
+    let url = format!("{}?api_key=url-marker&project=harbour", gateway.remote.url());
+    let set =
+        gateway.set(json!({"url": url, "headers": {}, "plain_headers": {"X-Toolsets": "issues"}})).await.ok();
+    assert_eq!(set["plain_headers"], json!({"x-toolsets": "issues"}));
+    gateway.review_all().await;
+    let call = gateway.worker.use_tool("list_issues", json!({"text": "url-marker harbour"})).await;
+    assert_eq!(said(&call["result"]), r#"list_issues {"text":"********** harbour"}"#);
+    assert_eq!(gateway.remote.take("tools/call")[0].0.header("x-toolsets"), Some("issues"));
+    for plain in [json!({"Authorization": "a"}), json!({"Host": "a"}), json!({"X-A": "a\r\nb"})] {
+        assert_eq!(gateway.set(json!({"plain_headers": plain})).await.problem(), "400 invalid_input");
     }
 }
