@@ -5,15 +5,16 @@ pub mod audit;
 mod client;
 pub mod connector;
 pub mod key;
+pub mod list;
 pub mod org;
-mod output;
+pub mod output;
 pub mod policy;
 mod prompt;
 pub mod secret;
 pub mod session;
 
 use std::{
-    fmt, fs, io,
+    env, fmt, fs, io,
     path::{Path, PathBuf},
 };
 
@@ -22,6 +23,8 @@ use clap::{Args, Subcommand};
 use lockkeeper_broker::without_nulls as given;
 use lockkeeper_config::{Problems, Settings};
 use url::Url;
+
+use crate::data_dir::DataDir;
 
 #[derive(Args)]
 pub struct With<C: Subcommand> {
@@ -64,12 +67,12 @@ impl fmt::Display for BadInput {
 
 impl std::error::Error for BadInput {}
 
-fn bad_input(message: impl ToString) -> anyhow::Error {
+pub fn bad_input(message: impl ToString) -> anyhow::Error {
     BadInput(message.to_string()).into()
 }
 
 /// Reads a file, or standard input for `-`, with `read`. Each problem is named with the file.
-fn read_file<T>(path: &Path, read: impl FnOnce(&str) -> Result<T, Problems>) -> Result<T> {
+pub fn read_file<T>(path: &Path, read: impl FnOnce(&str) -> Result<T, Problems>) -> Result<T> {
     let text = match path.to_str() {
         Some("-") => lockkeeper_config::read_text(io::stdin()),
         _ => lockkeeper_config::read_text(
@@ -95,6 +98,19 @@ pub fn shell_word(text: &str) -> String {
     {
         true => text.to_owned(),
         false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
+/// How to start this program from any folder, so that it finds this data folder.
+pub fn own_command(settings: &Settings, folder: &DataDir) -> String {
+    let absolute = |path: &Path| {
+        shell_word(&std::path::absolute(path).unwrap_or_else(|_| path.into()).to_string_lossy())
+    };
+    let program = env::args().next().unwrap_or_else(|| "lockkeeper".into());
+    let program = if program.contains('/') { absolute(program.as_ref()) } else { shell_word(&program) };
+    match settings.data_dir.is_some() || env::var_os("LOCKKEEPER_DATA_DIR").is_some() {
+        true => format!("LOCKKEEPER_DATA_DIR={} {program}", absolute(folder.path())),
+        false => program,
     }
 }
 

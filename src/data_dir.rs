@@ -12,6 +12,7 @@ use lockkeeper_config::Settings;
 
 /// Where `serve` says that its API listens, for the command line on the same machine.
 pub const API_URL: &str = "api-url";
+const SERVER_LOCK: &str = "api-url.lock";
 /// The organisation that `serve` makes in a new database, and that commands mean when they name none.
 pub const FIRST_ORG: &str = "default";
 
@@ -48,9 +49,21 @@ impl DataDir {
         made.with_context(|| format!("cannot make the data folder {}", self.0.display()))
     }
 
+    /// Held while a new database and its keys are made, which several commands may begin at once.
+    /// `None` where there is no folder to share.
+    pub fn lock_for_set_up(&self) -> Option<fs::File> {
+        let lock = self.create().ok().and_then(|()| fs::File::create(self.0.join("set-up.lock")).ok())?;
+        lock.lock().ok().map(|()| lock)
+    }
+
+    /// Whether a server is running on it.
+    pub fn is_served(&self) -> bool {
+        fs::File::open(self.0.join(SERVER_LOCK)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+    }
+
     /// Says where the API listens, unless another server on this folder has. That lasts while the file is held.
     pub fn announce(&self, api_url: &str) -> Result<fs::File> {
-        let lock = fs::File::create(self.0.join(format!("{API_URL}.lock")))?;
+        let lock = fs::File::create(self.0.join(SERVER_LOCK))?;
         lock.try_lock().context("another server uses this data folder")?;
         self.write(API_URL, api_url, true).map(|()| lock)
     }
@@ -78,7 +91,7 @@ impl KeySource {
     /// From the variable, the file that the variable with `_FILE` names, or the data folder.
     pub fn find(&self, folder: &DataDir) -> Result<Option<String>> {
         let name = self.variable;
-        match (env::var_os(name), env::var_os(format!("{name}_FILE"))) {
+        match (env::var_os(name), self.named_file()) {
             (Some(_), Some(_)) => bail!("set {name} or {name}_FILE, not both"),
             (Some(key), None) => Ok(Some(key.to_string_lossy().trim().to_owned())),
             (None, Some(path)) => {
@@ -88,6 +101,11 @@ impl KeySource {
             }
             (None, None) => folder.read(self.file),
         }
+    }
+
+    /// The file that the variable with `_FILE` names.
+    pub fn named_file(&self) -> Option<PathBuf> {
+        env::var_os(format!("{}_FILE", self.variable)).map(PathBuf::from)
     }
 
     pub fn keep(&self, folder: &DataDir, key: String) -> Result<String> {

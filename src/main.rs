@@ -2,7 +2,13 @@
 
 mod cli;
 mod data_dir;
+mod descriptors;
+mod keys;
+mod parts;
+#[cfg(target_os = "linux")]
+mod run;
 mod serve;
+mod wall;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -29,8 +35,15 @@ enum Command {
         #[arg(long, value_name = "FILE", env = "LOCKKEEPER_CONFIG")]
         config: Option<PathBuf>,
     },
+    /// Run one command whose only way to the network is Lockkeeper, and exit with its status
+    #[cfg(target_os = "linux")]
+    Run(run::Options),
+    /// Print the nftables rules that leave a sandbox's network device no way out but Lockkeeper
+    Wall(wall::Options),
     /// Check policy files, and read and change the policy
     Policy(cli::With<cli::policy::Command>),
+    /// Define lists of rules that policies use by name
+    List(cli::With<cli::list::Command>),
     /// Open, narrow and end sessions
     Session(cli::With<cli::session::Command>),
     /// Keep credentials that sandboxes use and never see
@@ -48,7 +61,18 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse().command) {
+    #[cfg(target_os = "linux")]
+    if let Some(code) = lockkeeper_jail::run_if_helper() {
+        return code;
+    }
+    let command = Arguments::parse().command;
+    let failure = match command {
+        // A command's own 1 must not be taken for ours.
+        #[cfg(target_os = "linux")]
+        Command::Run(_) => lockkeeper_jail::FAILED,
+        _ => 1,
+    };
+    match run(command) {
         Ok(code) => code,
         // Whoever was reading, such as `head`, has had enough.
         Err(error)
@@ -58,7 +82,7 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             format!("{error:#}").lines().for_each(|line| eprintln!("error: {line}"));
-            ExitCode::from(if error.is::<cli::BadInput>() { 2 } else { 1 })
+            ExitCode::from(if error.is::<cli::BadInput>() { 2 } else { failure })
         }
     }
 }
@@ -66,7 +90,11 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve { config } => serve::serve(cli::read_settings(config.as_deref())?)?,
+        #[cfg(target_os = "linux")]
+        Command::Run(options) => return run::run(&options).map(ExitCode::from),
+        Command::Wall(options) => wall::print(&options)?,
         Command::Policy(with) => return cli::policy::run(&with.context, with.command),
+        Command::List(with) => cli::list::run(&with.context, with.command)?,
         Command::Session(with) => return cli::session::run(&with.context, with.command),
         Command::Secret(with) => cli::secret::run(&with.context, with.command)?,
         Command::Connector(with) => return cli::connector::run(&with.context, with.command),

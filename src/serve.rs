@@ -1,8 +1,6 @@
 //! `lockkeeper serve`: builds each part, runs them, and stops them in order.
 
-mod descriptors;
 mod greeting;
-mod keys;
 mod listeners;
 mod log;
 
@@ -13,28 +11,27 @@ use http_body_util::BodyExt;
 use lockkeeper_api::Api;
 use lockkeeper_audit::Trail;
 use lockkeeper_broker::{Broker, Providers};
-use lockkeeper_certs::Roots;
 use lockkeeper_config::Settings;
-use lockkeeper_control::{Control, SandboxSetup};
+use lockkeeper_control::{Control, SandboxSetup, create_first_org};
 use lockkeeper_dial::Dialer;
-use lockkeeper_live::Live;
-use lockkeeper_policy::address::AddressGuard;
+use lockkeeper_live::{Footing, Live};
 use lockkeeper_proxy::Proxy;
-use lockkeeper_store::{Location, Store};
 use prometheus_client::registry::Registry;
 use tokio::{
     runtime::{Builder, Handle},
     signal::unix::{SignalKind, signal},
     task::JoinSet,
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use self::{descriptors::Descriptors, listeners::Listeners};
-use crate::data_dir::{DataDir, FIRST_ORG};
-
-/// For the last records to be committed, if the database is away at shutdown.
-const LAST_FLUSH: Duration = Duration::from_secs(10);
+use self::listeners::Listeners;
+use crate::{
+    data_dir::{DataDir, FIRST_ORG},
+    descriptors::Descriptors,
+    keys,
+    parts::{self, LAST_FLUSH},
+};
 
 /// Traffic has threads of its own, so that reading a long policy or searching the trail never holds it up.
 pub fn serve(settings: Settings) -> Result<()> {
@@ -53,9 +50,8 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
     let (folder, descriptors) = (DataDir::of(&settings)?, Descriptors::claim());
     let listeners = Listeners::bind(&settings.listen)?;
     let mut metrics = Registry::with_prefix("lockkeeper");
-    let Parts { control, proxy, dialer } =
+    let Parts { control, proxy, dialer, is_new } =
         build(&settings, &folder, &listeners, descriptors, &mut metrics).await?;
-    let is_new = control.create_first_org(FIRST_ORG).await?;
     // There may be no data folder, or one that cannot be written. Commands then need --api.
     let _announced = folder.announce(&listeners.api_url()).inspect_err(|error| tracing::debug!("{error:#}"));
     greeting::print(&settings, &folder, &listeners, is_new);
@@ -65,7 +61,11 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
     upkeep.spawn(with(control.trail.clone(), async |trail| trail.write().await));
     upkeep.spawn(with(control.clone(), async |control| control.keep_house().await));
     upkeep.spawn(with(control.broker.clone(), async |broker| broker.keep_house().await));
-    upkeep.spawn(tidy(control.live.clone(), control.broker.clone(), dialer));
+    let (live, broker) = (control.live.clone(), control.broker.clone());
+    upkeep.spawn(parts::keep_tidy(dialer, move || {
+        live.tidy();
+        broker.tidy();
+    }));
     let stop_api = CancellationToken::new();
     let api = Api { control: control.clone(), metrics, unready: readiness(control.clone(), proxy.clone()) };
     let mut api = tokio::spawn(lockkeeper_api::serve(
@@ -75,7 +75,7 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
         settings.timeouts.head,
         stop_api.clone(),
     ));
-    let mut accepting = traffic.spawn(proxy.clone().serve(listeners.proxy));
+    let mut accepting = traffic.spawn(proxy.clone().serve(listeners.sandboxes));
 
     // A replica that has lost a part must not go on looking healthy.
     let outcome = tokio::select! {
@@ -103,6 +103,8 @@ struct Parts {
     control: Arc<Control>,
     proxy: Arc<Proxy>,
     dialer: Arc<Dialer>,
+    /// Nothing has been changed since the first organisation was made.
+    is_new: bool,
 }
 
 async fn build(
@@ -112,58 +114,52 @@ async fn build(
     descriptors: Descriptors,
     metrics: &mut Registry,
 ) -> Result<Parts> {
-    let Settings { network, timeouts, .. } = settings;
-    let roots = Roots::load(&network.extra_ca_files).context("network.extra_ca_files")?;
-    let dialer = Dialer::new(lockkeeper_dial::Options {
-        guard: AddressGuard { listeners: listeners.addresses.to_vec(), ..settings.address_guard() },
-        name_servers: network.dns_servers.clone(),
-        tls: roots.client_config()?,
-        lookup_timeout: timeouts.lookup,
-        connect_timeout: timeouts.connect,
-        idle_connections: descriptors.idle,
-    })?;
-
+    let (dialer, roots) = parts::dialer(
+        settings,
+        listeners.addresses.iter().map(|(_, address)| *address).collect(),
+        descriptors,
+    )?;
     let public_url =
         settings.public_url.as_ref().map_or_else(|| listeners.api_url().to_string(), ToString::to_string);
     let providers = Providers::new(&settings.providers, &public_url).context("providers")?;
     let given_keys = keys::Given::read(folder)?;
-    let location = match &settings.database_url {
-        Some(url) => Location::Postgres(url),
-        None => folder.create().map(|()| Location::Sqlite(folder.path()))?,
-    };
-    let store = Arc::new(
-        Store::open(location).await.map_err(|error| anyhow::anyhow!("cannot open the database: {error}"))?,
-    );
+    let set_up = folder.lock_for_set_up();
+    let store = parts::store(settings, folder).await?;
     let (vault, operator_key) = given_keys.complete(folder, &store).await?;
+    create_first_org(&store, &vault, FIRST_ORG).await?;
+    drop(set_up);
+    let is_new = store.last_change().await? == 1;
 
-    let live =
-        Live::load(store.clone(), vault.clone(), dialer.clone(), descriptors.connections, descriptors.calls)
-            .await?;
+    let live = Live::load(Footing {
+        store: store.clone(),
+        vault: vault.clone(),
+        dialer: dialer.clone(),
+        shared_lists: settings.lists.indexed(),
+        connections: descriptors.connections,
+        calls: descriptors.calls,
+    })
+    .await?;
     let trail = Trail::new(store.clone(), metrics);
     let broker = Broker::new(store.clone(), vault.clone(), live.clone(), trail.clone(), providers, metrics);
     trail.recover().await?;
-    let options = lockkeeper_proxy::Options {
-        head_timeout: timeouts.head,
-        keep_alive: timeouts.keep_alive,
-        lobby: descriptors.lobby,
-        pipes: descriptors.pipes,
-    };
     let sandbox = SandboxSetup {
         proxy_authority: listeners.proxy_authority(settings.sandbox.proxy_url.as_ref()),
         ca_bundle_path: settings.sandbox.ca_bundle_path.clone(),
         roots: roots.to_pem(),
     };
-    let control = Arc::new(Control { store, vault, live, trail, broker, operator_key, sandbox });
+    let shared_lists = settings.lists.rules.clone();
+    let control =
+        Arc::new(Control { store, vault, live, trail, broker, operator_key, sandbox, shared_lists });
     let Control { live, trail, broker, .. } = &*control;
     let proxy = Proxy::new(
         live.clone(),
         trail.clone(),
         broker.clone(),
         tools_for_sandboxes(control.clone()),
-        options,
+        parts::proxy_options(settings, descriptors),
         metrics,
     );
-    Ok(Parts { control, proxy, dialer })
+    Ok(Parts { control, proxy, dialer, is_new })
 }
 
 /// The MCP endpoint, and no other part of the API. It runs on the threads that this is called on, and not on traffic's.
@@ -190,29 +186,8 @@ fn readiness(control: Arc<Control>, proxy: Arc<Proxy>) -> Box<dyn Fn() -> Vec<&'
     })
 }
 
-/// The upkeep that needs no database, and so goes on without one.
-async fn tidy(live: Arc<Live>, broker: Arc<Broker>, dialer: Arc<Dialer>) {
-    for round in (0..20).cycle() {
-        sleep(Duration::from_millis(500)).await;
-        live.tidy();
-        broker.tidy();
-        if round == 0
-            && let Err(error) = dialer.read_own_addresses()
-        {
-            tracing::warn!(%error, "cannot read this machine's addresses; keeping the last known");
-        }
-    }
-}
-
 async fn flush(control: &Control) -> Result<()> {
-    let committed = async {
-        while control.trail.flush().await.is_err() {
-            sleep(Duration::from_millis(200)).await;
-        }
-    };
-    timeout(LAST_FLUSH, committed)
-        .await
-        .context("the last audit records could not be committed, and are lost")?;
+    parts::flush(&control.trail).await?;
     Ok(timeout(LAST_FLUSH, control.live.save_usage())
         .await
         .context("the last usage could not be saved")??)

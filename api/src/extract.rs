@@ -62,8 +62,14 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = Problem;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self> {
+        Self::read(request.uri.query().unwrap_or_default())
+    }
+}
+
+impl<T: DeserializeOwned> Query<T> {
+    pub fn read(query: &str) -> Result<Self> {
         let has_value = |pair: &&str| pair.split_once('=').is_some_and(|(_, value)| !value.is_empty());
-        let given: Vec<_> = request.uri.query().unwrap_or_default().split('&').filter(has_value).collect();
+        let given: Vec<_> = query.split('&').filter(has_value).collect();
         let uri: Uri = format!("/?{}", given.join("&")).parse().map_err(invalid)?;
         let query = axum::extract::Query::try_from_uri(&uri);
         Ok(Self(query.map_err(|rejection| invalid(rejection.body_text()))?.0))

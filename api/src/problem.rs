@@ -29,7 +29,7 @@ pub(crate) struct Problem {
     /// Stable, for programs.
     code: &'static str,
     /// What went wrong and what to do, for people.
-    detail: String,
+    pub detail: String,
     /// Each mistake in the input, with its `line` or `field` and a `message`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(value_type = Vec<Object>, required = false)]
@@ -83,7 +83,8 @@ impl From<Error> for Problem {
             Error::NotFound(_)
             | Error::Call(CallError::NotFound)
             | Error::Review(ReviewError::NoSuchTool(_)) => (StatusCode::NOT_FOUND, "not_found"),
-            Error::NameTaken => (StatusCode::CONFLICT, "name_taken"),
+            Error::NameTaken | Error::OperatorsList => (StatusCode::CONFLICT, "name_taken"),
+            Error::ListInUse(_) => (StatusCode::CONFLICT, "list_in_use"),
             Error::SessionInactive(_) => (StatusCode::CONFLICT, "session_inactive"),
             Error::Stale => (StatusCode::PRECONDITION_FAILED, "stale_version"),
             Error::QuotaReached(_) => (StatusCode::TOO_MANY_REQUESTS, "quota_reached"),

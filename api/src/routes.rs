@@ -2,7 +2,7 @@
 
 mod addresses;
 mod approvals;
-mod audit;
+pub(crate) mod audit;
 mod browser;
 mod calls;
 mod connections;
@@ -10,6 +10,7 @@ mod connectors;
 mod files;
 mod health;
 mod keys;
+mod lists;
 mod orgs;
 mod policy;
 mod reviews;
@@ -53,6 +54,7 @@ pub(crate) fn router(api: Arc<Api>) -> Router {
         keys::routes,
         addresses::routes,
         policy::routes,
+        lists::routes,
         secrets::routes,
         sessions::routes,
         connectors::routes,

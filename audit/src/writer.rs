@@ -140,6 +140,14 @@ impl Trail {
         self.commit(true).await
     }
 
+    /// The same, but other organisations' folds go on growing.
+    pub async fn flush_org(&self, org: &OrgId) -> Result<()> {
+        let mut in_hand = self.in_hand.lock().await;
+        self.append(&mut in_hand).await?;
+        in_hand.extend(self.lane(org).take(true));
+        self.append(&mut in_hand).await
+    }
+
     /// Recovers the records of changes that a crash kept from the trail.
     pub async fn recover(&self) -> Result<()> {
         // First what is in memory, which has those records in their right order.

@@ -1,5 +1,7 @@
 //! The only module that reads a static secret's value.
 
+mod placeholder;
+
 use std::{
     fmt,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
@@ -72,6 +74,7 @@ enum Rendered {
     Header(HeaderName, HeaderValue),
     Headers(HeaderMap),
     Query { name: String, pair: String },
+    Placeholder { placeholder: String, value: HeaderValue },
 }
 
 impl Credential {
@@ -107,6 +110,9 @@ impl Credential {
                 let pair = format!("{}={encoded}", percent_encode(query.as_bytes(), ALL_BUT_UNRESERVED));
                 texts.push(encoded.into());
                 Rendered::Query { name: query.clone(), pair }
+            }
+            Placement::Placeholder { placeholder } => {
+                Rendered::Placeholder { placeholder: placeholder.clone(), value: value.try_into().ok()? }
             }
         };
         Some(Self {
@@ -187,9 +193,12 @@ impl Credential {
         }
     }
 
-    /// Replaces whatever the sandbox put in the credential's place.
-    pub fn set_on(&self, request: &mut request::Parts) -> Result<(), Denial> {
+    /// Replaces whatever the sandbox put in the credential's place. False if the request has no such place.
+    pub fn set_on(&self, request: &mut request::Parts) -> Result<bool, Denial> {
         match &self.rendered {
+            Rendered::Placeholder { placeholder, value } => {
+                return Ok(placeholder::fill(&mut request.headers, placeholder, value.as_bytes()));
+            }
             Rendered::Header(name, value) => drop(request.headers.insert(name, value.clone())),
             Rendered::Headers(headers) => request.headers.extend(headers.clone()),
             Rendered::Query { name, pair } => {
@@ -206,7 +215,7 @@ impl Credential {
                 request.uri = Uri::from_parts(parts).map_err(|_| too_long())?;
             }
         }
-        Ok(())
+        Ok(true)
     }
 }
 

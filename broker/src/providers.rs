@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, fs, io, sync::Arc};
 use http::Uri;
 use lockkeeper_config as config;
 use lockkeeper_policy::{
-    Allowed, Ask, CallCode, ConnectorKind, ConnectorSpec, Egress, Group, Mode, Rule, Rulebook, Target, decide,
+    Allowed, Ask, CallCode, ConnectorKind, ConnectorSpec, Egress, Group, Lists, Mode, Rule, Rulebook, Target,
+    decide,
 };
 use lockkeeper_store::Account;
 use secrecy::SecretSlice;
@@ -195,7 +196,7 @@ impl Provider {
             Carrying::Nothing => &self.transfers,
             Carrying::Token => return Err(astray()),
         };
-        Ok((uri, decide(rulebook, &[], &target, Ask::Unseen).map_err(|_| astray())?))
+        Ok((uri, decide(rulebook, &[], &Lists::new(), &target, Ask::Unseen).map_err(|_| astray())?))
     }
 
     pub fn scopes_to_ask(&self, spec: &ConnectorSpec, for_person: bool) -> Vec<String> {

@@ -2,6 +2,7 @@
 
 mod authority;
 mod roots;
+mod stores;
 
 use std::{
     path::PathBuf,
@@ -16,6 +17,7 @@ use rustls::crypto::{
 
 pub use authority::{Authority, NewAuthority};
 pub use roots::Roots;
+pub use stores::{chromium_policy, java_keystore};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CertError {

@@ -5,6 +5,7 @@
 mod document;
 mod hosting;
 mod list;
+mod named;
 mod policy;
 mod problem;
 mod providers;
@@ -14,6 +15,7 @@ mod strict;
 
 pub use document::Document;
 pub use list::read_rules;
+pub use named::{NamedLists, read_list};
 pub use policy::{Form, ReadPolicy, read_policy, read_policy_document};
 pub use problem::{Problem, Problems};
 pub use providers::{App, Cloud, GoogleSettings, Providers};

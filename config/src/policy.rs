@@ -86,15 +86,16 @@ fn misses_its_tool(rule: &ToolRule) -> bool {
 }
 
 /// Where rules, each sound by itself, do not do what they seem to.
-fn doubts(Egress { mode, allow, deny, report_only }: &Egress) -> Vec<String> {
+fn doubts(Egress { mode, allow, deny, allow_lists, report_only, .. }: &Egress) -> Vec<String> {
+    let is_empty = allow.is_empty() && allow_lists.is_empty();
     let of_mode = match mode {
-        Mode::Off if !allow.is_empty() => {
+        Mode::Off if !is_empty => {
             Some("the mode is off, so these rules allow nothing; write `mode: allowlist`")
         }
         Mode::Allowlist if *report_only => {
             Some("report_only is on, so what these rules would refuse is only recorded")
         }
-        Mode::Allowlist if allow.is_empty() => Some(EMPTY),
+        Mode::Allowlist if is_empty => Some(EMPTY),
         Mode::Open if allow.iter().any(|rule| rule.is_restricted()) => {
             Some("the mode is open, so methods and paths restrict nothing")
         }
@@ -105,7 +106,7 @@ fn doubts(Egress { mode, allow, deny, report_only }: &Egress) -> Vec<String> {
 
 /// Whether this is YAML or JSON with keys or brackets, as against a list of entries.
 fn has_structure(text: &str) -> bool {
-    const KEYS: &str = "egress limits sessions tools calls mcp after_private_read mode allow deny report_only host methods paths";
+    const KEYS: &str = "egress limits sessions tools calls mcp after_private_read mode allow deny allow_lists deny_lists report_only host methods paths";
     let lines =
         || text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
     let Some(first) = lines().next() else { return false };

@@ -121,7 +121,8 @@ impl Providers {
         built_in.into_iter().chain(self.microsoft.clouds.clone()).collect()
     }
 
-    pub(crate) fn secret_files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+    /// Those that hold the operator's client secrets.
+    pub fn secret_files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         [&mut self.microsoft.app, &mut self.google.app]
             .into_iter()
             .flatten()

@@ -7,13 +7,13 @@ use std::{
 
 use ipnet::{IpNet, Ipv6Net};
 use lockkeeper_policy::{
-    Host, Span, Target,
+    Host, Span, StubRange, Target,
     address::{self, AddressGuard, PrivateHost},
 };
 use serde::{Deserialize, Deserializer, de::Error as _};
 use url::Url;
 
-use crate::{Document, Problems, Providers};
+use crate::{Document, NamedLists, Problems, Providers};
 
 /// Has no `Debug`, since `database_url` may hold a password.
 #[derive(Default, Deserialize)]
@@ -25,6 +25,8 @@ pub struct Settings {
     pub listen: Listen,
     pub sandbox: Sandbox,
     pub network: Network,
+    #[serde(deserialize_with = "taken")]
+    pub lists: NamedLists,
     pub providers: Providers,
     pub timeouts: Timeouts,
     pub log: Log,
@@ -37,11 +39,28 @@ pub struct Listen {
     pub proxy: SocketAddr,
     #[serde(deserialize_with = "listen_address")]
     pub api: SocketAddr,
+    /// The DNS stub of transparent mode, on UDP and TCP.
+    #[serde(deserialize_with = "optional_address")]
+    pub dns: Option<SocketAddr>,
+    /// One, or several where no rule can lead ports 80 and 443 to the same.
+    #[serde(deserialize_with = "listen_addresses")]
+    pub transparent: Vec<SocketAddr>,
+}
+
+impl Listen {
+    pub fn all(&self) -> Vec<SocketAddr> {
+        [self.proxy, self.api].into_iter().chain(self.dns).chain(self.transparent.iter().copied()).collect()
+    }
 }
 
 impl Default for Listen {
     fn default() -> Self {
-        Self { proxy: ([127, 0, 0, 1], 3128).into(), api: ([127, 0, 0, 1], 3129).into() }
+        Self {
+            proxy: ([127, 0, 0, 1], 3128).into(),
+            api: ([127, 0, 0, 1], 3129).into(),
+            dns: None,
+            transparent: Vec::new(),
+        }
     }
 }
 
@@ -52,11 +71,17 @@ pub struct Sandbox {
     /// Absent: where the proxy listens.
     pub proxy_url: Option<Url>,
     pub ca_bundle_path: String,
+    /// What the DNS stub answers from. The wall leads these addresses to `listen.transparent`.
+    pub stub_range: StubRange,
 }
 
 impl Default for Sandbox {
     fn default() -> Self {
-        Self { proxy_url: None, ca_bundle_path: "/etc/lockkeeper/ca.pem".into() }
+        Self {
+            proxy_url: None,
+            ca_bundle_path: "/etc/lockkeeper/ca.pem".into(),
+            stub_range: StubRange::default(),
+        }
     }
 }
 
@@ -119,8 +144,9 @@ pub enum LogFormat {
 impl Settings {
     /// Reads the settings. Relative paths in them start from `folder`, where the file stands.
     pub fn read(text: &str, folder: &Path) -> Result<Self, Problems> {
-        let document = Document::from_yaml(text)?;
-        let mut settings: Self = document.decode()?;
+        let mut document = Document::from_yaml(text)?;
+        let lists = NamedLists::take(&mut document, folder)?;
+        let mut settings = Self { lists, ..document.decode()? };
         let problems =
             settings.mistakes().into_iter().map(|(field, advice)| document.problem(&field, advice));
         Problems::unless_empty(problems.collect())?;
@@ -178,6 +204,11 @@ impl Settings {
             "give the API and the proxy different ports",
         );
         require(
+            self.listen.dns.is_none() || !self.listen.transparent.is_empty(),
+            "listen.dns",
+            "the stub's answers lead to listen.transparent; set that too",
+        );
+        require(
             self.data_dir.as_ref().is_none_or(|path| !path.starts_with("~")),
             "data_dir",
             "only a shell knows what ~ means; write the whole path",
@@ -206,6 +237,25 @@ impl Settings {
         }
         mistakes
     }
+}
+
+/// For a key that has been read on its own.
+fn taken<'de, D: Deserializer<'de>>(deserializer: D) -> Result<NamedLists, D::Error> {
+    serde::de::IgnoredAny::deserialize(deserializer).map(|_| NamedLists::default())
+}
+
+fn optional_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
+    let written = Option::<serde_json::Value>::deserialize(deserializer)?;
+    written.map(listen_address).transpose().map_err(D::Error::custom)
+}
+
+fn listen_addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<SocketAddr>, D::Error> {
+    let written = match serde_json::Value::deserialize(deserializer)? {
+        serde_json::Value::Array(several) => several,
+        one => vec![one],
+    };
+    let given = written.into_iter().filter(|address| !address.is_null());
+    given.map(listen_address).collect::<Result<_, _>>().map_err(D::Error::custom)
 }
 
 fn listen_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
@@ -248,7 +298,7 @@ mod tests {
         for (text, expected) in [
             (
                 "listen:\n  prox: 127.0.0.1:1\n",
-                "line 2: listen.prox: unknown field `prox`, expected `proxy` or `api`",
+                "line 2: listen.prox: unknown field `prox`, expected one of `proxy`, `api`, `dns`, `transparent`",
             ),
             ("network:\n  deny_range:\n", "line 2: network.deny_range: unknown field"),
             ("public_url: example.org", "line 1: public_url: write a whole URL"),

@@ -23,6 +23,10 @@ pub enum Error {
     Invalid(#[from] Problems),
     #[error("an organisation with this name exists already")]
     NameTaken,
+    #[error("this is the name of one of the operator's lists, which only the operator changes")]
+    OperatorsList,
+    #[error("the policy uses this list in {0}; take it out there first")]
+    ListInUse(&'static str),
     #[error("the session is {0}")]
     SessionInactive(&'static str),
     #[error("the policy has changed since it was read; read it again, and make the change there")]

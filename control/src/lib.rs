@@ -7,6 +7,7 @@ mod connectors;
 mod error;
 mod janitor;
 mod keys;
+mod lists;
 mod orgs;
 mod page;
 mod people;
@@ -16,14 +17,15 @@ mod sandbox;
 mod secrets;
 mod servers;
 mod sessions;
+mod solo;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use lockkeeper_audit::{Found, Search, Trail};
 use lockkeeper_broker::{AgentIdentity, Broker, NewCall, now};
 use lockkeeper_config::ListKind;
 use lockkeeper_live::{Live, Org};
-use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Record};
+use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Record, Rule};
 use lockkeeper_store::{Change, OrgRow, Store, Subject, TokenHash, Vault};
 
 pub use addresses::{AddressView, NewAddress};
@@ -32,14 +34,16 @@ pub use connections::{Callback, ConnectionView, NewConnection, OwnHeaders};
 pub use connectors::{ConnectorOption, ConnectorView, NewConnector, NewConsent, NewTrial, TrialView};
 pub use error::{Error, Result};
 pub use keys::{CreatedKey, KeyView, NewKey};
-pub use orgs::{CreatedOrg, NewOrg, OrgChange, OrgView};
+pub use lists::{ListView, NewList};
+pub use orgs::{CreatedOrg, NewOrg, OrgChange, OrgView, create_first_org};
 pub use page::{Page, Paging};
 pub use people::{Answer, CreatedPersonToken, NewPersonToken};
 pub use policy::Versioned;
 pub use reviews::{NewRefresh, NewReview, NewServerReview, ToolsView};
-pub use sandbox::{SandboxSetup, trust_variables};
+pub use sandbox::{SandboxSetup, check_variable, network_variables, trust_variables};
 pub use secrets::{NewSecret, SecretView};
 pub use sessions::{CreatedSession, NewSession, SessionChange, SessionView};
+pub use solo::{NewSolo, Solo};
 
 pub struct Control {
     pub store: Arc<Store>,
@@ -49,6 +53,8 @@ pub struct Control {
     pub broker: Arc<Broker>,
     pub operator_key: TokenHash,
     pub sandbox: SandboxSetup,
+    /// The operator's, by name.
+    pub shared_lists: BTreeMap<String, Vec<Rule>>,
 }
 
 /// A request's body.

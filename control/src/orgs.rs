@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use lockkeeper_certs::Authority;
-use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Quotas, Role, Size, check_text, given};
-use lockkeeper_store::{Change, OrgRow, Place, Standing, StoreError, Subject, Token, random_id};
+use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Quotas, Record, Role, Size, check_text, given};
+use lockkeeper_store::{
+    Change, OrgRow, Place, Standing, Store, StoreError, Subject, Token, Vault, random_id,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -73,7 +75,7 @@ pub struct CreatedOrg {
 
 impl Control {
     pub async fn create_org(&self, _: &Operator, new: NewOrg) -> Result<CreatedOrg> {
-        let (mut change, row) = self.insert_org(new).await?;
+        let (mut change, row) = insert_org(&self.store, &self.vault, new).await?;
         let mut first_key = async |role| {
             let key = keys::insert(&mut change, NewKey { name: None, role, expires_in: None }).await?;
             change
@@ -84,19 +86,6 @@ impl Control {
         let (admin_key, service_key) = (first_key(Role::Admin).await?, first_key(Role::Service).await?);
         self.commit_org(change, Kind::OrgCreated, &row).await?;
         Ok(CreatedOrg { org: row.into(), admin_key, service_key })
-    }
-
-    /// Gives a database that has never been changed an organisation called `name`, with no keys. True if it did.
-    pub async fn create_first_org(&self, name: &str) -> Result<bool> {
-        if self.store.last_change().await? > 0 {
-            return Ok(false);
-        }
-        match self.insert_org(NewOrg { name: name.into(), entitlements: None, quotas: None }).await {
-            Ok((change, row)) => self.commit_org(change, Kind::OrgCreated, &row).await.map(|()| true),
-            // Another replica started at the same moment.
-            Err(Error::NameTaken) => Ok(false),
-            Err(error) => Err(error),
-        }
     }
 
     pub async fn orgs(&self, _: &Operator, paging: &Paging) -> Result<Page<OrgView>> {
@@ -150,42 +139,64 @@ impl Control {
         Ok((change, row))
     }
 
-    async fn insert_org(&self, new: NewOrg) -> Result<(Change, OrgRow)> {
-        let name = new.name.trim();
-        check_text(name, 100).map_err(|invalid| Error::in_field("name", invalid))?;
-        if name.to_lowercase().starts_with(OrgId::PREFIX)
-            && name.len() == random_id::<String>(OrgId::PREFIX).len()
-        {
-            return Err(Error::in_field("name", "this looks like an organisation's id; choose another name"));
-        }
-        let id = random_id(OrgId::PREFIX);
-        let authority = Authority::generate(&id)?;
-        let row = OrgRow {
-            name: name.to_owned(),
-            standing: Standing {
-                suspended: false,
-                entitlements: new.entitlements.unwrap_or_else(|| Entitlement::ALL.iter().copied().collect()),
-                quotas: new.quotas.unwrap_or_default(),
-            },
-            ca_pem: authority.certificate_pem,
-            ca_key: self.vault.seal(&authority.key, &id, Place::AuthorityKey).map_err(StoreError::from)?,
-            created_at: now(),
-            id,
-        };
-        let mut change = self.store.change(&row.id).await?;
-        if change.insert_org(&row).await? { Ok((change, row)) } else { Err(Error::NameTaken) }
-    }
-
     async fn commit_org(&self, change: Change, kind: Kind, row: &OrgRow) -> Result<()> {
-        let Standing { suspended, entitlements, quotas } = &row.standing;
-        let detail = [
-            ("name", row.name.clone()),
-            ("suspended", suspended.to_string()),
-            ("entitlements", summary(entitlements)),
-            ("quotas", summary(quotas)),
-        ];
-        self.commit(change, Subject::Org, record(kind, &Author::Operator).with_detail(detail)).await
+        self.commit(change, Subject::Org, describe(kind, row)).await
     }
+}
+
+/// Gives a database that has never been changed an organisation called `name`, with no keys.
+/// Its record reaches the trail through the outbox.
+pub async fn create_first_org(store: &Store, vault: &Vault, name: &str) -> Result<()> {
+    if store.last_change().await? > 0 {
+        return Ok(());
+    }
+    match insert_org(store, vault, NewOrg { name: name.into(), entitlements: None, quotas: None }).await {
+        Ok((change, row)) => {
+            Ok(change.commit(Subject::Org, describe(Kind::OrgCreated, &row)).await.map(drop)?)
+        }
+        // Another replica started at the same moment.
+        Err(Error::NameTaken) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+async fn insert_org(store: &Store, vault: &Vault, new: NewOrg) -> Result<(Change, OrgRow)> {
+    let name = new.name.trim();
+    check_text(name, 100).map_err(|invalid| Error::in_field("name", invalid))?;
+    if name.to_lowercase().starts_with(OrgId::PREFIX)
+        && name.len() == random_id::<String>(OrgId::PREFIX).len()
+    {
+        return Err(Error::in_field("name", "this looks like an organisation's id; choose another name"));
+    }
+    let standing = Standing {
+        suspended: false,
+        entitlements: new.entitlements.unwrap_or_else(|| Entitlement::ALL.iter().copied().collect()),
+        quotas: new.quotas.unwrap_or_default(),
+    };
+    let row = with_new_authority(vault, random_id(OrgId::PREFIX), name.into(), standing)?;
+    let mut change = store.change(&row.id).await?;
+    if change.insert_org(&row).await? { Ok((change, row)) } else { Err(Error::NameTaken) }
+}
+
+pub(crate) fn with_new_authority(
+    vault: &Vault,
+    id: OrgId,
+    name: String,
+    standing: Standing,
+) -> Result<OrgRow> {
+    let authority = Authority::generate(&id)?;
+    let ca_key = vault.seal(&authority.key, &id, Place::AuthorityKey).map_err(StoreError::from)?;
+    Ok(OrgRow { id, name, standing, ca_pem: authority.certificate_pem, ca_key, created_at: now() })
+}
+
+fn describe(kind: Kind, row: &OrgRow) -> Record<'static> {
+    let Standing { suspended, entitlements, quotas } = &row.standing;
+    record(kind, &Author::Operator).with_detail([
+        ("name", row.name.clone()),
+        ("suspended", suspended.to_string()),
+        ("entitlements", summary(entitlements)),
+        ("quotas", summary(quotas)),
+    ])
 }
 
 impl From<OrgRow> for OrgView {

@@ -27,6 +27,7 @@ impl Control {
         if !may_replace(version) {
             return Err(Error::Stale);
         }
+        self.check_lists(&mut change, &policy).await?;
         let before = match change.policy().await {
             // Writing a new policy is the way out of a damaged one.
             Err(StoreError::Unreadable(_)) => Policy::default(),
@@ -42,13 +43,15 @@ impl Control {
     }
 }
 
+/// The rules of `these` that `those` lack, if any, as a record's detail called `name`.
+pub(crate) fn only_in(name: &'static str, these: &[Rule], those: &[Rule]) -> Option<(&'static str, String)> {
+    let those: BTreeSet<_> = those.iter().collect();
+    let rules: Vec<_> = these.iter().filter(|rule| !those.contains(rule)).collect();
+    (!rules.is_empty()).then(|| (name, summary(&rules)))
+}
+
 /// What a reviewer wants to see at a glance. The store keeps both versions whole.
 fn differences(before: &Policy, after: &Policy) -> Vec<(&'static str, String)> {
-    let only_in = |name, these: &[Rule], those: &[Rule]| {
-        let those: BTreeSet<_> = those.iter().collect();
-        let rules: Vec<_> = these.iter().filter(|rule| !those.contains(rule)).collect();
-        (!rules.is_empty()).then(|| (name, summary(&rules)))
-    };
     macro_rules! if_changed {
         ($name:literal, $($field:ident).+) => {
             (before.$($field).+ != after.$($field).+).then(|| ($name, summary(&after.$($field).+)))
@@ -61,6 +64,8 @@ fn differences(before: &Policy, after: &Policy) -> Vec<(&'static str, String)> {
         only_in("allow_removed", &old.allow, &new.allow),
         only_in("deny_added", &new.deny, &old.deny),
         only_in("deny_removed", &old.deny, &new.deny),
+        if_changed!("allow_lists", egress.allow_lists),
+        if_changed!("deny_lists", egress.deny_lists),
         if_changed!("report_only", egress.report_only),
         if_changed!("limits", limits),
         if_changed!("sessions", sessions),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockkeeper_policy::{Invalid, TOOLS_HOST, invalid};
+use lockkeeper_policy::{Invalid, TOOLS_HOST, invalid, placeholder_for};
 use lockkeeper_store::{SecretRow, SessionRow, Token};
 
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY"];
@@ -42,6 +42,15 @@ pub fn trust_variables() -> impl Iterator<Item = &'static str> {
     TRUST_VARIABLES.into_iter()
 }
 
+/// The variables that make clients use the proxy at `proxy_url`, and trust the bundle at `bundle_path`.
+pub fn network_variables<'a>(
+    proxy_url: &'a str,
+    bundle_path: &'a str,
+) -> impl Iterator<Item = (&'a str, &'a str)> {
+    let proxy = PROXY_VARIABLES.into_iter().map(move |name| (name, proxy_url));
+    proxy.chain(FIXED).chain(trust_variables().map(move |name| (name, bundle_path)))
+}
+
 impl SandboxSetup {
     pub(crate) fn env(
         &self,
@@ -50,12 +59,9 @@ impl SandboxSetup {
         granted: &[SecretRow],
     ) -> BTreeMap<String, String> {
         let proxy = format!("http://{}:{}@{}", session.id, token.as_str(), self.proxy_authority);
-        let placeholder = |secret: &SecretRow| {
-            Some((secret.binding.env.clone()?, format!("lockkeeper-placeholder-{}", secret.name)))
-        };
-        (PROXY_VARIABLES.into_iter().map(|name| (name, proxy.as_str())))
-            .chain(FIXED)
-            .chain(trust_variables().map(|name| (name, self.ca_bundle_path.as_str())))
+        let placeholder =
+            |secret: &SecretRow| Some((secret.binding.env.clone()?, placeholder_for(&secret.name)));
+        network_variables(&proxy, &self.ca_bundle_path)
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
             .chain(session.spec.mcp.then(|| (MCP_VARIABLE.to_owned(), format!("http://{TOOLS_HOST}/mcp"))))
             .chain(granted.iter().rev().filter_map(placeholder))
@@ -63,7 +69,8 @@ impl SandboxSetup {
     }
 }
 
-pub(crate) fn check_variable(name: &str) -> Result<(), Invalid> {
+/// Whether a secret's placeholder can stand in the variable called `name`.
+pub fn check_variable(name: &str) -> Result<(), Invalid> {
     let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
         && name.len() <= 100
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');

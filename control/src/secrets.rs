@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use lockkeeper_broker::SecretValue;
 use lockkeeper_config::ListKind;
-use lockkeeper_policy::{Binding, Kind, Placement, Rule, check_name, check_text};
+use lockkeeper_policy::{Binding, Kind, Placement, Rule, check_name, check_text, placeholder_for};
 use lockkeeper_store::{SecretRow, Subject};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -46,6 +46,9 @@ pub struct NewSecret {
     pub username: Option<String>,
     /// Sends the value in this query parameter, and in no header.
     pub query: Option<String>,
+    /// Sends the value only where the sandbox puts the placeholder from `env`: in any header, and inside Basic.
+    #[serde(default)]
+    pub anywhere: bool,
     /// A variable that is to hold a placeholder in the sandbox.
     pub env: Option<String>,
 }
@@ -66,7 +69,7 @@ pub struct SecretView {
 impl Control {
     pub async fn put_secret(&self, admin: &Admin, name: &str, new: NewSecret) -> Result<SecretView> {
         check_name(name).map_err(|invalid| Error::in_field("name", invalid))?;
-        let (binding, updated_at) = (new.binding()?, now());
+        let (binding, updated_at) = (new.binding(name)?, now());
         let (mut change, _) = self.begin(&admin.0).await?;
         if change.count_other_secrets(name).await? >= MOST_SECRETS {
             return Err(Error::QuotaReached(format!("an organisation has at most {MOST_SECRETS} secrets")));
@@ -105,7 +108,8 @@ impl Control {
 }
 
 impl NewSecret {
-    fn binding(&self) -> Result<Binding> {
+    /// For the secret called `name`.
+    pub(crate) fn binding(&self, name: &str) -> Result<Binding> {
         if !(1..=MOST_HOSTS).contains(&self.hosts.len()) {
             return Err(Error::in_field(
                 "hosts",
@@ -117,15 +121,20 @@ impl NewSecret {
             .map(sandbox::check_variable)
             .transpose()
             .map_err(|why| Error::in_field("env", why))?;
-        Ok(Binding { hosts: self.hosts.clone(), placement: self.placement()?, env: self.env.clone() })
+        Ok(Binding { hosts: self.hosts.clone(), placement: self.placement(name)?, env: self.env.clone() })
     }
 
-    fn placement(&self) -> Result<Placement> {
+    fn placement(&self, secret: &str) -> Result<Placement> {
         let require = |holds: bool, field, advice: &str| {
             holds.then_some(()).ok_or_else(|| Error::in_field(field, advice))
         };
+        let is_alone = self.header.is_none() && self.format.is_none() && self.username.is_none();
+        if self.anywhere {
+            let advice = "the sandbox chooses the place; give env, and no header, format, username or query";
+            require(is_alone && self.query.is_none() && self.env.is_some(), "anywhere", advice)?;
+            return Ok(Placement::Placeholder { placeholder: placeholder_for(secret) });
+        }
         if let Some(query) = &self.query {
-            let is_alone = self.header.is_none() && self.format.is_none() && self.username.is_none();
             require(
                 is_alone,
                 "query",

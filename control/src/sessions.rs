@@ -16,6 +16,25 @@ use crate::{
 const MOST_RESTRICTIONS: usize = 64;
 const ENDED: Error = Error::SessionInactive("ended, and cannot be changed or resumed; open a new one");
 
+/// With its sandbox's token and its worker's.
+pub(crate) fn new_row(org: OrgId, spec: SessionSpec) -> (SessionRow, Token, Token) {
+    let (sandbox_token, worker_token, created_at) =
+        (Token::generate("lks_"), Token::generate(WORKER_TOKEN), now());
+    let row = SessionRow {
+        id: random_id(SessionId::PREFIX),
+        org,
+        state: SessionState::Active,
+        spec,
+        sandbox_hash: sandbox_token.hash(),
+        worker_hash: worker_token.hash(),
+        created_at,
+        active_at: created_at,
+        ended_at: None,
+        usage: Usage::default(),
+    };
+    (row, sandbox_token, worker_token)
+}
+
 impl Control {
     pub async fn create_session(&self, service: &Service, new: NewSession) -> Result<CreatedSession> {
         let spec = new.into_spec()?;
@@ -23,20 +42,7 @@ impl Control {
         let granted = check_grants(&mut change, &org, &spec).await?;
         check_quota(&mut change, &org).await?;
 
-        let (sandbox_token, worker_token, created_at) =
-            (Token::generate("lks_"), Token::generate(WORKER_TOKEN), now());
-        let row = SessionRow {
-            id: random_id(SessionId::PREFIX),
-            org: org.id,
-            state: SessionState::Active,
-            spec,
-            sandbox_hash: sandbox_token.hash(),
-            worker_hash: worker_token.hash(),
-            created_at,
-            active_at: created_at,
-            ended_at: None,
-            usage: Usage::default(),
-        };
+        let (row, sandbox_token, worker_token) = new_row(org.id, spec);
         change.insert_session(&row).await?;
         let SessionSpec { grants, restrictions, private, .. } = &row.spec;
         let detail = [

@@ -8,7 +8,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use lockkeeper_policy::{
-    Allowed, Denial, Share, Span, Stock, Timer,
+    Allowed, Denial, Share, Span, Stock, Target, Timer,
     address::{AddressGuard, Requester},
 };
 use rustls::ClientConfig;
@@ -74,6 +74,11 @@ pub struct OrgDialer {
 }
 
 impl OrgDialer {
+    /// What the guard can refuse without a look-up.
+    pub fn check_name(&self, target: &Target) -> Result<(), Denial> {
+        self.shared.guard.load().check_name(&self.requester, target).map_err(Denial::PrivateAddress)
+    }
+
     /// Looks the name up, and keeps the addresses that the guard clears.
     pub async fn route(&self, allowed: &Allowed) -> Result<Route, Denial> {
         self.route_for(allowed, true).await
@@ -81,7 +86,7 @@ impl OrgDialer {
 
     pub(crate) async fn route_for(&self, allowed: &Allowed, tls: bool) -> Result<Route, Denial> {
         let target = allowed.target();
-        self.shared.guard.load().check_name(&self.requester, target).map_err(Denial::PrivateAddress)?;
+        self.check_name(target)?;
         let resolver = || self.resolver.get_or_init(|| Box::new(Resolver::new(&self.shared.name_servers)));
         let answers = match target.host.ip().map(|ip| [ip].into()).or_else(|| resolver().cached(&target.host))
         {

@@ -16,5 +16,5 @@ pub use decode::Decoder;
 pub use dialer::{Dialer, Options, OrgDialer};
 pub use link::{Protocol, request_own_api};
 pub use pool::{Failure, HeadStart, Lease, Pool, Upstream};
-pub use socket::{Connected, Route};
+pub use socket::{Connected, Route, open_own_server};
 pub use transport::poll_gathered;

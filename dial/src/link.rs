@@ -178,7 +178,7 @@ pub async fn request_own_api(
     tls: Option<ClientConfig>,
     request: Request<Body>,
 ) -> Result<Response<bytes::Bytes>, BoxError> {
-    let stream = socket::open_own_api(target.host.as_str(), target.port).await?;
+    let stream = socket::open_own_server(target).await?;
     let (address, protocol) = (stream.peer_addr()?.ip(), Protocol { tls: tls.is_some(), http2: false });
     let transport = match tls {
         Some(config) => Tls::new(config).handshake(&target.host, stream, false).await?,

@@ -8,7 +8,7 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use lockkeeper_policy::{
-    Allowed, Denial, Span, Timer,
+    Allowed, Denial, Span, Target, Timer,
     address::{AddressGuard, Requester},
 };
 use tokio::{net::TcpStream, time::timeout};
@@ -93,8 +93,9 @@ async fn open(cleared: SocketAddr) -> io::Result<Connected> {
     Ok(Connected { stream, address: cleared.ip() })
 }
 
-/// For the command line alone, which reaches the API wherever the person at the keyboard says it is.
+/// For the command line alone, which reaches a Lockkeeper server wherever the person at the keyboard says it is.
 #[expect(clippy::disallowed_methods, reason = "no organisation, sandbox or remote server chose this host")]
-pub(crate) async fn open_own_api(host: &str, port: u16) -> io::Result<TcpStream> {
-    TcpStream::connect((host, port)).await
+pub async fn open_own_server(server: &Target) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect((server.host.as_str(), server.port)).await?;
+    stream.set_nodelay(true).map(|()| stream)
 }

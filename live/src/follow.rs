@@ -13,8 +13,10 @@ use std::{
 };
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Actor, OrgId, SessionId, SessionState};
-use lockkeeper_store::{AddressRow, PolicyRow, Result, SessionRow, StoreError, Subject, Window};
+use lockkeeper_policy::{Actor, List, Lists, OrgId, SessionId, SessionState};
+use lockkeeper_store::{
+    AddressRow, ListHead, OrgStore, PolicyRow, Result, SessionRow, StoreError, Subject, Window,
+};
 use tokio::{
     sync::{Mutex, Notify, watch},
     time::{sleep, timeout},
@@ -91,7 +93,7 @@ impl Live {
     }
 
     pub fn is_current(&self) -> bool {
-        self.follower.is_trusted(Instant::now(), true)
+        self.check_trusted(Instant::now(), true).is_ok()
     }
 
     /// Reads the log to its end, and applies it.
@@ -193,14 +195,37 @@ impl Live {
                 read => read?,
             }),
         };
+        let lists = self.read_lists(&mut rows, before.as_deref()).await?;
         let (secrets, connectors) = (rows.secrets().await?, rows.connectors().await?);
-        let view = OrgView::new(row.standing.clone(), policy, secrets, connectors, before.as_deref());
+        let view = OrgView::new(row.standing.clone(), policy, lists, secrets, connectors, before.as_deref());
         match known {
             Some(org) => org.replace_view(view),
             None => drop(self.orgs.pin().insert(id.clone(), Arc::new(Org::new(self, row, view)))),
         }
         self.wake(|session| session.org.id == *id);
         Ok(())
+    }
+
+    /// An organisation's own list wins, so that the operator's new one of that name changes nothing for it.
+    async fn read_lists(&self, rows: &mut OrgStore, before: Option<&OrgView>) -> Result<Lists> {
+        let mut lists = self.shared_lists.clone();
+        for ListHead { name, number, .. } in rows.lists().await? {
+            let known =
+                before.and_then(|before| before.lists.get(&name)).filter(|list| list.number == Some(number));
+            let list = match known {
+                Some(list) => Some(list.clone()),
+                None => match rows.list(&name).await {
+                    Err(StoreError::Unreadable(error)) => {
+                        tracing::error!(org = %rows.id(), list = name, %error, "a stored list cannot be read");
+                        None
+                    }
+                    rules => rules?.map(|rules| List::new(&name, &rules, Some(number))),
+                },
+            };
+            lists.remove(&name);
+            lists.extend(list.map(|list| (name, list)));
+        }
+        Ok(lists)
     }
 
     fn remove_org(&self, org: &Arc<Org>) {
@@ -275,6 +300,7 @@ impl Live {
         };
         if row.state != SessionState::Active {
             session.pool.clear();
+            session.names.lock().clear();
         }
         session.note_activity(row.active_at);
         let before = session.view.swap(Arc::new(SessionView::new(row, ips)));

@@ -46,6 +46,9 @@ pub(crate) struct Holder {
 
 impl Live {
     pub fn identify(&self, peer: Peer, credentials: Option<Credentials<'_>>) -> Result<Identity, Stranger> {
+        if let Some(session) = &self.only {
+            return Ok(Identity { session: session.clone(), by_address: false });
+        }
         let Some(credentials) = credentials else {
             let holder = self.addresses.pin().get(&peer.ip).map(|holder| holder.session.clone());
             let identity = holder.map(|session| Identity { session, by_address: true });
@@ -69,7 +72,7 @@ impl Live {
 
     /// An address may have changed hands, so what rests on one is trusted for a much shorter time.
     pub fn check_trusted(&self, now: Instant, by_address: bool) -> Result<(), Denial> {
-        match self.follower.is_trusted(now, by_address) {
+        match self.only.is_some() || self.follower.is_trusted(now, by_address) {
             true => Ok(()),
             false => {
                 Err(Denial::Unavailable("Lockkeeper cannot read its database, so it cannot know the policy"))

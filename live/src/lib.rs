@@ -2,6 +2,7 @@
 //!
 //! The proxy reads only this, without locks, and never waits for the database.
 
+mod alone;
 mod calls;
 mod follow;
 mod identity;
@@ -15,10 +16,11 @@ mod upkeep;
 use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use lockkeeper_dial::Dialer;
-use lockkeeper_policy::{OrgId, SessionId, Stock};
+use lockkeeper_policy::{Lists, OrgId, SessionId, Stock};
 use lockkeeper_store::{Store, StoreError, TokenHash, Vault};
 use parking_lot::Mutex;
 
+pub use alone::Alone;
 pub use calls::CallSeat;
 pub use identity::{Credentials, Identity, Peer, Stranger};
 pub use lobby::{Lobby, Waiting};
@@ -35,6 +37,9 @@ pub struct Live {
     vault: Arc<Vault>,
     dialer: Arc<Dialer>,
     seats: Arc<Stock>,
+    shared_lists: Lists,
+    /// The one session that every connection belongs to, where there is no other.
+    only: Option<Arc<Session>>,
     orgs: Map<OrgId, Arc<Org>>,
     sessions: Map<SessionId, Arc<Session>>,
     /// By the hash of the worker token.
@@ -49,17 +54,31 @@ pub struct Live {
     saving_usage: tokio::sync::Mutex<()>,
 }
 
+/// What a replica's memory rests on.
+pub struct Footing {
+    pub store: Arc<Store>,
+    pub vault: Arc<Vault>,
+    pub dialer: Arc<Dialer>,
+    /// The operator's.
+    pub shared_lists: Lists,
+    /// How many the replica can hold for sandboxes.
+    pub connections: usize,
+    /// How many it can run at once.
+    pub calls: usize,
+}
+
 impl Live {
-    /// Reads everything from the store. `connections` is how many the replica can hold for sandboxes,
-    /// and `calls` how many it can run at once.
-    pub async fn load(
-        store: Arc<Store>,
-        vault: Arc<Vault>,
-        dialer: Arc<Dialer>,
-        connections: usize,
-        calls: usize,
-    ) -> Result<Arc<Self>, StoreError> {
-        let live = Self {
+    /// Reads everything from the store.
+    pub async fn load(footing: Footing) -> Result<Arc<Self>, StoreError> {
+        let live = Self::empty(footing);
+        live.apply_changes().await?;
+        Ok(Arc::new(live))
+    }
+
+    fn empty(Footing { store, vault, dialer, shared_lists, connections, calls }: Footing) -> Self {
+        Self {
+            shared_lists,
+            only: None,
             store,
             vault,
             dialer,
@@ -73,9 +92,7 @@ impl Live {
             busy: Mutex::default(),
             follower: follow::Follower::new(),
             saving_usage: tokio::sync::Mutex::default(),
-        };
-        live.apply_changes().await?;
-        Ok(Arc::new(live))
+        }
     }
 
     pub fn session(&self, id: &str) -> Option<Arc<Session>> {

@@ -12,8 +12,8 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use lockkeeper_certs::Authority;
 use lockkeeper_dial::OrgDialer;
 use lockkeeper_policy::{
-    Actor, Allowed, Ask, CallTimes, Denial, Entitlement, Limits, OrgId, Refused, Rulebook, SessionTimes,
-    Share, Target, Tools,
+    Actor, Allowed, Ask, CallTimes, Denial, Entitlement, Limits, Lists, OrgId, Refused, Rulebook,
+    SessionTimes, Share, Target, Tools,
     address::{Requester, Use},
     decide,
 };
@@ -45,6 +45,7 @@ pub(crate) struct OrgView {
     pub deleted: bool,
     pub standing: Standing,
     pub policy: Arc<CompiledPolicy>,
+    pub lists: Lists,
     pub secrets: HashMap<String, Arc<SecretRow>>,
     pub connectors: BTreeMap<String, Arc<ConnectorRow>>,
     pub rate: Option<Arc<DefaultDirectRateLimiter>>,
@@ -93,6 +94,7 @@ impl OrgView {
     pub fn new(
         standing: Standing,
         policy: Arc<CompiledPolicy>,
+        lists: Lists,
         secrets: Vec<SecretRow>,
         connectors: Vec<ConnectorRow>,
         before: Option<&Self>,
@@ -116,6 +118,7 @@ impl OrgView {
             deleted: false,
             standing,
             policy,
+            lists,
             secrets: secrets.into_iter().map(secret).collect(),
             connectors,
             rate,
@@ -178,7 +181,7 @@ impl Org {
     pub fn decide_mcp(&self, target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
         let view = self.view.load();
         view.check_entitled(Entitlement::Connectors)?;
-        decide(&view.policy.mcp_egress, &[], target, ask)
+        decide(&view.policy.mcp_egress, &[], &view.lists, target, ask)
     }
 
     pub fn call_times(&self) -> CallTimes {

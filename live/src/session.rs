@@ -11,7 +11,7 @@ use std::{
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use lockkeeper_dial::Pool;
-use lockkeeper_policy::{Cap, Rulebook, SessionId, SessionSpec, SessionState};
+use lockkeeper_policy::{Cap, Rulebook, SessionId, SessionSpec, SessionState, StubNames};
 use lockkeeper_store::{SessionRow, TokenHash, Usage};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, futures::Notified};
@@ -22,6 +22,7 @@ pub struct Session {
     pub id: SessionId,
     pub org: Arc<Org>,
     pub pool: Arc<Pool>,
+    pub names: Mutex<StubNames>,
     pub(crate) token: TokenHash,
     pub(crate) created_at: Timestamp,
     pub(crate) view: ArcSwap<SessionView>,
@@ -74,6 +75,7 @@ impl Session {
         Self {
             id: row.id.clone(),
             pool: Pool::new(org.dialer.clone()),
+            names: Mutex::default(),
             org,
             token: row.sandbox_hash,
             created_at: row.created_at,

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arc_swap::Guard;
 use lockkeeper_policy::{
-    Allowed, Ask, Denial, Entitlement, Limits, Quotas, Refused, SessionSpec, SessionState, TOOLS_HOST,
-    Target, ToolTerms, decide, decide_on_tools,
+    Allowed, Ask, Denial, Entitlement, Host, Limits, Quotas, Refused, Rulebook, SessionSpec, SessionState,
+    TOOLS_HOST, Target, ToolTerms, decide, decide_on_tools,
 };
 use lockkeeper_store::{ConnectorRow, SecretRow};
 
@@ -76,10 +76,19 @@ impl Terms {
         if target.host.as_str() == TOOLS_HOST {
             return self.decide_on_tools(target, ask);
         }
+        decide(self.egress(), &self.session.restrictions, &self.org.lists, target, ask)
+    }
+
+    /// If any port of `host` is allowed, one of these is. The last stands for all that open mode allows.
+    pub fn ports_to_try(&self, host: &Host) -> Vec<u16> {
+        let books = std::iter::once(self.egress()).chain(&self.session.restrictions);
+        let written = books.flat_map(|book| book.written_ports(&self.org.lists, host));
+        [443, 80].into_iter().chain(written).chain([u16::MAX]).collect()
+    }
+
+    fn egress(&self) -> &Rulebook {
         let policy = &self.org.policy;
-        let egress =
-            policy.private_egress.as_ref().filter(|_| self.session.spec.private).unwrap_or(&policy.egress);
-        decide(egress, &self.session.restrictions, target, ask)
+        policy.private_egress.as_ref().filter(|_| self.session.spec.private).unwrap_or(&policy.egress)
     }
 
     /// The MCP endpoint is not the internet, so no `egress` has a say.

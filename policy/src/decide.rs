@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{Denial, Egress, Fit, Mode, NarrowEgress, Request, Target, index::HostIndex};
+use crate::{
+    Denial, Egress, Fit, Host, Lists, Mode, NarrowEgress, Request, Target,
+    index::{Entry, HostIndex},
+};
 
 const SMTP: u16 = 25;
 
@@ -65,12 +68,13 @@ impl From<Denial> for Refused {
 pub fn decide(
     policy: &Rulebook,
     restrictions: &[Rulebook],
+    lists: &Lists,
     target: &Target,
     ask: Ask<'_>,
 ) -> Result<Allowed, Refused> {
-    let mut verdict = policy.judge(target, ask)?;
+    let mut verdict = policy.judge(lists, target, ask)?;
     for restriction in restrictions {
-        let narrowed = restriction.judge(target, ask)?;
+        let narrowed = restriction.judge(lists, target, ask)?;
         verdict.inspect |= narrowed.inspect;
         verdict.waived = verdict.waived.or(narrowed.waived);
     }
@@ -107,11 +111,28 @@ struct Verdict {
 pub struct Rulebook {
     mode: Mode,
     mode_label: Arc<str>,
-    allow: HostIndex,
-    deny: HostIndex,
+    allow: Side,
+    deny: Side,
     report_only: bool,
     /// A restriction that names no mode leaves port 25 to the policy.
     closes_smtp: bool,
+}
+
+/// What allows, or what denies.
+#[derive(Debug)]
+struct Side {
+    own: HostIndex,
+    lists: Vec<String>,
+}
+
+impl Side {
+    fn indexes<'a>(&'a self, lists: &'a Lists) -> impl Iterator<Item = &'a HostIndex> {
+        std::iter::once(&self.own).chain(self.lists.iter().filter_map(|name| Some(&lists.get(name)?.index)))
+    }
+
+    fn matching<'a>(&'a self, lists: &'a Lists, host: &'a Host) -> impl Iterator<Item = &'a Entry> {
+        self.indexes(lists).flat_map(move |index| index.matching(host))
+    }
 }
 
 impl Rulebook {
@@ -120,40 +141,50 @@ impl Rulebook {
     }
 
     pub fn of_restriction(narrow: &NarrowEgress) -> Self {
-        let implied = if narrow.allow.is_some() { Mode::Allowlist } else { Mode::Open };
-        let egress = Egress {
-            mode: narrow.mode.unwrap_or(implied),
-            allow: narrow.allow.clone().unwrap_or_default(),
-            deny: narrow.deny.clone(),
-            report_only: narrow.report_only,
-        };
+        let is_listing = narrow.allow.is_some() || narrow.allow_lists.is_some();
+        let egress = narrow.clone().or_mode(if is_listing { Mode::Allowlist } else { Mode::Open });
         Self::new("restrict: ", &egress, narrow.mode.is_some())
+    }
+
+    /// The ports that its allow rules write for `host`.
+    pub fn written_ports<'a>(&'a self, lists: &'a Lists, host: &'a Host) -> impl Iterator<Item = u16> {
+        self.allow.matching(lists, host).filter_map(|entry| entry.rule.port)
     }
 
     fn new(source: &str, egress: &Egress, closes_smtp: bool) -> Self {
         Self {
             mode: egress.mode,
             mode_label: format!("{source}mode {}", egress.mode).into(),
-            allow: HostIndex::new(&format!("{source}allow"), &egress.allow),
-            deny: HostIndex::new(&format!("{source}deny"), &egress.deny),
+            allow: Side {
+                own: HostIndex::new(&format!("{source}allow"), &egress.allow),
+                lists: egress.allow_lists.clone(),
+            },
+            deny: Side {
+                own: HostIndex::new(&format!("{source}deny"), &egress.deny),
+                lists: egress.deny_lists.clone(),
+            },
             report_only: egress.report_only,
             closes_smtp,
         }
     }
 
-    fn judge(&self, target: &Target, ask: Ask<'_>) -> Result<Verdict, Refused> {
+    fn judge(&self, lists: &Lists, target: &Target, ask: Ask<'_>) -> Result<Verdict, Refused> {
         if self.mode == Mode::Off {
             return Err(refused(Denial::InternetOff, &self.mode_label));
         }
-        let mut denying = self.deny.matching(&target.host);
+        // There is no telling what a list that has gone would deny.
+        if let Some(name) = self.deny.lists.iter().find(|name| !lists.contains_key(*name)) {
+            return Err(refused(NO_DENY_LIST, &format!("deny list {name}").into()));
+        }
+        let mut denying = self.deny.matching(lists, &target.host);
         if let Some(entry) = denying.find(|entry| entry.rule.port.is_none_or(|port| port == target.port)) {
             return Err(refused(Denial::HostDenied(target.host.clone()), &entry.label));
         }
         let smtp_closed = target.port == SMTP && self.closes_smtp;
         if self.mode == Mode::Open && !smtp_closed {
-            return self.judge_open(target, ask);
+            return self.judge_open(lists, target, ask);
         }
-        match self.judge_by_list(target, ask) {
+        match self.judge_by_list(lists, target, ask) {
             Err(_) if smtp_closed && (self.mode == Mode::Open || self.report_only) => {
                 Err(refused(Denial::PortNotAllowed(target.clone()), &self.mode_label))
             }
@@ -166,8 +197,8 @@ impl Rulebook {
     }
 
     /// Allow rules add nothing to open mode, but one can still ask to look inside.
-    fn judge_open(&self, target: &Target, ask: Ask<'_>) -> Result<Verdict, Refused> {
-        let mut matching = self.allow.matching(&target.host);
+    fn judge_open(&self, lists: &Lists, target: &Target, ask: Ask<'_>) -> Result<Verdict, Refused> {
+        let mut matching = self.allow.matching(lists, &target.host);
         match matching.find(|entry| entry.rule.inspect && entry.rule.allows_port(target.port)) {
             Some(entry) if matches!(ask, Ask::Unseen | Ask::Foreign) => Err(refused(UNSEEN, &entry.label)),
             Some(entry) => Ok(Verdict { rule: entry.label.clone(), inspect: true, waived: None }),
@@ -175,10 +206,10 @@ impl Rulebook {
         }
     }
 
-    fn judge_by_list(&self, target: &Target, ask: Ask<'_>) -> Result<Verdict, Refused> {
+    fn judge_by_list(&self, lists: &Lists, target: &Target, ask: Ask<'_>) -> Result<Verdict, Refused> {
         let (mut for_host, mut for_port, mut unrestricted, mut inspecting) = (None, None, None, None);
         let mut best_fit = (Fit::No, None);
-        for entry in self.allow.matching(&target.host) {
+        for entry in self.allow.matching(lists, &target.host) {
             for_host.get_or_insert(entry);
             if !entry.rule.allows_port(target.port) {
                 continue;
@@ -202,7 +233,10 @@ impl Rulebook {
         let Some(first) = for_port else {
             let (denial, near_miss) = match for_host {
                 Some(entry) => (Denial::PortNotAllowed(target.clone()), Some(entry)),
-                None => (Denial::HostNotAllowed(target.host.clone()), self.allow.near_miss(&target.host)),
+                None => (
+                    Denial::HostNotAllowed(target.host.clone()),
+                    self.allow.indexes(lists).find_map(|index| index.near_miss(&target.host)),
+                ),
             };
             let near_miss = near_miss.map(|entry| entry.label.clone());
             return Err(Refused { near_miss, ..refused(denial, &self.mode_label) });
@@ -211,6 +245,7 @@ impl Rulebook {
         let deciding = match (ask, best_fit) {
             (Ask::Request(_), (Fit::Yes, Some(entry))) => entry,
             (Ask::Request(_), (_, Some(entry))) => return Err(refused(Denial::AMBIGUOUS, &entry.label)),
+            (Ask::Request(_), _) if first.rule.download_only => return Err(refused(NO_UPLOAD, &first.label)),
             (Ask::Request(_), _) => return Err(refused(NO_RULE, &first.label)),
             (Ask::Unseen | Ask::Foreign, _) if inspect => {
                 return Err(refused(UNSEEN, &inspecting.unwrap_or(first).label));
@@ -226,6 +261,12 @@ impl Rulebook {
 
 const NO_RULE: Denial = Denial::RequestNotAllowed(
     "no rule for this host allows this method and path; an administrator can add one",
+);
+const NO_UPLOAD: Denial = Denial::RequestNotAllowed(
+    "the rule for this host is download_only, and does not cover this request; an administrator can add one",
+);
+const NO_DENY_LIST: Denial = Denial::RequestNotAllowed(
+    "a deny list that does not exist is in use, so nothing passes; an administrator can define it",
 );
 const UNSEEN: Denial =
     Denial::RequestNotAllowed("a rule must see each request to this host, so only HTTP can pass");

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 use utoipa::ToSchema;
 
-use crate::{Cap, NarrowEgress, Rule, Size, Span, Tools, text::words};
+use crate::{Cap, NarrowEgress, Rule, Size, Span, Tools, lists, text::words};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -36,6 +36,12 @@ pub struct Egress {
     pub allow: Vec<Rule>,
     /// Wins over `allow`, in every mode.
     pub deny: Vec<Rule>,
+    /// The names of lists whose rules count as if they stood in `allow`.
+    #[serde(deserialize_with = "lists::names")]
+    pub allow_lists: Vec<String>,
+    /// The same for `deny`. Only each rule's host and port count.
+    #[serde(deserialize_with = "lists::names")]
+    pub deny_lists: Vec<String>,
     /// Lets through what the allowlist alone would refuse, and records it.
     pub report_only: bool,
 }
@@ -165,8 +171,7 @@ impl Default for Mcp {
 }
 
 fn open_by_default<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Egress, D::Error> {
-    let NarrowEgress { mode, allow, deny, report_only } = NarrowEgress::deserialize(deserializer)?;
-    Ok(Egress { mode: mode.unwrap_or(Mode::Open), allow: allow.unwrap_or_default(), deny, report_only })
+    Ok(NarrowEgress::deserialize(deserializer)?.or_mode(Mode::Open))
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -196,6 +201,17 @@ words! {
 }
 
 impl Policy {
+    /// Each list that it names, with the field that does.
+    pub fn lists(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let fields = [
+            ("egress.allow_lists", &self.egress.allow_lists),
+            ("egress.deny_lists", &self.egress.deny_lists),
+            ("mcp.egress.allow_lists", &self.mcp.egress.allow_lists),
+            ("mcp.egress.deny_lists", &self.mcp.egress.deny_lists),
+        ];
+        fields.into_iter().flat_map(|(field, names)| names.iter().map(move |name| (field, name)))
+    }
+
     /// The `egress` that governs a session which holds private data.
     pub fn egress_when_private(&self) -> Option<Egress> {
         let mode = match self.after_private_read.network {

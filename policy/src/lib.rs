@@ -11,6 +11,7 @@ mod document;
 mod host;
 mod ids;
 mod index;
+mod lists;
 mod org;
 mod path;
 mod pattern;
@@ -20,6 +21,7 @@ mod rule;
 mod secret;
 mod session;
 mod share;
+mod stub;
 mod text;
 mod tools;
 mod units;
@@ -31,18 +33,20 @@ pub use denial::{Cap, Denial, Timer};
 pub use document::{AfterPrivateRead, CallTimes, Egress, Limits, Mcp, Mode, Policy, SessionTimes};
 pub use host::{Host, Target};
 pub use ids::{CallId, ConnectionId, ConnectorId, KeyId, OrgId, SessionId};
+pub use lists::{List, Lists};
 pub use org::{Entitlement, Quotas, Role};
 pub use path::PathPattern;
 pub use pattern::{HostPattern, Reach};
 pub use record::{Author, Decision, End, Kind, Record};
 pub use request::Request;
 pub use rule::{Fit, Rule};
-pub use secret::{Binding, Placement};
+pub use secret::{Binding, Placement, placeholder_for};
 pub use session::{
     Actor, ActorKind, Grant, Labels, NarrowEgress, NarrowLimits, Restriction, SessionSpec, SessionState,
     TOOLS_HOST, given,
 };
 pub use share::{Held, Share, Stock};
+pub use stub::{StubNames, StubRange};
 pub use text::{Invalid, check_name, check_text};
 pub use tools::{Action, Effect, ToolRule, ToolTerms, ToolVerdict, Tools};
 pub use units::{Size, Span};

@@ -43,6 +43,10 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     #[schema(required = false)]
     pub report_only: bool,
+    /// The client did not use the proxy, and came in by transparent mode.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub transparent: bool,
     /// The sandbox's address.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
@@ -111,6 +115,7 @@ impl<'a> Record<'a> {
             near_miss: None,
             limit: None,
             report_only: false,
+            transparent: false,
             source: None,
             address: None,
             status: None,
@@ -156,6 +161,8 @@ words! {
         TunnelOpened = "tunnel_opened",
         /// The same for a request inside a tunnel, or a WebSocket.
         RequestOpened = "request_opened",
+        /// A name that the DNS stub refused.
+        Lookup = "lookup",
         /// Stands for `count` refusals with one code.
         Refusals = "refusals",
         /// A call has ended, however it did.
@@ -169,6 +176,8 @@ words! {
         KeyCreated = "key_created",
         KeyRevoked = "key_revoked",
         PolicyChanged = "policy_changed",
+        ListSet = "list_set",
+        ListDeleted = "list_deleted",
         SecretSet = "secret_set",
         SecretDeleted = "secret_deleted",
         ConnectorSet = "connector_set",

@@ -2,12 +2,16 @@
 
 use std::sync::OnceLock;
 
-use http::{HeaderMap, Method, Uri, header::UPGRADE};
+use http::{
+    HeaderMap, Method, Uri,
+    header::{CONTENT_TYPE, UPGRADE},
+};
 
 use crate::path;
 
 /// Headers with which frameworks let a client say "treat this as another method".
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+const GIT_FETCH: &str = "application/x-git-upload-pack-request";
 const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
 
 /// A request's method and path, and whether it asks the origin to take them for something else.
@@ -18,6 +22,9 @@ pub struct Request {
     overrides_method: bool,
     overrides_path: bool,
     reflects: bool,
+    has_body: bool,
+    /// Its one `Content-Type` is that of a git fetch.
+    is_typed_as_fetch: bool,
     readings: OnceLock<Option<Vec<String>>>,
 }
 
@@ -29,6 +36,8 @@ impl Request {
             overrides_method: false,
             overrides_path: false,
             reflects: is_reflecting(method.as_str().as_bytes()),
+            has_body: false,
+            is_typed_as_fetch: method == Method::POST && headers.get_all(CONTENT_TYPE).iter().eq([GIT_FETCH]),
             readings: OnceLock::new(),
         };
         for (name, value) in headers {
@@ -41,6 +50,11 @@ impl Request {
             request.overrides_method |= name == UPGRADE && value != "h2c";
         }
         request
+    }
+
+    /// HTTP/2 can send a body that no header announces, so the caller says.
+    pub fn with_body(self, has_body: bool) -> Self {
+        Self { has_body, ..self }
     }
 
     pub fn method(&self) -> &Method {
@@ -61,6 +75,17 @@ impl Request {
         let is_override = |pair: &str| percent_encoding::percent_decode_str(pair).take(8).eq(*b"_method=");
         self.overrides_method
             || self.uri.query().is_some_and(|query| query.split(['&', ';']).any(is_override))
+    }
+
+    /// Whether it is a GET or HEAD without a body, or the POST with which git fetches.
+    pub(crate) fn is_download(&self) -> bool {
+        let all_fetch = |readings: &[String]| readings.iter().all(|path| path.ends_with("/git-upload-pack"));
+        match self.method {
+            Method::GET | Method::HEAD => !self.has_body,
+            _ => {
+                self.is_typed_as_fetch && self.uri.query().is_none() && self.readings().is_some_and(all_fetch)
+            }
+        }
     }
 
     /// Every path that the origin may take this one for, or `None` if there is no telling.

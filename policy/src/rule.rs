@@ -24,6 +24,8 @@ pub struct Rule {
     /// Sorted. Empty: any path.
     pub paths: Vec<PathPattern>,
     pub inspect: bool,
+    /// In place of `methods`: GET and HEAD without a body, and git's fetches.
+    pub download_only: bool,
 }
 
 /// How a request stands to a rule's methods and paths.
@@ -36,9 +38,9 @@ pub enum Fit {
 }
 
 impl Rule {
-    /// Whether it names methods or paths, which can be checked only by looking at each request.
+    /// Whether it limits methods or paths, which can be checked only by looking at each request.
     pub fn is_restricted(&self) -> bool {
-        !self.methods.is_empty() || !self.paths.is_empty()
+        !self.methods.is_empty() || !self.paths.is_empty() || self.download_only
     }
 
     /// Whether it is a host and port and nothing more.
@@ -59,11 +61,13 @@ impl Rule {
     }
 
     fn method_fit(&self, request: &Request) -> Fit {
-        if self.methods.is_empty() {
+        if self.methods.is_empty() && !self.download_only {
             Fit::Yes
         } else if request.overrides_method() {
             Fit::Ambiguous
-        } else if self.methods.iter().any(|method| method == request.method().as_str()) {
+        } else if self.download_only && request.is_download()
+            || self.methods.iter().any(|method| method == request.method().as_str())
+        {
             Fit::Yes
         } else {
             Fit::No
@@ -108,7 +112,8 @@ impl FromStr for Rule {
             Ok(ip) => (format!("[{ip}]").parse()?, None),
             Err(_) => split_port(authority).and_then(|(host, port)| Ok((host.parse()?, port)))?,
         };
-        let rule = Self { host, port, methods: Vec::new(), paths: Vec::new(), inspect: false };
+        let rule =
+            Self { host, port, methods: Vec::new(), paths: Vec::new(), inspect: false, download_only: false };
         if port.is_none()
             && !["http", "https", "ws", "wss"].iter().any(|web| scheme.eq_ignore_ascii_case(web))
         {
@@ -148,6 +153,9 @@ impl fmt::Display for Rule {
         if !self.paths.is_empty() {
             write!(f, ", paths: {:?}", self.paths.iter().map(ToString::to_string).collect::<Vec<_>>())?;
         }
+        if self.download_only {
+            f.write_str(", download_only: true")?;
+        }
         f.write_str(if self.inspect { ", inspect: true}" } else { "}" })
     }
 }
@@ -163,6 +171,9 @@ struct LongForm {
     paths: Option<Vec<String>>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     inspect: bool,
+    /// GET and HEAD without a body, and git's fetches.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    download_only: bool,
 }
 
 impl TryFrom<LongForm> for Rule {
@@ -173,9 +184,18 @@ impl TryFrom<LongForm> for Rule {
             Ok(method) if name != "*" => Ok(method.to_string()),
             _ => invalid!("{name:?} is not a method; write a list such as [GET, HEAD]"),
         };
+        if form.download_only && form.methods.is_some() {
+            invalid!("download_only chooses the methods; leave out one of the two, or write two rules");
+        }
         let methods = sorted("methods", form.methods, method)?;
         let paths = sorted("paths", form.paths, str::parse)?;
-        Ok(Self { methods, paths, inspect: form.inspect, ..form.host.parse()? })
+        Ok(Self {
+            methods,
+            paths,
+            inspect: form.inspect,
+            download_only: form.download_only,
+            ..form.host.parse()?
+        })
     }
 }
 
@@ -207,6 +227,7 @@ impl Serialize for Rule {
             methods: listed(self.methods.clone()),
             paths,
             inspect: self.inspect,
+            download_only: self.download_only,
         }
         .serialize(serializer)
     }
@@ -220,7 +241,7 @@ impl<'de> Deserialize<'de> for Rule {
             type Value = Rule;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a host such as example.org, or {host, methods, paths, inspect}")
+                f.write_str("a host such as example.org, or {host, methods, paths, download_only, inspect}")
             }
 
             fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<Rule, E> {

@@ -32,6 +32,10 @@ pub enum Placement {
     Query {
         query: String,
     },
+    /// In place of this text, in whichever header the sandbox has put it, and inside Basic authentication.
+    Placeholder {
+        placeholder: String,
+    },
 }
 
 impl Binding {
@@ -44,4 +48,9 @@ impl Binding {
         let rules = self.hosts.iter().filter(|rule| rule.allows_target(target));
         rules.map(|rule| rule.fit(request)).max().unwrap_or(Fit::No)
     }
+}
+
+/// What a sandbox holds in place of the secret called `name`.
+pub fn placeholder_for(name: &str) -> String {
+    format!("lockkeeper-placeholder-{name}")
 }

@@ -9,7 +9,7 @@ use utoipa::{
 };
 
 use crate::{
-    Invalid, Limits, Mode, Rule, Size, Span, Tools, check_name, invalid,
+    Egress, Invalid, Limits, Mode, Rule, Size, Span, Tools, check_name, invalid, lists,
     text::{serde_as_text, words},
 };
 
@@ -124,7 +124,29 @@ pub struct NarrowEgress {
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "given")]
     pub allow: Option<Vec<Rule>>,
     pub deny: Vec<Rule>,
+    /// Counts as `allow` does.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "given_names")]
+    pub allow_lists: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "lists::names")]
+    pub deny_lists: Vec<String>,
     pub report_only: bool,
+}
+
+impl NarrowEgress {
+    pub(crate) fn or_mode(self, mode: Mode) -> Egress {
+        Egress {
+            mode: self.mode.unwrap_or(mode),
+            allow: self.allow.unwrap_or_default(),
+            deny: self.deny,
+            allow_lists: self.allow_lists.unwrap_or_default(),
+            deny_lists: self.deny_lists,
+            report_only: self.report_only,
+        }
+    }
+}
+
+fn given_names<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
+    lists::names(deserializer).map(Some)
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]

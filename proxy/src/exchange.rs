@@ -25,7 +25,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use lockkeeper_dial::{HeadStart, Protocol};
 use lockkeeper_policy::{Denial, End, TOOLS_HOST, Target, Timer};
 use parking_lot::Mutex;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::time::timeout;
 
 use crate::{
     download::Reply,
@@ -34,7 +34,7 @@ use crate::{
     head::{LARGEST_HEAD, TOO_LARGE},
     passage::{Attempt, Passage},
     reply,
-    tunnel::{self, Tunnel},
+    tunnel::{self, Opened, Tunnel},
     visit::{LONG_PASSAGE, Visit},
     websocket::WebSocket,
     wire::{Io, Wire},
@@ -59,8 +59,7 @@ pub(crate) struct Door {
 
 struct State {
     visit: Arc<Visit>,
-    /// At the proxy's port: the `Proxy-Authorization` with which `visit` signed in.
-    credentials: Option<Vec<u8>>,
+    signed_in: SignedIn,
     /// Inside a tunnel: that tunnel, and what opening it left for its first request.
     tunnel: Option<Passage>,
     head_start: Option<HeadStart>,
@@ -69,21 +68,34 @@ struct State {
     sequel: Option<Sequel>,
 }
 
+pub(crate) enum SignedIn {
+    /// With this `Proxy-Authorization`, or by its address. A request with another signs in again.
+    With(Option<Vec<u8>>),
+    /// For the whole connection, whatever its requests say.
+    ForGood,
+}
+
 enum Sequel {
     Tunnel(Box<Tunnel>),
     WebSocket(Box<WebSocket>),
 }
 
 impl Door {
-    pub fn front(visit: Arc<Visit>, credentials: Option<Vec<u8>>) -> Arc<Self> {
-        let state = State { visit, credentials, tunnel: None, head_start: None, requests: 0, sequel: None };
+    pub fn front(visit: Arc<Visit>, signed_in: SignedIn) -> Arc<Self> {
+        let state = State { visit, signed_in, tunnel: None, head_start: None, requests: 0, sequel: None };
         Arc::new(Self { inside: None, asks_tools: AtomicBool::new(false), state: Mutex::new(state) })
     }
 
     pub fn inside(tunnel: Passage, protocol: Protocol, head_start: Option<HeadStart>) -> Arc<Self> {
         let (visit, inside) = (tunnel.visit.clone(), Some((tunnel.flow.target.clone(), protocol)));
-        let state =
-            State { visit, credentials: None, tunnel: Some(tunnel), head_start, requests: 0, sequel: None };
+        let state = State {
+            visit,
+            signed_in: SignedIn::ForGood,
+            tunnel: Some(tunnel),
+            head_start,
+            requests: 0,
+            sequel: None,
+        };
         Arc::new(Self { inside, asks_tools: AtomicBool::new(false), state: Mutex::new(state) })
     }
 
@@ -142,17 +154,17 @@ impl Door {
         let credentials = head.headers.get(PROXY_AUTHORIZATION).map(|value| value.as_bytes());
         let last = {
             let state = self.state.lock();
-            if state.credentials.as_deref() == credentials {
-                return Ok(state.visit.clone());
+            match &state.signed_in {
+                SignedIn::With(last) if last.as_deref() != credentials => state.visit.clone(),
+                _ => return Ok(state.visit.clone()),
             }
-            state.visit.clone()
         };
         let attempt =
             || Attempt::of(&head.method, &head.uri, forward::target_of(&head.method, &head.uri).ok());
         let visit =
             Box::pin(last.proxy.sign_in(last.peer, credentials, last.activity.clone(), attempt)).await?;
         let mut state = self.state.lock();
-        (state.visit, state.credentials) = (visit.clone(), credentials.map(<[u8]>::to_vec));
+        (state.visit, state.signed_in) = (visit.clone(), SignedIn::With(credentials.map(<[u8]>::to_vec)));
         // So that the watch moves to the new session.
         last.session().wake();
         Ok(visit)
@@ -206,11 +218,7 @@ impl Door {
 }
 
 /// Serves requests until the connection ends, or a CONNECT makes it a tunnel.
-pub(crate) async fn serve(
-    door: Arc<Door>,
-    io: Box<dyn Io>,
-    wire: Wire,
-) -> Option<(Box<Tunnel>, TcpStream, Vec<u8>)> {
+pub(crate) async fn serve(door: Arc<Door>, io: Box<dyn Io>, wire: Wire) -> Option<Opened> {
     let (proxy, peer) = (door.visit().proxy.clone(), door.visit().peer);
     let service = hyper::service::service_fn({
         let door = door.clone();

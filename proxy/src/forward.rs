@@ -71,7 +71,8 @@ pub(crate) async fn forward(
     body: Incoming,
 ) -> Result<Forwarded, Denial> {
     let Destination { target, protocol, head_start, takes_turn, is_in_tunnel } = destination;
-    let asked = lockkeeper_policy::Request::new(&head.method, &head.uri, &head.headers);
+    let asked = lockkeeper_policy::Request::new(&head.method, &head.uri, &head.headers)
+        .with_body(!body.is_end_stream());
     let wants_websocket = headers::prepare_request(&mut head, &target).map_err(|denial| {
         visit.refuse(&Attempt::of(&head.method, &head.uri, Some(target.clone())), denial.into())
     })?;

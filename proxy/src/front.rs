@@ -9,23 +9,66 @@ use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 
 use crate::{
     Proxy,
-    exchange::{self, Door},
-    forward,
+    exchange::{self, Door, SignedIn},
+    forward, handover,
     head::Head,
     passage::Attempt,
-    reply,
-    tunnel::{self, Tunnel},
+    reply, stub, transparent,
+    tunnel::{self, Opened},
     visit::Visit,
     wire::{Activity, Io, Wire, read_more},
 };
 
 const LINGER: Duration = Duration::from_secs(2);
 
+const UNBOUND: Denial =
+    Denial::SessionInactive("this address is bound to no session; the operator can bind it");
+
+/// What a listening socket is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Way {
+    Proxy,
+    Dns,
+    Transparent,
+}
+
 /// Each stage is boxed and dropped before the next, so an idle tunnel holds only the relay.
-pub(crate) async fn serve(proxy: Arc<Proxy>, stream: TcpStream, peer: Peer, waiting: Waiting) {
-    if let Some((tunnel, stream, early)) = Box::pin(receive(proxy, stream, peer, waiting)).await {
+pub(crate) async fn serve(proxy: Arc<Proxy>, way: Way, stream: TcpStream, peer: Peer, waiting: Waiting) {
+    let opened = match way {
+        Way::Proxy => Box::pin(receive(proxy, stream, peer, waiting)).await,
+        way => Box::pin(receive_by_address(proxy, way, stream, peer, waiting)).await,
+    };
+    if let Some((tunnel, stream, early)) = opened {
         tunnel.run(stream, early).await;
     }
+}
+
+/// For the ways in that have no place for credentials.
+async fn receive_by_address(
+    proxy: Arc<Proxy>,
+    way: Way,
+    stream: TcpStream,
+    peer: Peer,
+    waiting: Waiting,
+) -> Option<Opened> {
+    drop(waiting);
+    let dialled = transparent::dialled(&stream);
+    let attempt = || match way {
+        Way::Dns => Attempt::lookup(None),
+        _ => Attempt::nameless(dialled.map(|dialled| dialled.port())),
+    };
+    match (proxy.sign_in(peer, None, Activity::new(), attempt).await, way) {
+        (Ok(visit), Way::Dns) => {
+            stub::converse(visit, stream, Vec::new(), proxy.options.stub_range).await?;
+        }
+        (Ok(visit), _) => return transparent::open(visit, stream, dialled, Vec::new()).await,
+        (Err(_), Way::Dns) => {}
+        (Err(denial), _) => {
+            let denial = if denial == Denial::SignInRequired { UNBOUND } else { denial };
+            transparent::decline(&proxy, peer, stream, Vec::new(), &denial).await;
+        }
+    }
+    None
 }
 
 /// Serves the connection until it ends, or until it becomes a tunnel.
@@ -34,7 +77,7 @@ async fn receive(
     mut stream: TcpStream,
     peer: Peer,
     mut waiting: Waiting,
-) -> Option<(Box<Tunnel>, TcpStream, Vec<u8>)> {
+) -> Option<Opened> {
     let (mut buffer, limit) = (Vec::new(), proxy.options.head_timeout);
     let signed_in = tokio::select! {
         biased;
@@ -45,12 +88,15 @@ async fn receive(
     let (denial, to_head) = match signed_in {
         Ok(Ok((visit, head))) if head.method != Method::CONNECT => {
             let wire = Wire::new(stream, buffer, visit.activity.clone());
-            let door = Door::front(visit, head.proxy_authorization);
+            let door = Door::front(visit, SignedIn::With(head.proxy_authorization));
             return Box::pin(exchange::serve(door, Box::new(wire.clone()), wire)).await;
+        }
+        Ok(Ok((visit, Head { handover: Some(what), length, .. }))) => {
+            return Box::pin(handover::take(visit, &what, stream, buffer.split_off(length))).await;
         }
         Ok(Ok((visit, head))) => match tunnel::open(&visit, &head.uri).await {
             Ok(tunnel) => {
-                stream.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await.ok()?;
+                stream.write_all(reply::ESTABLISHED).await.ok()?;
                 return Some((tunnel, stream, buffer.split_off(head.length)));
             }
             Err(denial) => (denial, false),

@@ -14,6 +14,8 @@ pub(crate) struct Head {
     pub uri: Uri,
     pub host: Option<String>,
     pub proxy_authorization: Option<Vec<u8>>,
+    /// What a gateway is handing over.
+    pub handover: Option<String>,
     pub has_body: bool,
     /// In bytes.
     pub length: usize,
@@ -55,6 +57,9 @@ impl Head {
             uri: request.path.unwrap_or_default().parse().map_err(|error| malformed(&error))?,
             host: values("host").next().map(|value| String::from_utf8_lossy(value).into_owned()),
             proxy_authorization: values("proxy-authorization").next().map(<[u8]>::to_vec),
+            handover: values(crate::handover::HEADER)
+                .next()
+                .map(|value| String::from_utf8_lossy(value).into_owned()),
             has_body: values("transfer-encoding").chain(values("content-length")).any(|value| value != b"0"),
             length,
         }))

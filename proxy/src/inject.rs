@@ -70,10 +70,11 @@ pub(crate) fn inject(
     for (accepted, _) in &MESSAGE_ENCODINGS {
         head.headers.get_mut(accepted).into_iter().for_each(|value| *value = IDENTITY);
     }
+    let mut injected = Vec::new();
     for credential in &to_set {
-        credential.set_on(head)?;
+        injected.extend(credential.set_on(head)?.then(|| credential.name().to_owned()));
     }
-    flow.notes().injected = to_set.iter().map(|credential| credential.name().to_owned()).collect();
+    flow.notes().injected = injected;
     Ok(Some(Guard { scrubber: Scrubber::new(to_scrub), decoder: None }))
 }
 

@@ -3,12 +3,16 @@
 //! A connection comes in at `front`, signs in and becomes a `Visit`. Each request or tunnel on it is
 //! admitted as a `Passage`, which counts its bytes and leaves its record. A `tunnel` is relayed
 //! unseen, or is served as HTTP by `exchange`, which hands each request to `forward`.
+//!
+//! A client that knows of no proxy asks the DNS `stub`, and its `transparent` connection becomes a tunnel too.
 
 mod direct;
 mod download;
 mod exchange;
 mod forward;
 mod front;
+mod gateway;
+mod handover;
 mod head;
 mod headers;
 mod inject;
@@ -20,7 +24,9 @@ mod relay;
 mod reply;
 mod sign_in;
 mod sniff;
+mod stub;
 mod tools;
+mod transparent;
 mod tunnel;
 mod upload;
 mod visit;
@@ -39,16 +45,45 @@ use std::{
 use lockkeeper_audit::Trail;
 use lockkeeper_broker::Broker;
 use lockkeeper_live::{Live, Lobby};
-use lockkeeper_policy::Span;
+use lockkeeper_policy::{Span, StubRange};
 use prometheus_client::registry::Registry;
 use tokio::{
-    net::TcpListener,
-    time::{sleep, timeout},
+    net::{TcpListener, UdpSocket},
+    sync::Mutex,
+    task::JoinSet,
+    time::{Interval, MissedTickBehavior, interval, sleep, timeout},
 };
 
+pub use gateway::Gateway;
+pub use handover::Refusal;
 pub use tools::Tools;
 
-use crate::{metrics::Metrics, pipes::Pipes, sign_in::FailedSignIns};
+use crate::{front::Way, metrics::Metrics, pipes::Pipes, sign_in::FailedSignIns, stub::RecentRefusals};
+
+/// Where sandboxes come in.
+pub struct Sockets {
+    pub proxy: std::net::TcpListener,
+    pub transparent: Vec<std::net::TcpListener>,
+    pub dns: Option<(std::net::UdpSocket, std::net::TcpListener)>,
+}
+
+type Listeners = Vec<(Way, TcpListener)>;
+
+impl Sockets {
+    fn open(self) -> io::Result<(Listeners, Option<UdpSocket>)> {
+        let (datagrams, dns) = self.dns.unzip();
+        let transparent = self.transparent.into_iter().map(|listener| (Way::Transparent, listener));
+        let all =
+            transparent.chain([(Way::Proxy, self.proxy)]).chain(dns.map(|listener| (Way::Dns, listener)));
+        let listeners = all.map(|(way, listener)| {
+            wire::prepare_listener(&listener)?;
+            Ok((way, TcpListener::from_std(listener)?))
+        });
+        let datagrams =
+            datagrams.map(|socket| socket.set_nonblocking(true).and_then(|()| UdpSocket::from_std(socket)));
+        Ok((listeners.collect::<io::Result<_>>()?, datagrams.transpose()?))
+    }
+}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
@@ -58,6 +93,7 @@ pub struct Options {
     pub lobby: usize,
     /// How many pipes `splice` may use. Each takes two descriptors.
     pub pipes: usize,
+    pub stub_range: StubRange,
 }
 
 pub struct Proxy {
@@ -69,6 +105,9 @@ pub struct Proxy {
     lobby: Arc<Lobby>,
     pipes: Arc<Pipes>,
     failed_sign_ins: FailedSignIns,
+    recent_refusals: RecentRefusals,
+    /// Held, and paced, for a search of the trail.
+    searching: Mutex<Interval>,
     metrics: Metrics,
     /// Kept-alive connections close after their request.
     draining: AtomicBool,
@@ -85,7 +124,11 @@ impl Proxy {
         options: Options,
         registry: &mut Registry,
     ) -> Arc<Self> {
+        let mut pace = interval(Duration::from_millis(50));
+        pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Arc::new(Self {
+            recent_refusals: RecentRefusals::new(),
+            searching: Mutex::new(pace),
             metrics: Metrics::new(registry, live.clone()),
             live,
             trail,
@@ -101,13 +144,22 @@ impl Proxy {
     }
 
     /// Accepts connections for as long as it is awaited.
-    pub async fn serve(self: Arc<Self>, listener: std::net::TcpListener) -> io::Result<()> {
-        wire::prepare_listener(&listener)?;
-        let listener = TcpListener::from_std(listener)?;
-        loop {
-            let (stream, peer, waiting) = self.lobby.accept(&listener).await;
-            tokio::spawn(front::serve(self.clone(), stream, peer, waiting));
+    pub async fn serve(self: Arc<Self>, sockets: Sockets) -> io::Result<()> {
+        let (listeners, datagrams) = sockets.open()?;
+        let mut ways = JoinSet::new();
+        for (way, listener) in listeners {
+            let proxy = self.clone();
+            ways.spawn(async move {
+                loop {
+                    let (stream, peer, waiting) = proxy.lobby.accept(&listener).await;
+                    tokio::spawn(front::serve(proxy.clone(), way, stream, peer, waiting));
+                }
+            });
         }
+        if let Some(socket) = datagrams {
+            ways.spawn(async move { self.answer_datagrams(socket).await });
+        }
+        ways.join_next().await.transpose().map(drop).map_err(io::Error::other)
     }
 
     /// False while descriptors have run out, and once it is draining.

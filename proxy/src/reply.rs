@@ -8,6 +8,8 @@ use crate::download::Reply;
 
 pub(crate) const DENIAL: HeaderName = HeaderName::from_static("lockkeeper-denial");
 
+pub(crate) const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
+
 /// A TLS `access_denied` alert, which is all that can be said to a client in mid-handshake.
 pub(crate) const TLS_ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
 

@@ -18,6 +18,15 @@ pub(crate) enum Carried {
     Foreign,
 }
 
+/// How a connection begins.
+pub(crate) enum Opening {
+    /// With the server's name, if it gives one.
+    Hello(Option<String>),
+    Head(Box<Head>),
+    Http2,
+    Foreign,
+}
+
 #[derive(Default)]
 pub(crate) struct Sniffer {
     /// Every byte so far, to be passed on unchanged.
@@ -39,50 +48,62 @@ impl Sniffer {
 
     /// Judges the bytes so far. `None` asks for more, which is never so once the stream has `ended`.
     pub fn judge(&mut self, target: &Target, ended: bool) -> Result<Option<Carried>, Denial> {
-        let seen = std::mem::replace(&mut self.seen, self.bytes.len());
-        let carried = match self.bytes.as_slice() {
-            [] | [0x16] => None,
-            [0x16, 0x03, ..] => self.read_hello(seen, &target.host)?,
-            _ => self.read_text(seen, target)?,
+        let Some(opening) = self.read(matches!(target.port, 80 | 443), ended)? else { return Ok(None) };
+        let (carried, names_target) = match opening {
+            Opening::Hello(Some(name)) => {
+                (Carried::Tls, Host::parse(&name).is_ok_and(|named| named == target.host))
+            }
+            // TLS has no way to name an address, so a hello to one must name nothing.
+            Opening::Hello(None) => (Carried::Tls, target.host.ip().is_some()),
+            Opening::Head(head) => (
+                Carried::Http1,
+                head.host.is_some_and(|host| target.is_named_by(&host))
+                    && head.uri.authority().is_none_or(|authority| target.is_named_by(authority.as_str())),
+            ),
+            Opening::Http2 => (Carried::Http2, true),
+            Opening::Foreign => (Carried::Foreign, true),
         };
-        match carried {
+        if names_target { Ok(Some(carried)) } else { Err(Denial::NameMismatch(target.host.clone())) }
+    }
+
+    /// What the bytes so far begin with. Where the web is expected, empty lines are waited out.
+    pub fn read(&mut self, expects_web: bool, ended: bool) -> Result<Option<Opening>, Denial> {
+        let seen = std::mem::replace(&mut self.seen, self.bytes.len());
+        let opening = match self.bytes.as_slice() {
+            [] | [0x16] => None,
+            [0x16, 0x03, ..] => self.read_hello(seen)?,
+            _ => self.read_text(seen, expects_web)?,
+        };
+        match opening {
             None if self.bytes.len() > LARGEST_HEAD => Err(TOO_LARGE),
             // A lenient origin would act on half a head.
             None if ended && (self.is_tls() || self.is_http) => {
                 Err(Denial::BadRequest("it ended early".into()))
             }
-            None if ended => Ok(Some(Carried::Foreign)),
-            carried => Ok(carried),
+            None if ended => Ok(Some(Opening::Foreign)),
+            opening => Ok(opening),
         }
     }
 
-    fn read_hello(&mut self, seen: usize, host: &Host) -> Result<Option<Carried>, Denial> {
+    fn read_hello(&mut self, seen: usize) -> Result<Option<Opening>, Denial> {
         let unreadable = || Denial::BadRequest("its TLS hello cannot be read".into());
         let mut fresh = self.bytes.get(if self.hello.is_some() { seen } else { 0 }..).unwrap_or_default();
         let acceptor = self.hello.get_or_insert_default();
         while !fresh.is_empty() {
             acceptor.read_tls(&mut fresh).ok().filter(|read| *read > 0).ok_or_else(unreadable)?;
-            let Some(accepted) = acceptor.accept().map_err(|_| unreadable())? else { continue };
-            // TLS has no way to name an address, so a hello to one must name nothing.
-            let names_target = match accepted.client_hello().server_name() {
-                Some(name) => Host::parse(name).is_ok_and(|named| named == *host),
-                None => host.ip().is_some(),
-            };
-            return if names_target {
-                Ok(Some(Carried::Tls))
-            } else {
-                Err(Denial::NameMismatch(host.clone()))
-            };
+            if let Some(accepted) = acceptor.accept().map_err(|_| unreadable())? {
+                return Ok(Some(Opening::Hello(accepted.client_hello().server_name().map(str::to_owned))));
+            }
         }
         Ok(None)
     }
 
-    fn read_text(&mut self, seen: usize, target: &Target) -> Result<Option<Carried>, Denial> {
+    fn read_text(&mut self, seen: usize, expects_web: bool) -> Result<Option<Opening>, Denial> {
         // Servers skip empty lines before a request (RFC 9112, section 2.2).
         let blank =
             self.bytes.iter().take(MOST_BLANKS + 1).take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
         let (bytes, seen) = (self.bytes.get(blank..).unwrap_or_default(), seen.saturating_sub(blank));
-        match matches!(target.port, 80 | 443) {
+        match expects_web {
             true if blank > MOST_BLANKS => return Err(Denial::BadRequest("it is all empty lines".into())),
             true if bytes.is_empty() => return Ok(None),
             _ => {}
@@ -91,11 +112,11 @@ impl Sniffer {
             let method = bytes.iter().take_while(|byte| byte.is_ascii_uppercase() || **byte == b'-').count();
             match bytes.get(method) {
                 _ if method > LONGEST_METHOD || !bytes.first().is_some_and(u8::is_ascii_uppercase) => {
-                    return Ok(Some(Carried::Foreign));
+                    return Ok(Some(Opening::Foreign));
                 }
                 None => return Ok(None),
                 Some(b' ') => {}
-                Some(_) => return Ok(Some(Carried::Foreign)),
+                Some(_) => return Ok(Some(Opening::Foreign)),
             }
             // Redis, SMTP and others also begin with a word in capitals. Only HTTP says so on that line.
             let from = seen.saturating_sub(4);
@@ -105,16 +126,13 @@ impl Sniffer {
             let has_url = method == 3 && scheme.is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"http"));
             self.is_http = has_url || line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"));
             if !self.is_http {
-                return Ok((line.len() < fresh.len()).then_some(Carried::Foreign));
+                return Ok((line.len() < fresh.len()).then_some(Opening::Foreign));
             }
         }
         if bytes.iter().zip(HTTP2_PREFACE).all(|(byte, expected)| byte == expected) {
-            return Ok((bytes.len() >= HTTP2_PREFACE.len()).then_some(Carried::Http2));
+            return Ok((bytes.len() >= HTTP2_PREFACE.len()).then_some(Opening::Http2));
         }
-        let Some(head) = Head::parse(bytes, bytes.len() - seen)? else { return Ok(None) };
-        let names_target = head.host.is_some_and(|host| target.is_named_by(&host))
-            && head.uri.authority().is_none_or(|authority| target.is_named_by(authority.as_str()));
-        if names_target { Ok(Some(Carried::Http1)) } else { Err(Denial::NameMismatch(target.host.clone())) }
+        Ok(Head::parse(bytes, bytes.len() - seen)?.map(|head| Opening::Head(Box::new(head))))
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use http::{Method, Uri};
 use lockkeeper_certs::CertError;
 use lockkeeper_dial::{HeadStart, Protocol};
-use lockkeeper_policy::{Ask, Denial, End, Refused, Timer};
+use lockkeeper_policy::{Ask, Denial, End, Refused, Target, Timer};
 use tokio::{io::ReadBuf, net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -32,6 +32,9 @@ pub(crate) struct Tunnel {
     origin_voice: Voice,
 }
 
+/// A tunnel, the sandbox's socket, and what the sandbox has sent for the origin already.
+pub(crate) type Opened = (Box<Tunnel>, TcpStream, Vec<u8>);
+
 /// What the origin has said while the sandbox's first bytes are awaited.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Voice {
@@ -46,6 +49,10 @@ enum Voice {
 pub(crate) async fn open(visit: &Arc<Visit>, uri: &Uri) -> Result<Box<Tunnel>, Denial> {
     let target = forward::target_of(&Method::CONNECT, uri)
         .map_err(|denial| visit.refuse(&Attempt::of(&Method::CONNECT, uri, None), denial.into()))?;
+    open_to(visit, target).await
+}
+
+pub(crate) async fn open_to(visit: &Arc<Visit>, target: Target) -> Result<Box<Tunnel>, Denial> {
     let mut passage = visit.admit(target, None, true)?;
     let reach = async {
         if passage.flow.is_for_tools() {

@@ -1,7 +1,10 @@
 //! One signed-in connection: what is admitted on it, and the watch that ends it.
 
 use std::{
-    sync::{Arc, atomic::Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::{Duration, Instant},
 };
 
@@ -24,7 +27,8 @@ pub(crate) struct Visit {
     pub peer: Peer,
     pub activity: Arc<Activity>,
     pub lane: Arc<Lane>,
-    identity: Identity,
+    pub identity: Identity,
+    pub is_transparent: AtomicBool,
     /// Locked while a flow is decided and while all are reviewed, so no change falls between the two.
     pub flows: Mutex<Vec<Arc<Flow>>>,
     _seat: Seat,
@@ -40,7 +44,16 @@ impl Visit {
         identity.session.terms().check_standing()?;
         let seat = proxy.live.take_seat(&identity.session, peer.ip)?;
         let lane = proxy.trail.lane(&identity.session.org.id);
-        Ok(Arc::new(Self { proxy, peer, activity, lane, identity, flows: Mutex::default(), _seat: seat }))
+        Ok(Arc::new(Self {
+            proxy,
+            peer,
+            activity,
+            lane,
+            identity,
+            is_transparent: false.into(),
+            flows: Mutex::default(),
+            _seat: seat,
+        }))
     }
 
     pub fn session(&self) -> &Arc<Session> {
@@ -83,7 +96,8 @@ impl Visit {
     }
 
     pub fn refuse(&self, attempt: &Attempt, refused: Refused) -> Denial {
-        self.proxy.record_refusal(self.session(), self.peer, attempt, refused)
+        let attempt = attempt.clone().transparent(self.is_transparent.load(SeqCst));
+        self.proxy.record_refusal(self.session(), self.peer, &attempt, refused)
     }
 
     /// Completes when the connection must close, and says why.

@@ -2,14 +2,13 @@ use std::{thread::sleep, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use http::Method;
 use jiff::Timestamp;
 use lockkeeper_policy::{Decision, Kind, Role, Span};
 use serde_json::Value;
 
 use super::{
-    Context,
-    client::Call,
+    Context, bad_input,
+    client::read_pages,
     output::{cell, say, say_json, table},
 };
 
@@ -102,7 +101,16 @@ pub fn run(context: &Context, command: Command) -> Result<()> {
     let follows = matches!(command, Command::Tail { .. });
     let (Command::List { filter, limit } | Command::Tail { filter, limit }) = command;
     let filter = filter.query();
-    let (mut records, mut page) = client.list_up_to(limit, &["audit"], &filter)?;
+    let _inside = client.runtime().enter();
+    let unserved = client.unserved_trail(context)?;
+    let read = |query: &[(&str, String)]| match &unserved {
+        None => client.page(&["audit"], query),
+        Some((trail, org)) => {
+            let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+            client.runtime().block_on(lockkeeper_api::search_trail(trail, org, &query)).map_err(bad_input)
+        }
+    };
+    let (mut records, mut page) = read_pages(limit, &filter, read)?;
     records.reverse();
     match (follows, context.json) {
         (false, true) => return say_json(&records.into()),
@@ -121,7 +129,7 @@ pub fn run(context: &Context, command: Command) -> Result<()> {
         let query =
             [filter.clone(), vec![("order", "oldest".into()), ("limit", "1000".into()), ("cursor", cursor)]]
                 .concat();
-        page = client.call(&Call { query: &query, ..Call::new(Method::GET, &["audit"]) })?.body;
+        page = read(&query)?;
         records = page.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
         cursor = cell(&page, if page.get("next").is_some_and(Value::is_string) { "/next" } else { "/end" });
         if records.is_empty() {
@@ -137,7 +145,8 @@ fn row(record: &Value) -> Vec<String> {
     let of_traffic = |pointer| if is_traffic { cell(record, pointer) } else { "-".into() };
     let place = given("/host").map(|host| {
         let host = if host.contains(':') { format!("[{host}]") } else { host };
-        format!("{host}:{}{}", cell(record, "/port"), given("/path").unwrap_or_default())
+        let port = given("/port").map(|port| format!(":{port}"));
+        format!("{host}{}{}", port.unwrap_or_default(), given("/path").unwrap_or_default())
     });
     let what = [
         given("/tool").map(|tool| format!("{tool} {}", cell(record, "/outcome"))).or(given("/connector")),

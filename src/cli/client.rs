@@ -1,20 +1,25 @@
 //! Calls the API, with a key from the environment or one that the operator's key makes.
 
-use std::{env, time::Duration};
+use std::{env, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use http::{Method, Request, StatusCode, header};
+use lockkeeper_audit::Trail;
 use lockkeeper_certs::Roots;
 use lockkeeper_config::Settings;
 use lockkeeper_dial::Body;
-use lockkeeper_policy::{Role, Target};
-use lockkeeper_store::TokenHash;
+use lockkeeper_policy::{OrgId, Role, Target};
+use lockkeeper_store::{Store, TokenHash};
+use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use url::Url;
 
 use super::{Context, bad_input, read_settings};
-use crate::data_dir::{API_URL, DataDir, FIRST_ORG, OPERATOR_KEY};
+use crate::{
+    data_dir::{API_URL, DataDir, FIRST_ORG, OPERATOR_KEY},
+    parts,
+};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -86,6 +91,19 @@ impl Client {
         })
     }
 
+    /// The trail that `run` has left in the data folder, if no server is there to ask.
+    pub fn unserved_trail(&self, context: &Context) -> Result<Option<(Arc<Trail>, OrgId)>> {
+        let has_store = self.settings.database_url.is_some() || Store::is_in(self.folder.path());
+        if context.api.is_some() || self.own_key.is_some() || self.folder.is_served() || !has_store {
+            return Ok(None);
+        }
+        self.runtime.block_on(async {
+            let store = parts::store(&self.settings, &self.folder).await?;
+            let org = parts::org(&store, &self.org).await?;
+            Ok(Some((Trail::new(store, &mut Registry::default()), org.id)))
+        })
+    }
+
     pub fn runtime(&self) -> &Runtime {
         &self.runtime
     }
@@ -106,21 +124,11 @@ impl Client {
         path: &[&str],
         filter: &[(&str, String)],
     ) -> Result<(Vec<Value>, Value)> {
-        let (mut items, mut first, mut cursor) = (Vec::new(), None, None);
-        loop {
-            let limit = ("limit", (most - items.len()).clamp(1, 1000).to_string());
-            let query: Vec<_> = filter.iter().cloned().chain([limit]).chain(cursor).collect();
-            let mut page = self.call(&Call { query: &query, ..Call::new(Method::GET, path) })?.body;
-            items.append(
-                page.get_mut("items").and_then(Value::as_array_mut).context("the reply is not a list")?,
-            );
-            cursor = page.get("next").and_then(Value::as_str).map(|next| ("cursor", next.to_owned()));
-            let first = first.get_or_insert(page);
-            if cursor.is_none() || items.len() >= most {
-                items.truncate(most);
-                return Ok((items, first.take()));
-            }
-        }
+        read_pages(most, filter, |query| self.page(path, query))
+    }
+
+    pub fn page(&self, path: &[&str], query: &[(&str, String)]) -> Result<Value> {
+        Ok(self.call(&Call { query, ..Call::new(Method::GET, path) })?.body)
     }
 
     pub fn call(&self, call: &Call<'_>) -> Result<Reply> {
@@ -213,6 +221,26 @@ impl Client {
         let etag =
             response.headers().get(header::ETAG).and_then(|etag| etag.to_str().ok()).map(str::to_owned);
         Ok(Reply { status: response.status(), etag, body })
+    }
+}
+
+/// The first `most` items of the list that `page` reads, and its first page.
+pub fn read_pages(
+    most: usize,
+    filter: &[(&str, String)],
+    page: impl Fn(&[(&str, String)]) -> Result<Value>,
+) -> Result<(Vec<Value>, Value)> {
+    let (mut items, mut first, mut cursor) = (Vec::new(), None, None);
+    loop {
+        let limit = ("limit", (most - items.len()).clamp(1, 1000).to_string());
+        let mut page = page(&filter.iter().cloned().chain([limit]).chain(cursor).collect::<Vec<_>>())?;
+        items.append(page.get_mut("items").and_then(Value::as_array_mut).context("the reply is not a list")?);
+        cursor = page.get("next").and_then(Value::as_str).map(|next| ("cursor", next.to_owned()));
+        let first = first.get_or_insert(page);
+        if cursor.is_none() || items.len() >= most {
+            items.truncate(most);
+            return Ok((items, first.take()));
+        }
     }
 }
 

@@ -58,11 +58,14 @@ pub fn table(rows: impl Iterator<Item = Vec<String>>) -> String {
     table.trim_fmt()
 }
 
-/// Sandboxes and admins choose much of this text, so nothing in it may reach a terminal as a control.
 pub fn cell(item: &Value, pointer: &str) -> String {
+    printable(&item.pointer(pointer).map(plain).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".into()))
+}
+
+/// Sandboxes and admins choose much of our text, so nothing in it may reach a terminal as a control.
+pub fn printable(text: &str) -> String {
     let is_control =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let text = item.pointer(pointer).map(plain).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".into());
     text.replace(is_control, "\u{fffd}")
 }
 

@@ -10,10 +10,11 @@ use anyhow::Result;
 use clap::Subcommand;
 use http::Method;
 use lockkeeper_config::{
-    Form, ListKind, Problem, Problems, ReadPolicy, read_policy, read_policy_document, read_rules,
+    Form, ListKind, Problem, Problems, ReadPolicy, Settings, read_policy, read_policy_document, read_rules,
 };
-use lockkeeper_policy::{Mode, Policy, Role, Rule};
+use lockkeeper_policy::{Egress, Lists, Mode, Policy, Role, Rule};
 
+pub use self::check::Offline;
 use super::{
     Context, bad_input,
     client::Call,
@@ -54,6 +55,16 @@ pub enum Command {
         #[arg(long)]
         deny: bool,
     },
+    /// Use named lists in the allowlist or, with --deny, the deny list
+    Use {
+        #[arg(required = true, value_name = "LIST")]
+        lists: Vec<String>,
+        #[arg(long)]
+        deny: bool,
+        /// Stop using them
+        #[arg(long)]
+        remove: bool,
+    },
     /// Set the mode: off, allowlist or open
     Mode { mode: Mode },
 }
@@ -80,7 +91,8 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
                     Form::Document => *policy = read.policy,
                     Form::List => {
                         (policy.egress.mode, policy.egress.allow) =
-                            (Mode::Allowlist, read.policy.egress.allow)
+                            (Mode::Allowlist, read.policy.egress.allow);
+                        policy.egress.allow_lists.clear();
                     }
                 }
                 Ok(())
@@ -89,10 +101,7 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
         Command::Allow { rules } => {
             let rules = typed_rules(&rules, ListKind::Allow)?;
             change(context, |Policy { egress, .. }| {
-                // Turning the mode on would open every dormant rule along with the new one.
-                if egress.mode == Mode::Off && egress.allow.is_empty() {
-                    egress.mode = Mode::Allowlist;
-                }
+                turn_on(egress);
                 egress.allow.extend(rules);
                 Ok(())
             })
@@ -117,6 +126,20 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
                 Ok(())
             })
         }
+        Command::Use { lists, deny, remove } => change(context, |Policy { egress, .. }| {
+            if !deny && !remove {
+                turn_on(egress);
+            }
+            let used = if deny { &mut egress.deny_lists } else { &mut egress.allow_lists };
+            if let Some(name) = lists.iter().find(|name| remove && !used.contains(name)) {
+                return Err(bad_input(format!(
+                    "{name} is not in use there; `lockkeeper policy show` prints what is"
+                )));
+            }
+            used.retain(|name| !lists.contains(name));
+            used.extend(lists.into_iter().filter(|_| !remove));
+            Ok(())
+        }),
         Command::Mode { mode } => change(context, |policy| {
             policy.egress.mode = mode;
             Ok(())
@@ -125,8 +148,26 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
     .map(|()| ExitCode::SUCCESS)
 }
 
+/// Only while nothing is allowed: otherwise it would open every dormant rule along with the new one.
+pub fn turn_on(egress: &mut Egress) {
+    if egress.mode == Mode::Off && egress.allow.is_empty() && egress.allow_lists.is_empty() {
+        egress.mode = Mode::Allowlist;
+    }
+}
+
+/// The lists that a policy file can use away from a server: the operator's.
+pub fn lists_for(egress: &Egress, settings: &Settings) -> Result<Lists> {
+    let mut named = egress.allow_lists.iter().chain(&egress.deny_lists);
+    match named.find(|name| !settings.lists.rules.contains_key(*name)) {
+        Some(name) => Err(bad_input(format!(
+            "there is no list called {name} here; pass --config with settings whose `lists` define it"
+        ))),
+        None => Ok(settings.lists.indexed()),
+    }
+}
+
 /// Rules from the command line, each read as a line of a list is.
-pub(super) fn typed_rules(typed: &[String], kind: ListKind) -> Result<Vec<Rule>> {
+pub fn typed_rules(typed: &[String], kind: ListKind) -> Result<Vec<Rule>> {
     let mut all = Vec::new();
     for text in typed {
         let messages = |problems: Problems| {
@@ -141,7 +182,7 @@ pub(super) fn typed_rules(typed: &[String], kind: ListKind) -> Result<Vec<Rule>>
     Ok(all)
 }
 
-fn read(file: &Path) -> Result<ReadPolicy> {
+pub fn read(file: &Path) -> Result<ReadPolicy> {
     let read = read_file(file, read_policy)?;
     warn_of(file, read.warnings.iter());
     Ok(read)
@@ -174,10 +215,14 @@ fn change(context: &Context, edit: impl FnOnce(&mut Policy) -> Result<()>) -> Re
         return say_json(&after);
     }
     let egress = serde_json::from_value::<Policy>(after)?.egress;
-    let listed = |rules: &[Rule]| match rules.len() {
-        0 => "nothing".to_owned(),
-        1..=10 => rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(", "),
-        many => format!("{many} rules"),
+    let listed = |rules: &[Rule], lists: &[String]| {
+        let rules = match rules.len() {
+            ..=10 => rules.iter().map(Rule::to_string).collect(),
+            many => vec![format!("{many} rules")],
+        };
+        let all: Vec<_> =
+            rules.into_iter().chain(lists.iter().map(|name| format!("the list {name}"))).collect();
+        if all.is_empty() { "nothing".to_owned() } else { all.join(", ") }
     };
     let mode = match egress.mode {
         Mode::Off => "off, so nothing passes (`lockkeeper policy mode allowlist` turns it on)",
@@ -186,8 +231,8 @@ fn change(context: &Context, edit: impl FnOnce(&mut Policy) -> Result<()>) -> Re
     };
     say(format_args!(
         "Saved.\n  mode   {mode}\n  allow  {}\n  deny   {}",
-        listed(&egress.allow),
-        listed(&egress.deny)
+        listed(&egress.allow, &egress.allow_lists),
+        listed(&egress.deny, &egress.deny_lists)
     ))
 }
 

@@ -6,13 +6,14 @@ use serde_json::{Value, json};
 
 use super::{Context, given, output::Column, policy::typed_rules, prompt::read_hidden};
 
-const COLUMNS: [Column; 7] = [
+const COLUMNS: [Column; 8] = [
     ("name", "/name"),
     ("hosts", "/hosts"),
     ("header", "/header"),
     ("format", "/format"),
     ("username", "/username"),
     ("query", "/query"),
+    ("placeholder", "/placeholder"),
     ("env", "/env"),
 ];
 
@@ -36,6 +37,9 @@ pub enum Command {
         /// Send it in this query parameter
         #[arg(long, value_name = "NAME", conflicts_with_all = ["header", "format", "username"])]
         query: Option<String>,
+        /// Send it only in place of its placeholder, in whichever header carries that
+        #[arg(long, requires = "env", conflicts_with_all = ["header", "format", "username", "query"])]
+        anywhere: bool,
         /// A variable to hold a placeholder in the sandbox
         #[arg(long, value_name = "NAME")]
         env: Option<String>,
@@ -56,11 +60,11 @@ pub fn run(context: &Context, command: Command) -> Result<()> {
         context.print_one(&secret, &columns)
     };
     match command {
-        Command::Set { name, hosts, header, format, username, query, env } => {
+        Command::Set { name, hosts, header, format, username, query, anywhere, env } => {
             let hosts = typed_rules(&hosts, lockkeeper_config::ListKind::Secret)?;
             let body = given(json!({
                 "value": read_hidden("Value")?, "hosts": hosts, "header": header, "format": format,
-                "username": username, "query": query, "env": env,
+                "username": username, "query": query, "anywhere": anywhere, "env": env,
             }));
             show(client.send(Method::PUT, &["secrets", &name], Some(&body))?)
         }

@@ -22,7 +22,7 @@ pub struct Change {
 /// What a replica has to read again.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Subject {
-    /// The organisation's standing, policy, secrets and connectors, or its absence.
+    /// The organisation's standing, policy, lists, secrets and connectors, or its absence.
     Org,
     /// The session and its addresses.
     Session(SessionId),

@@ -14,6 +14,7 @@ use crate::{
     db::{Db, args},
 };
 
+const MAIN_FILE: &str = "lockkeeper.db";
 const SQLITE: &[&str] = &[include_str!("../migrations/sqlite/0001_first.sql")];
 const SQLITE_TRAIL: &[&str] = &[include_str!("../migrations/sqlite-trail/0001_first.sql")];
 const POSTGRES: &[&str] = &[include_str!("../migrations/postgres/0001_first.sql")];
@@ -28,11 +29,16 @@ pub enum Location<'a> {
 }
 
 impl Store {
+    /// Whether `folder` holds an SQLite store.
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(MAIN_FILE).exists()
+    }
+
     pub async fn open(location: Location<'_>) -> Result<Self> {
         match location {
             Location::Sqlite(folder) => Ok(Self {
                 // A change is on disk before it is acknowledged. The trail is synced at checkpoints.
-                main: sqlite(&folder.join("lockkeeper.db"), SqliteSynchronous::Full, SQLITE).await?,
+                main: sqlite(&folder.join(MAIN_FILE), SqliteSynchronous::Full, SQLITE).await?,
                 trail: sqlite(&folder.join("trail.db"), SqliteSynchronous::Normal, SQLITE_TRAIL).await?,
             }),
             Location::Postgres(url) => {

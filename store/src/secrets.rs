@@ -29,6 +29,23 @@ pub struct SealedSecret {
     sealed: Sealed,
 }
 
+impl SecretRow {
+    /// One that is never stored. No other that is in use may have its `number`.
+    pub fn in_memory(
+        org: &OrgId,
+        name: &str,
+        number: i64,
+        binding: Binding,
+        value: &SecretSlice<u8>,
+        vault: &Vault,
+    ) -> Result<Self> {
+        let bound_to = serde_json::to_string(&binding)?;
+        let sealed = vault.seal(value, org, Place::Secret { name, binding: &bound_to })?;
+        let value = Some(SealedSecret { org: org.clone(), name: name.into(), binding: bound_to, sealed });
+        Ok(Self { name: name.into(), number, binding, value, updated_at: Timestamp::now() })
+    }
+}
+
 impl SealedSecret {
     pub fn open(&self, vault: &Vault) -> std::result::Result<SecretSlice<u8>, VaultError> {
         vault.open(&self.sealed, &self.org, Place::Secret { name: &self.name, binding: &self.binding })

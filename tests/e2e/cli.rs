@@ -20,7 +20,7 @@ impl Ran {
     }
 
     #[track_caller]
-    fn json(self) -> Value {
+    pub fn json(self) -> Value {
         serde_json::from_str(&self.ok()).unwrap()
     }
 }
@@ -46,7 +46,7 @@ fn command(launch: &Launch, line: &str) -> std::process::Command {
     command
 }
 
-async fn lockkeeper(launch: &Launch, line: &str) -> Ran {
+pub async fn lockkeeper(launch: &Launch, line: &str) -> Ran {
     run(command(launch, line), "").await
 }
 

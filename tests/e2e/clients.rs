@@ -1,16 +1,11 @@
 //! Real clients, given only a session's `env`, with and without interception.
 
-use std::{
-    fs,
-    io::Write,
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
-};
+use std::{fs, path::PathBuf, process::Command};
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use http::Response;
 
-use crate::{cli::run, world::*};
+use crate::{cli::run, served::*, world::*};
 
 /// A folder to work in, and a session's variables.
 struct Shell {
@@ -65,24 +60,8 @@ fn bearer_if(secret: &Option<Value>) -> Option<String> {
     secret.as_ref().map(|_| format!("Bearer {SECRET}"))
 }
 
-/// Runs a script outside the proxy, to make what an origin serves.
-fn prepare(folder: &Path, script: &str) {
-    let output = Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-}
-
-/// Serves the files of `folder`, by the last segment of the path as it was sent.
 async fn file_origin(folder: PathBuf) -> Origin {
-    Origin::answering(move |seen| {
-        let name = seen.target.trim_end_matches('/').rsplit('/').next().unwrap();
-        let kind = if name.contains('.') { "application/octet-stream" } else { "text/html" };
-        match fs::read(folder.join(name)) {
-            Ok(bytes) => Response::builder().header("content-type", kind).body(full(bytes)),
-            Err(_) => Response::builder().status(404).body(full("{}")),
-        }
-        .unwrap()
-    })
-    .await
+    Origin::answering(move |seen| file_in(&folder, seen)).await
 }
 
 #[tokio::test]
@@ -123,30 +102,6 @@ async fn curl_gets_uploads_and_is_refused() {
     }
 }
 
-/// `git http-backend`, as CGI.
-fn git_backend(root: &Path, seen: &Seen) -> Response<Body> {
-    let (path, query) = seen.target.split_once('?').unwrap_or((&seen.target, ""));
-    let mut backend = Command::new("git");
-    backend.arg("http-backend").stdin(Stdio::piped()).stdout(Stdio::piped());
-    backend.env("GIT_PROJECT_ROOT", root).env("GIT_HTTP_EXPORT_ALL", "1").env("REMOTE_USER", "bot");
-    backend.envs([("PATH_INFO", path), ("QUERY_STRING", query), ("REQUEST_METHOD", &seen.method)]);
-    for (variable, header) in [
-        ("CONTENT_TYPE", "content-type"),
-        ("HTTP_CONTENT_ENCODING", "content-encoding"),
-        ("GIT_PROTOCOL", "git-protocol"),
-    ] {
-        backend.envs(seen.header(header).map(|value| (variable, value)));
-    }
-    let mut backend = backend.spawn().unwrap();
-    backend.stdin.take().unwrap().write_all(&seen.body).unwrap();
-    let output = backend.wait_with_output().unwrap().stdout;
-    let (head, body) = output.split_at(output.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4);
-    let mut response = Response::new(full(body.to_vec()));
-    *response.headers_mut() =
-        Reply::of_head(&format!("HTTP/1.1 200 OK\r\n{}", String::from_utf8_lossy(head))).headers;
-    response
-}
-
 #[tokio::test]
 #[ignore = "needs git"]
 async fn git_clones_and_pushes() {
@@ -184,16 +139,7 @@ async fn git_clones_and_pushes() {
 #[ignore = "needs pip"]
 async fn pip_installs() {
     let root = tempfile::tempdir().unwrap();
-    prepare(
-        root.path(),
-        r#"
-        mkdir demo-1.0.dist-info && cd demo-1.0.dist-info
-        printf 'Metadata-Version: 2.1\nName: demo\nVersion: 1.0\n' > METADATA
-        printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > WHEEL
-        : > RECORD && cd .. && echo 'print("installed")' > demo.py
-        python3 -m zipfile -c demo-1.0-py3-none-any.whl demo.py demo-1.0.dist-info
-        echo '<!DOCTYPE html><a href="/files/demo-1.0-py3-none-any.whl">demo</a>' > demo"#,
-    );
+    python_package(root.path());
     let origin = file_origin(root.path().into()).await;
     let (world, host) = (world_for(&origin).await, origin.at("a.test"));
     for secret in [None, Some(json!({}))] {
@@ -213,18 +159,9 @@ async fn pip_installs() {
 #[ignore = "needs npm"]
 async fn npm_installs_a_scoped_package() {
     let root = tempfile::tempdir().unwrap();
-    prepare(
-        root.path(),
-        r#"
-        mkdir package && echo '{"name": "@scope/demo", "version": "1.0.0"}' > package/package.json
-        echo 'console.log("installed")' > package/index.js && tar czf demo.tgz package"#,
-    );
     let origin = file_origin(root.path().into()).await;
     let (world, host) = (world_for(&origin).await, origin.at("a.test"));
-    let version = json!({"name": "@scope/demo", "version": "1.0.0", "dist": {"tarball": format!("https://{host}/demo.tgz")}});
-    let listing =
-        json!({"name": "@scope/demo", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}});
-    fs::write(root.path().join("@scope%2fdemo"), listing.to_string()).unwrap();
+    npm_package(root.path(), &host);
     for secret in [None, Some(json!({}))] {
         let shell = Shell::new(&world, &origin, secret.clone()).await;
 

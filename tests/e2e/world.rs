@@ -1,6 +1,6 @@
 //! A server with one organisation, and a DNS server for it.
 
-use std::{ops::Deref, time::Duration};
+use std::{ops::Deref, path::PathBuf, time::Duration};
 
 pub use http::Request;
 pub use lockkeeper_testkit::*;
@@ -246,4 +246,16 @@ pub async fn endless_origin() -> Origin {
         http::Response::new(body)
     })
     .await
+}
+
+/// In the folder of outside tools and descriptions that `.ci/run` installs.
+pub fn reference(path: &str) -> PathBuf {
+    PathBuf::from(
+        std::env::var_os("LOCKKEEPER_TEST_REFERENCES").expect("LOCKKEEPER_TEST_REFERENCES is set by .ci/run"),
+    )
+    .join(path)
+}
+
+pub fn project_file(path: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(path)
 }

@@ -1,9 +1,9 @@
 use std::fmt::Display;
 
 use axum::Json;
-use lockkeeper_audit::{Order, Search};
+use lockkeeper_audit::{Found, Order, Search, Trail};
 use lockkeeper_control::{Auditor, Error, Paging};
-use lockkeeper_policy::{Decision, Host, Kind, Record};
+use lockkeeper_policy::{Decision, Host, Kind, OrgId, Record};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::{IntoParams, ToSchema};
@@ -12,7 +12,7 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::{
     extract::{As, Query},
-    problem::Result,
+    problem::{Problem, Result},
 };
 
 pub(super) fn routes() -> Routes {
@@ -63,34 +63,52 @@ async fn search_audit(
     As(auditor, control): As<Auditor>,
     Query(filter): Query<Filter>,
 ) -> Result<Json<RecordPage>> {
-    let time = |text: &str| text.parse().map_err(|_| "write a time such as 2030-01-31T09:00:00Z");
-    let label = |text: &str| {
-        text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+    Ok(Json(control.search_trail(&auditor, &filter.try_into()?).await?.into()))
+}
+
+/// What `GET /v1/audit?QUERY` answers, for whoever has opened the store themselves.
+pub async fn search_trail(trail: &Trail, org: &OrgId, query: &str) -> std::result::Result<Value, String> {
+    let search = async {
+        let Query::<Filter>(filter) = Query::read(query)?;
+        Ok(RecordPage::from(trail.search(org, &filter.try_into()?).await.map_err(Error::from)?))
     };
-    let host =
-        |text: &str| text.parse::<std::net::IpAddr>().map(Host::from).or_else(|_| Host::parse_typed(text));
-    let search = Search {
-        session: filter.session,
-        host: read("host", filter.host, host)?,
-        decision: filter.decision,
-        kind: filter.kind,
-        code: filter.code,
-        actor: filter.actor,
-        tool: filter.tool,
-        call: filter.call,
-        label: read("label", filter.label, label)?,
-        since: read("since", filter.since, time)?,
-        until: read("until", filter.until, time)?,
-        order: filter.order.unwrap_or_default(),
-        after: read("cursor", filter.cursor, str::parse)?,
-        limit: Paging { limit: filter.limit, cursor: None }.limit()?,
-    };
-    let found = control.search_trail(&auditor, &search).await?;
-    Ok(Json(RecordPage {
-        items: found.records,
-        next: found.next.map(|next| next.to_string()),
-        end: found.end.to_string(),
-    }))
+    search.await.map(|page| serde_json::json!(page)).map_err(|problem: Problem| problem.detail)
+}
+
+impl TryFrom<Filter> for Search {
+    type Error = Problem;
+
+    fn try_from(filter: Filter) -> Result<Self> {
+        let time = |text: &str| text.parse().map_err(|_| "write a time such as 2030-01-31T09:00:00Z");
+        let label = |text: &str| {
+            text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+        };
+        let host = |text: &str| {
+            text.parse::<std::net::IpAddr>().map(Host::from).or_else(|_| Host::parse_typed(text))
+        };
+        Ok(Self {
+            session: filter.session,
+            host: read("host", filter.host, host)?,
+            decision: filter.decision,
+            kind: filter.kind,
+            code: filter.code,
+            actor: filter.actor,
+            tool: filter.tool,
+            call: filter.call,
+            label: read("label", filter.label, label)?,
+            since: read("since", filter.since, time)?,
+            until: read("until", filter.until, time)?,
+            order: filter.order.unwrap_or_default(),
+            after: read("cursor", filter.cursor, str::parse)?,
+            limit: Paging { limit: filter.limit, cursor: None }.limit()?,
+        })
+    }
+}
+
+impl From<Found> for RecordPage {
+    fn from(Found { records, next, end }: Found) -> Self {
+        Self { items: records, next: next.map(|next| next.to_string()), end: end.to_string() }
+    }
 }
 
 fn read<T, E: Display>(

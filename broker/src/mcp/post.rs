@@ -99,7 +99,7 @@ impl Server {
                 .iter()
                 .filter_map(|(name, value)| name.parse::<HeaderName>().ok().zip(value.parse().ok())),
         );
-        credentials.clone().try_for_each(|credential| credential.set_on(&mut head))?;
+        credentials.clone().try_for_each(|credential| credential.set_on(&mut head).map(drop))?;
 
         if let Some(attempt) = commits {
             attempt.confirm().await?;

@@ -12,7 +12,7 @@ fn listing(allow: Value) -> Rulebook {
 }
 
 fn ask(policy: &Rulebook, target: &str, ask: Ask<'_>) -> Result<Allowed, Refused> {
-    decide(policy, &[], &Target::parse(target, Some(443)).unwrap(), ask)
+    decide(policy, &[], &Lists::new(), &Target::parse(target, Some(443)).unwrap(), ask)
 }
 
 fn code(verdict: Result<Allowed, Refused>) -> &'static str {
@@ -139,7 +139,13 @@ fn a_restriction_narrows_and_never_widens() {
     let policy = listing(json!(["a.test", "b.test", "mail.test:25"]));
     let under = |restriction: Value, target| {
         let restriction = Rulebook::of_restriction(&serde_json::from_value(restriction).unwrap());
-        code(decide(&policy, &[restriction], &Target::parse(target, Some(443)).unwrap(), Ask::Tunnel))
+        code(decide(
+            &policy,
+            &[restriction],
+            &Lists::new(),
+            &Target::parse(target, Some(443)).unwrap(),
+            Ask::Tunnel,
+        ))
     };
     assert_eq!(under(json!({"mode": "open"}), "c.test"), "host_not_allowed");
     assert_eq!(under(json!({"allow": ["c.test"], "report_only": true}), "c.test"), "host_not_allowed");
@@ -149,4 +155,29 @@ fn a_restriction_narrows_and_never_widens() {
     assert_eq!(under(json!({"deny": ["b.test"]}), "b.test"), "host_denied");
     assert_eq!(under(json!({"deny": ["b.test"]}), "a.test"), "allowed");
     assert_eq!(under(json!({}), "mail.test:25"), "allowed");
+}
+
+#[test]
+fn download_only_passes_reads_and_git_fetches_and_nothing_that_looks_like_them() {
+    let policy = listing(json!([{"host": "a.test", "download_only": true}]));
+    let fetch = [("content-type", "application/x-git-upload-pack-request")];
+    for (line, headers, is_allowed) in [
+        ("GET /a?b=c", &[][..], true),
+        ("HEAD /a", &[], true),
+        ("POST /r.git/git-upload-pack", &fetch, true),
+        ("POST /r.git/git-upload-pack", &[], false),
+        ("POST /r.git/git-upload-pack", &[fetch[0], ("content-type", "text/plain")], false),
+        ("PUT /r.git/git-upload-pack", &fetch, false),
+        ("POST /r.git/git-receive-pack", &fetch, false),
+        ("POST /r.git/git-upload-pack?service=git-receive-pack", &fetch, false),
+        ("POST /upload%3F/git-upload-pack", &fetch, false),
+        ("POST /upload/../git-upload-pack", &fetch, false),
+        ("GET /a", &[("x-http-method-override", "PUT")], false),
+        ("GET /a", &[("upgrade", "websocket")], false),
+        ("OPTIONS /a", &[], false),
+    ] {
+        let expected = if is_allowed { "allowed" } else { "request_not_allowed" };
+        assert_eq!(request(&policy, line, headers), expected, "{line} {headers:?}");
+    }
+    assert_eq!(code(ask(&policy, "a.test", Ask::Unseen)), "request_not_allowed");
 }

@@ -1,29 +1,59 @@
 //! The audit records of traffic.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use http::{Method, Uri};
 use jiff::Timestamp;
 use lockkeeper_audit::Slot;
 use lockkeeper_live::{Direction, Peer, Session};
-use lockkeeper_policy::{Decision, Denial, End, Kind, Record, Refused, Target};
+use lockkeeper_policy::{Decision, Denial, End, Host, Kind, Record, Refused, Target};
 
 use super::Flow;
 use crate::{Proxy, visit::Visit};
 
 /// What was asked for, as far as it could be read.
+#[derive(Clone)]
 pub(crate) struct Attempt {
-    target: Option<Target>,
-    /// The method and path. `None` for a tunnel.
+    kind: Kind,
+    host: Option<Host>,
+    port: Option<u16>,
+    /// The method and path.
     request: Option<(Method, String)>,
+    is_transparent: bool,
 }
 
 impl Attempt {
     /// A request whose head could not be read.
     pub fn unreadable(target: Option<Target>) -> Self {
-        Self { target, request: None }
+        Self::to(target, None)
     }
 
     pub fn of(method: &Method, uri: &Uri, target: Option<Target>) -> Self {
-        Self { target, request: (method != Method::CONNECT).then(|| (method.clone(), uri.path().to_owned())) }
+        Self::to(target, (method != Method::CONNECT).then(|| (method.clone(), uri.path().to_owned())))
+    }
+
+    /// A transparent connection whose host is not known.
+    pub fn nameless(port: Option<u16>) -> Self {
+        Self { port, is_transparent: true, ..Self::to(None, None) }
+    }
+
+    pub fn lookup(host: Option<Host>) -> Self {
+        Self { kind: Kind::Lookup, host, ..Self::to(None, None) }
+    }
+
+    fn to(target: Option<Target>, request: Option<(Method, String)>) -> Self {
+        let (host, port) = target.map(|target| (target.host, target.port)).unzip();
+        Self {
+            kind: if request.is_some() { Kind::Request } else { Kind::Tunnel },
+            host,
+            port,
+            request,
+            is_transparent: false,
+        }
+    }
+
+    pub fn transparent(self, is_transparent: bool) -> Self {
+        Self { is_transparent, ..self }
     }
 }
 
@@ -38,9 +68,12 @@ impl Proxy {
     ) -> Denial {
         let (spec, reason) = (session.spec(), refused.denial.to_string());
         let request = attempt.request.as_ref().map(|(method, path)| (method, path.as_str()));
-        let record =
-            about(Timestamp::now(), peer, attempt.target.as_ref(), request).of_session(&session.id, &spec);
+        let record = about(Timestamp::now(), peer, None, request).of_session(&session.id, &spec);
         let record = Record {
+            kind: attempt.kind,
+            host: attempt.host.as_ref().map(Host::as_str),
+            port: attempt.port,
+            transparent: attempt.is_transparent,
             decision: Decision::Deny,
             end: Some(End::Refused),
             ..because(record, &refused, &reason)
@@ -55,7 +88,7 @@ impl Flow {
     pub fn attempt(&self) -> Attempt {
         let request =
             self.request.as_ref().map(|request| (request.method().clone(), request.path().to_owned()));
-        Attempt { target: Some(self.target.clone()), request }
+        Attempt::to(Some(self.target.clone()), request)
     }
 
     /// If the trail has no room, this is tried again at the next review.
@@ -108,6 +141,7 @@ impl Flow {
         let record = Record {
             rule: notes.allowed.as_ref().map(|allowed| allowed.rule()),
             report_only: waived.is_some(),
+            transparent: visit.is_transparent.load(SeqCst),
             address: notes.address,
             status: notes.status,
             secrets: &secrets,

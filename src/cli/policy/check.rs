@@ -4,9 +4,10 @@ use std::{path::Path, process::ExitCode};
 
 use anyhow::Result;
 use http::{HeaderMap, Method, Uri};
+use lockkeeper_config::Settings;
 use lockkeeper_policy::{
-    Allowed, Ask, Denial, Host, Refused, Request, Rulebook, Target,
-    address::{Requester, Use},
+    Allowed, Ask, Denial, Egress, Host, Lists, Refused, Request, Rulebook, Target,
+    address::{AddressGuard, Requester, Use},
     decide,
 };
 use serde_json::json;
@@ -20,22 +21,42 @@ use crate::{
     data_dir::FIRST_ORG,
 };
 
+/// As much of the proxy's decision as needs no look-up.
+pub struct Offline {
+    rulebook: Rulebook,
+    lists: Lists,
+    guard: AddressGuard,
+    requester: Requester,
+}
+
+impl Offline {
+    pub fn new(egress: &Egress, settings: &Settings, org: &str) -> Result<Self> {
+        Ok(Self {
+            rulebook: Rulebook::of_policy(egress),
+            lists: super::lists_for(egress, settings)?,
+            guard: settings.address_guard(),
+            requester: Requester { org: org.to_owned().into(), org_name: org.into(), purpose: Use::Egress },
+        })
+    }
+
+    pub fn decide(&self, target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
+        let Self { rulebook, lists, guard, requester } = self;
+        let allowed = decide(rulebook, &[], lists, target, ask)?;
+        let address = || target.host.ip().map(|ip| guard.check_address(requester, target, ip)).transpose();
+        guard.check_name(requester, target).and_then(|()| address()).map_err(Denial::PrivateAddress)?;
+        Ok(allowed)
+    }
+}
+
 pub fn check(context: &Context, file: &Path, url: &str, method: &str) -> Result<ExitCode> {
     let policy = super::read(file)?.policy;
     let method =
         method.to_ascii_uppercase().parse().map_err(|_| bad_input(format!("{method:?} is not a method")))?;
     let (target, request) = read_url(url, &method).map_err(|why| bad_input(format!("{url}: {why}")))?;
 
-    let guard = read_settings(context.config.as_deref())?.address_guard();
-    let org = context.org.clone().unwrap_or_else(|| FIRST_ORG.into());
-    let requester = Requester { org: org.clone().into(), org_name: org, purpose: Use::Egress };
-    let past_guard = |allowed: Allowed| {
-        let address = || target.host.ip().map(|ip| guard.check_address(&requester, &target, ip)).transpose();
-        guard.check_name(&requester, &target).and_then(|()| address()).map_err(Denial::PrivateAddress)?;
-        Ok(allowed)
-    };
-    let ask = request.as_ref().map_or(Ask::Tunnel, Ask::Request);
-    let verdict = decide(&Rulebook::of_policy(&policy.egress), &[], &target, ask).and_then(past_guard);
+    let settings = read_settings(context.config.as_deref())?;
+    let offline = Offline::new(&policy.egress, &settings, context.org.as_deref().unwrap_or(FIRST_ORG))?;
+    let verdict = offline.decide(&target, request.as_ref().map_or(Ask::Tunnel, Ask::Request));
 
     if context.json { say_json(&as_json(&verdict)) } else { say(in_words(&verdict)) }?;
     Ok(if verdict.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })

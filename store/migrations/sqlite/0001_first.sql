@@ -64,6 +64,16 @@ CREATE TABLE policies (
     PRIMARY KEY (org, version)
 );
 
+CREATE TABLE lists (
+    org TEXT NOT NULL REFERENCES orgs ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    size BIGINT NOT NULL,
+    format BIGINT NOT NULL,
+    rules TEXT NOT NULL,
+    PRIMARY KEY (org, name)
+);
+
 CREATE TABLE secrets (
     org TEXT NOT NULL REFERENCES orgs ON DELETE CASCADE,
     name TEXT NOT NULL,

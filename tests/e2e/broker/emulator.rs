@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::{office::*, references::reference};
+use super::office::*;
 
 const REDIRECT: &str = "https://lockkeeper.example.org/oauth/callback";
 const START: &str = "const {createEmulator} = await import('emulate'); await createEmulator(JSON.parse(process.argv[1])); console.log('ready')";

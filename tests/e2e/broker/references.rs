@@ -6,16 +6,7 @@
 mod discovery;
 mod graph_types;
 
-use std::path::PathBuf;
-
 use super::office::*;
-
-pub fn reference(path: &str) -> PathBuf {
-    PathBuf::from(
-        std::env::var_os("LOCKKEEPER_TEST_REFERENCES").expect("LOCKKEEPER_TEST_REFERENCES is set by .ci/run"),
-    )
-    .join(path)
-}
 
 /// Every tool with a small and a large file, as a person and as an agent, and an admin's test.
 async fn all_traffic(kind: Kind) -> (Vec<(Asked, Said)>, Value) {

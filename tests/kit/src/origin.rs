@@ -154,7 +154,17 @@ impl Origin {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        Self::tcp(move |stream| {
+        Self::scripted_at("127.0.0.1:0", script).await
+    }
+
+    pub async fn scripted_at<F>(
+        address: &str,
+        script: impl Fn(Socket) -> F + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        Self::tcp_at(address, move |stream| {
             let script = script.clone();
             async move {
                 if let Some(socket) = accept(stream, &["http/1.1"]).await {

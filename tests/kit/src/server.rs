@@ -123,6 +123,12 @@ impl Server {
         fs::read_to_string(self.output.path()).unwrap()
     }
 
+    /// Where it listens for `dns` or `transparent`.
+    pub fn listener(&self, key: &str) -> SocketAddr {
+        let said = self.output();
+        said.lines().find_map(|line| line.trim().strip_prefix(key)?.trim().parse().ok()).unwrap()
+    }
+
     pub fn terminate(&self) {
         kill_process(Pid::from_child(&self.process), Signal::TERM).unwrap();
     }

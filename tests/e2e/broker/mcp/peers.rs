@@ -10,7 +10,7 @@ use std::{
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::gateway::*;
-use crate::{broker::references::reference, cli::run};
+use crate::cli::run;
 
 pub fn peer(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/peers").join(name)

@@ -1,0 +1,65 @@
+//! A session that lasts for one command, and leaves only its records in the store.
+
+use lockkeeper_audit::Trail;
+use lockkeeper_live::Alone;
+use lockkeeper_policy::{Actor, Author, Grant, Kind, Labels, OrgId, Policy, SessionId, SessionSpec};
+use lockkeeper_store::{OrgRow, SecretRow, Vault};
+
+use crate::{NewSecret, Result, orgs, record, sessions, summary};
+
+pub struct NewSolo {
+    /// The organisation whose trail takes its records.
+    pub org: OrgRow,
+    pub actor: Actor,
+    pub policy: Policy,
+    pub secrets: Vec<(String, NewSecret)>,
+    /// The command's name. Its arguments may hold secrets, and are not recorded.
+    pub program: String,
+}
+
+pub struct Solo {
+    pub org: OrgId,
+    pub id: SessionId,
+    spec: SessionSpec,
+}
+
+impl Solo {
+    /// Records its beginning. It has a certificate authority of its own, and that and its secrets are sealed with `vault`.
+    pub fn open(new: NewSolo, vault: &Vault, trail: &Trail) -> Result<(Self, Alone)> {
+        let NewSolo { org: OrgRow { id, name, standing, .. }, actor, policy, secrets, program } = new;
+        let org = orgs::with_new_authority(vault, id, name, standing)?;
+        let seal = |(number, (name, new)): (i64, &(String, NewSecret))| {
+            Ok(SecretRow::in_memory(&org.id, name, number, new.binding(name)?, &new.value.0, vault)?)
+        };
+        let secrets = (0..).zip(&secrets).map(seal).collect::<Result<Vec<_>>>()?;
+        let grants = secrets.iter().map(|secret| Grant::Secret(secret.name.clone())).collect();
+        let spec = SessionSpec {
+            actor,
+            grants,
+            restrictions: Vec::new(),
+            private: false,
+            labels: Labels::new(),
+            mcp: false,
+        };
+        let (session, ..) = sessions::new_row(org.id.clone(), spec.clone());
+
+        let solo = Self { org: org.id.clone(), id: session.id.clone(), spec };
+        let grants = (!secrets.is_empty()).then(|| ("grants", summary(&solo.spec.grants)));
+        solo.record(
+            trail,
+            Kind::SessionCreated,
+            [("run", program), ("egress", summary(&policy.egress))].into_iter().chain(grants),
+        );
+        Ok((solo, Alone { org, policy, secrets, session }))
+    }
+
+    pub fn end(&self, trail: &Trail, status: u8) {
+        self.record(trail, Kind::SessionEnded, [("status", status.to_string())]);
+    }
+
+    fn record<'a>(&'a self, trail: &Trail, kind: Kind, detail: impl IntoIterator<Item = (&'a str, String)>) {
+        if let Ok(slot) = trail.lane(&self.org).reserve() {
+            slot.write(&record(kind, &Author::Operator).of_session(&self.id, &self.spec).with_detail(detail));
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Process 1 of the jail. When it ends, the kernel ends all the others.
+
+use std::{
+    fs,
+    io::{self, Read},
+    os::unix::net::UnixStream,
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use nix::{
+    sys::{
+        signal::{SigSet, Signal, kill},
+        signalfd::{SfdFlags, SignalFd},
+    },
+    unistd::{Pid, getpgid, setsid},
+};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{WaitOptions, WaitStatus, wait},
+};
+
+use crate::{Cell, FAILED, helper::unconfined, layout::Layout, locks, mounts};
+
+/// The signals that the caller passes on, and does not act on itself.
+pub const PASSED_SIGNALS: [i32; 7] =
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
+
+/// As shells report them.
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// Gives the command's exit status.
+pub(crate) fn run(cell: &Cell, control: UnixStream, callers_mask: SigSet) -> Result<u8> {
+    // With a terminal the command stays in the caller's job, so that Ctrl-Z and pipelines work.
+    if fs::File::open("/dev/tty").is_err() {
+        setsid()?;
+    }
+    let layout = Layout::of(cell)?;
+    mounts::enter(&layout).map_err(unconfined)?;
+    std::env::set_current_dir(&cell.working_dir).context("cannot enter the working directory")?;
+    locks::apply(cell.unix_sockets)?;
+
+    let (program, arguments) = cell.command.split_first().context("there is no command to run")?;
+    callers_mask.thread_set_mask()?;
+    let started = Command::new(program).args(arguments).envs(cell.env.iter().cloned()).spawn();
+    SigSet::all().thread_block()?;
+    match started {
+        Ok(command) => attend(Pid::from_raw(command.id().try_into()?), control),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            eprintln!(
+                "error: {} was not found in the sandbox; if it or its interpreter is installed elsewhere, add that folder with --mount",
+                program.display()
+            );
+            Ok(NOT_FOUND)
+        }
+        Err(error) => {
+            eprintln!("error: cannot run {}: {error}", program.display());
+            Ok(NOT_EXECUTABLE)
+        }
+    }
+}
+
+/// Reaps orphans and passes signals on, until the command has ended or the caller has gone.
+fn attend(command: Pid, mut control: UnixStream) -> Result<u8> {
+    let watch = |signal: Signal| SignalFd::with_flags(&signal.into(), SfdFlags::SFD_NONBLOCK);
+    let children = watch(Signal::SIGCHLD)?;
+    loop {
+        children.read_signal()?;
+        while let Ok(Some((pid, ended))) = wait(WaitOptions::NOHANG) {
+            if pid.as_raw_pid() == command.as_raw() {
+                return Ok(status_of(ended));
+            }
+        }
+        let mut waiting = [PollFd::new(&control, PollFlags::IN), PollFd::new(&children, PollFlags::IN)];
+        if poll(&mut waiting, None).is_err() || waiting[0].revents().is_empty() {
+            continue;
+        }
+        let mut number = [0];
+        if control.read_exact(&mut number).is_err() {
+            return Ok(FAILED);
+        }
+        let signal = Signal::try_from(i32::from(number[0]))?;
+        // What is sent to the whole job has reached this process too, and so the command already.
+        let has_it = watch(signal)?.read_signal()?.is_some() && getpgid(Some(command)) == getpgid(None);
+        if !has_it {
+            kill(command, signal).ok();
+        }
+    }
+}
+
+/// As a shell gives it.
+pub(crate) fn status_of(ended: WaitStatus) -> u8 {
+    ended
+        .exit_status()
+        .or(ended.terminating_signal().map(|signal| 128 + signal))
+        .map_or(FAILED, |status| status as u8)
+}

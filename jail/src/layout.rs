@@ -1,0 +1,261 @@
+//! Decides which of the machine's files the command is shown. Each stands at its own path.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Component, Path, PathBuf},
+    rc::Rc,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{getegid, geteuid};
+
+use crate::{Cell, GATEWAY, HOME, tools};
+
+const SYSTEM: [&str; 12] = [
+    "/bin",
+    "/etc",
+    "/gnu",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/nix/store",
+    "/opt",
+    "/sbin",
+    "/snap",
+    "/usr",
+];
+const SCRATCH: [&str; 3] = ["/tmp", "/var/tmp", HOME];
+/// The jail has its own.
+const KERNELS: [&str; 2] = ["/proc", "/sys"];
+const MOST_LINKS: usize = 40;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Node {
+    /// The machine's own file or folder.
+    Shown {
+        is_writable: bool,
+    },
+    Link(PathBuf),
+    File(Rc<[u8]>),
+    Unreadable,
+    /// A folder that holds only the nodes below it.
+    Empty {
+        is_writable: bool,
+    },
+}
+
+/// In the order of mounting, since a folder sorts before what is in it. No path passes through a link.
+pub(crate) struct Layout(pub BTreeMap<PathBuf, Node>);
+
+/// The way to a file or folder.
+pub(crate) struct Trace {
+    pub real: PathBuf,
+    /// Each link on the way, and what it says.
+    pub links: Vec<(PathBuf, PathBuf)>,
+}
+
+impl Layout {
+    pub fn of(cell: &Cell) -> Result<Self> {
+        let mut layout = Self(SCRATCH.map(|path| (path.into(), Node::Empty { is_writable: true })).into());
+        SYSTEM
+            .iter()
+            .filter_map(|path| Trace::of(path.as_ref()).ok())
+            .for_each(|system| layout.show(&system));
+
+        let hidden: Vec<_> = cell.hidden.iter().filter_map(|path| fs::canonicalize(path).ok()).collect();
+        let asked = cell.mounts.iter().map(|mount| (&mount.path, mount.is_writable));
+        for (path, is_writable) in [(&cell.working_dir, true)].into_iter().chain(asked) {
+            let trace =
+                Trace::of(path.as_ref()).with_context(|| format!("cannot show {}", path.display()))?;
+            let (real, name) = (&trace.real, path.display());
+            if real.parent().is_none()
+                || real == Path::new("/dev")
+                || KERNELS.iter().any(|own| real.starts_with(own))
+            {
+                bail!(
+                    "{name} would show the command the whole machine; work in, or mount, a folder that holds only what it needs"
+                );
+            }
+            ensure!(
+                !hidden.iter().any(|hidden| real.starts_with(hidden)),
+                "{name} is Lockkeeper's own, and is never shown to the command"
+            );
+            layout.lead_to(&trace);
+            layout.0.insert(trace.real, Node::Shown { is_writable });
+        }
+
+        let home = cell.callers_home.as_ref().and_then(|home| fs::canonicalize(home).ok());
+        home.iter().for_each(|home| layout.hide_settings_in(home));
+        // Root owns the machine's keys, and needs no privilege to read them.
+        if geteuid().is_root() {
+            layout.hide_private_in(Path::new("/etc"));
+        }
+        tools::show(&mut layout, cell, home.as_deref());
+        for path in cell.guarded.iter().filter_map(|path| fs::canonicalize(path).ok()) {
+            if layout.is_writable(&path) {
+                layout.cover(&path, Node::Shown { is_writable: false });
+            }
+        }
+        for path in &hidden {
+            layout.0.retain(|known, _| known == path || !known.starts_with(path));
+            layout.hide(path);
+        }
+
+        for file in own_files(cell).iter().chain(&cell.files) {
+            let bytes: Rc<[u8]> = file.bytes.as_slice().into();
+            for path in &file.paths {
+                layout
+                    .put(path.as_ref(), Node::File(bytes.clone()))
+                    .with_context(|| format!("cannot supply {}", path.display()))?;
+            }
+        }
+        Ok(layout)
+    }
+
+    /// Read-only, unless it is shown already.
+    pub fn show(&mut self, trace: &Trace) {
+        self.lead_to(trace);
+        if !self.is_shown(&trace.real) {
+            self.0.insert(trace.real.clone(), Node::Shown { is_writable: false });
+        }
+    }
+
+    pub fn lead_to(&mut self, trace: &Trace) {
+        for (link, target) in &trace.links {
+            if !self.is_shown(link) {
+                self.0.insert(link.clone(), Node::Link(target.clone()));
+            }
+        }
+    }
+
+    pub fn is_shown(&self, path: &Path) -> bool {
+        matches!(self.around(path), Some((_, Node::Shown { .. })))
+    }
+
+    /// Whether the command, or an earlier one that ran here, can change what the machine has at `path`.
+    pub fn is_writable(&self, path: &Path) -> bool {
+        matches!(self.around(path), Some((_, Node::Shown { is_writable: true })))
+    }
+
+    /// The node at `path`, or the nearest above it.
+    fn around(&self, path: &Path) -> Option<(&PathBuf, &Node)> {
+        path.ancestors().find_map(|path| self.0.get_key_value(path))
+    }
+
+    /// Tools keep their tokens under names that begin with a dot. One that was asked for by name stays.
+    fn hide_settings_in(&mut self, home: &Path) {
+        let entries = fs::read_dir(home).into_iter().flatten().flatten();
+        let dotted =
+            entries.filter(|entry| entry.file_name().as_bytes().starts_with(b".")).map(|entry| entry.path());
+        let keys = fs::canonicalize(home.join(".ssh")).ok();
+        for path in dotted.filter(|path| !path.is_symlink()).chain(keys) {
+            if !self.0.contains_key(&path) {
+                self.hide(&path);
+            }
+        }
+    }
+
+    fn hide_private_in(&mut self, folder: &Path) {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink())) {
+            match entry.metadata() {
+                Ok(_) if self.0.contains_key(&entry.path()) => {}
+                Ok(facts) if facts.mode() & 0o004 == 0 => self.hide(&entry.path()),
+                Ok(facts) if facts.is_dir() => self.hide_private_in(&entry.path()),
+                _ => {}
+            }
+        }
+    }
+
+    fn hide(&mut self, path: &Path) {
+        if self.is_shown(path) {
+            self.cover(
+                path,
+                if path.is_dir() { Node::Empty { is_writable: false } } else { Node::Unreadable },
+            );
+        }
+    }
+
+    /// Each writable folder on the way becomes a mount, which cannot be renamed. Otherwise the command
+    /// could move what is covered to where the next run would not look for it.
+    fn cover(&mut self, path: &Path, node: Node) {
+        for folder in path.ancestors().skip(1) {
+            if self.is_writable(folder) {
+                self.0.insert(folder.into(), Node::Shown { is_writable: true });
+            }
+        }
+        self.0.insert(path.into(), node);
+    }
+
+    /// Nothing can be added to one of the machine's folders. So where there is nothing to cover,
+    /// that folder is made anew from its entries.
+    fn put(&mut self, path: &Path, node: Node) -> io::Result<()> {
+        let folder = path.ancestors().skip(1).find(|folder| folder.is_dir()).unwrap_or(path);
+        let real = fs::canonicalize(folder)?;
+        if !self.is_shown(&real) {
+            self.0.insert(path.into(), node);
+            return Ok(());
+        }
+        let path = real.join(path.strip_prefix(folder).unwrap_or(path));
+        if path.symlink_metadata().is_err() {
+            let is_writable = self.is_writable(&real);
+            for entry in fs::read_dir(&real)? {
+                let entry = entry?.path();
+                let node = fs::read_link(&entry).map_or(Node::Shown { is_writable }, Node::Link);
+                self.0.entry(entry).or_insert(node);
+            }
+            self.0.insert(real, Node::Empty { is_writable: false });
+        }
+        self.0.insert(path, node);
+        Ok(())
+    }
+}
+
+impl Trace {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        let mut trace = Self { real: "/".into(), links: Vec::new() };
+        trace.follow(path).map(|()| trace)
+    }
+
+    fn follow(&mut self, path: &Path) -> io::Result<()> {
+        for part in path.components() {
+            match part {
+                Component::CurDir => {}
+                Component::ParentDir => drop(self.real.pop()),
+                part => self.real.push(part),
+            }
+            if self.real.symlink_metadata()?.is_symlink() {
+                let target = fs::read_link(&self.real)?;
+                self.links.push((self.real.clone(), target.clone()));
+                if self.links.len() > MOST_LINKS {
+                    return Err(rustix::io::Errno::LOOP.into());
+                }
+                self.real.pop();
+                self.follow(&target)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What tells the C library about names and users. The machine's own would send it to services that are not here.
+fn own_files(cell: &Cell) -> [crate::File; 4] {
+    let machine = nix::unistd::gethostname().unwrap_or_default();
+    let is_name = |name: &&str| !name.is_empty() && !name.contains([':', '\n']);
+    let name = cell.variable("USER").and_then(|name| name.to_str()).filter(is_name).unwrap_or("sandbox");
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    [
+        crate::File::at("/etc/resolv.conf", format!("nameserver {GATEWAY}\nsearch .\n")),
+        crate::File::at("/etc/hosts", format!("127.0.0.1 localhost {}\n::1 localhost\n", machine.display())),
+        crate::File::at("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n"),
+        crate::File::at(
+            "/etc/passwd",
+            format!(
+                "{name}:x:{user}:{group}::{HOME}:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
+            ),
+        ),
+    ]
+}

@@ -1,0 +1,81 @@
+//! Confines one command to a network that holds only its caller's sockets, and to a few of the machine's files.
+//!
+//! The caller holds a [`Jail`]. That starts this program again as the `helper`, which knows none of the caller's
+//! secrets. The helper enters new namespaces, builds the `network`, sends its sockets out, and forks `init`.
+//! As process 1 of the jail, that makes the `mounts` of a `layout`, applies the `locks`, and starts the command.
+
+#![cfg(target_os = "linux")]
+
+mod cell;
+mod helper;
+mod init;
+mod layout;
+mod locks;
+mod mounts;
+mod netlink;
+mod network;
+mod sys;
+mod tools;
+
+use std::{
+    io::{self, Write},
+    os::{
+        fd::AsRawFd,
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    process::{Child, Command, ExitStatus},
+};
+
+use rustix::io::{FdFlags, fcntl_setfd};
+
+pub use cell::{Cell, File, HOME, Mount, UnixSockets};
+pub use helper::run_if_helper;
+pub use init::PASSED_SIGNALS;
+pub use network::{GATEWAY, Network};
+pub use tools::tool_variables;
+
+/// The exit status when the jail itself fails, as `env` and `docker run` have it.
+pub const FAILED: u8 = 125;
+
+/// Dropping it ends all that runs inside.
+pub struct Jail {
+    helper: Child,
+    control: UnixStream,
+}
+
+impl Jail {
+    /// Call it before any thread starts, and before limits, the umask or signal handlers change: the command inherits those.
+    pub fn begin() -> io::Result<Self> {
+        let (control, theirs) = UnixStream::pair()?;
+        fcntl_setfd(&theirs, FdFlags::empty())?;
+        let mut helper = Command::new("/proc/self/exe");
+        helper.arg0(helper::NAME).arg(theirs.as_raw_fd().to_string()).env_clear();
+        Ok(Self { helper: helper.spawn()?, control })
+    }
+
+    /// Waits until the network is built. `None` if it cannot be, and then the helper has said why.
+    pub fn network(&self) -> io::Result<Option<Network>> {
+        Network::receive(&self.control)
+    }
+
+    /// Starts the command. Signals can be passed to it through the [`Door`] that this gives.
+    pub fn start(&mut self, cell: &Cell) -> io::Result<Door> {
+        cell.send(&self.control)?;
+        self.control.try_clone().map(Door)
+    }
+
+    /// Waits until the command, and all that it started, has ended.
+    pub fn wait(mut self) -> io::Result<ExitStatus> {
+        self.helper.wait()
+    }
+}
+
+pub struct Door(UnixStream);
+
+impl Door {
+    /// Passes on one of [`PASSED_SIGNALS`], unless the terminal has sent it to the command too.
+    pub fn signal(&mut self, signal: i32) {
+        // If the jail has ended, there is nobody to tell.
+        self.0.write_all(&[signal as u8]).ok();
+    }
+}

@@ -1,0 +1,144 @@
+//! The jail's network: a loopback device, and on it the sockets that the caller serves from outside.
+//!
+//! There is no other device, so there is no rule to get wrong. The one rule here is a convenience.
+
+use std::{
+    fs,
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    net::{Ipv4Addr, TcpListener, UdpSocket},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+};
+
+use anyhow::{Context, Result};
+use ipnet::Ipv4Net;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, netlink::NETFILTER, recvmsg, sendmsg,
+};
+
+use crate::netlink::{attribute, exchange, nested, notice, request};
+
+/// Where the caller listens. The rest of its range is for the DNS stub's answers.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+const RANGE: Ipv4Net = Ipv4Net::new_assert(GATEWAY, 15);
+const LOOPBACK_DEVICE: u32 = 1;
+const BACKLOG: i32 = 4096;
+
+pub struct Network {
+    pub proxy: TcpListener,
+    /// `None` where the kernel lets the jail have no nftables rule.
+    pub transparent: Option<TcpListener>,
+    pub dns: (UdpSocket, TcpListener),
+}
+
+impl Network {
+    /// Also gives the socket that set the rule. Closing that waits for the kernel, so it is best left until the end.
+    #[expect(clippy::disallowed_methods, reason = "this namespace has no way out")]
+    pub(crate) fn build() -> Result<(Self, Option<OwnedFd>)> {
+        raise_loopback().context("cannot set up the loopback device")?;
+        // So that the command can listen on its own port 80, as it can in a container.
+        fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();
+        let listen = |port| -> io::Result<_> {
+            let listener = TcpListener::bind((GATEWAY, port))?;
+            Ok(rustix::net::listen(&listener, BACKLOG).map(|()| listener)?)
+        };
+        let (proxy, transparent, dns) =
+            (listen(0)?, listen(0)?, (UdpSocket::bind((GATEWAY, 53))?, listen(53)?));
+        let rules = redirect_to(transparent.local_addr()?.port()).inspect_err(|error| {
+            eprintln!("warning: transparent mode is off, since nftables cannot be used ({error}); `modprobe -a nft_nat nft_chain_nat` may help. Only tools that use the proxy variables have a way out");
+        });
+        Ok((Self { proxy, transparent: rules.is_ok().then_some(transparent), dns }, rules.ok()))
+    }
+
+    pub(crate) fn send(self, to: &UnixStream) -> io::Result<()> {
+        let always = [self.proxy.as_fd(), self.dns.0.as_fd(), self.dns.1.as_fd()];
+        let sockets: Vec<_> = always.into_iter().chain(self.transparent.as_ref().map(AsFd::as_fd)).collect();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
+        let mut enclosed = SendAncillaryBuffer::new(&mut space);
+        enclosed.push(SendAncillaryMessage::ScmRights(&sockets));
+        Ok(sendmsg(to, &[IoSlice::new(&[0])], &mut enclosed, SendFlags::NOSIGNAL).map(drop)?)
+    }
+
+    pub(crate) fn receive(from: &UnixStream) -> io::Result<Option<Self>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
+        let mut enclosed = RecvAncillaryBuffer::new(&mut space);
+        rustix::io::retry_on_intr(|| {
+            recvmsg(from, &mut [IoSliceMut::new(&mut [0])], &mut enclosed, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        let Some(RecvAncillaryMessage::ScmRights(mut sockets)) = enclosed.drain().next() else {
+            return Ok(None);
+        };
+        let mut whole = || {
+            let (proxy, dns) = (sockets.next()?.into(), (sockets.next()?.into(), sockets.next()?.into()));
+            Some(Self { proxy, dns, transparent: sockets.next().map(Into::into) })
+        };
+        Ok(whole())
+    }
+}
+
+/// `ip link set lo up; ip address add 198.18.0.1/15 dev lo`. On loopback that makes the whole range local.
+fn raise_loopback() -> io::Result<()> {
+    let (device, up) = (LOOPBACK_DEVICE.to_ne_bytes(), (libc::IFF_UP as u32).to_ne_bytes());
+    let address_head = [libc::AF_INET as u8, RANGE.prefix_len(), 0, libc::RT_SCOPE_UNIVERSE];
+    let messages = [
+        request(libc::RTM_NEWLINK.into(), 0, &[&[0; 4], &device, &up, &up]),
+        request(
+            libc::RTM_NEWADDR.into(),
+            libc::NLM_F_CREATE,
+            &[&address_head, &device, &attribute(libc::IFA_LOCAL, GATEWAY.octets())],
+        ),
+    ];
+    exchange(None, &messages).map(drop)
+}
+
+/// In a `nat` chain at the output hook: `ip daddr 198.18.0.2-198.19.255.255 meta l4proto tcp dnat to 198.18.0.1:PORT`.
+/// Attributes are numbered as in `linux/netfilter/nf_tables.h`.
+fn redirect_to(port: u16) -> io::Result<OwnedFd> {
+    let number = |kind, value: i32| attribute(kind, value.to_be_bytes());
+    let data = |kind, bytes: &[u8]| nested(kind, &[attribute(1, bytes)]);
+    let step =
+        |name: &str, fields: &[Vec<u8>]| nested(1, &[attribute(1, format!("{name}\0")), nested(2, fields)]);
+    let (first, second) = (libc::NFT_REG_1, libc::NFT_REG_2);
+    let compare = |how, with: &[u8]| step("cmp", &[number(1, first), number(2, how), data(3, with)]);
+    let steps = [
+        step(
+            "payload",
+            &[number(1, first), number(2, libc::NFT_PAYLOAD_NETWORK_HEADER), number(3, 16), number(4, 4)],
+        ),
+        compare(libc::NFT_CMP_GT, &GATEWAY.octets()),
+        compare(libc::NFT_CMP_LTE, &RANGE.broadcast().octets()),
+        step("meta", &[number(1, first), number(2, libc::NFT_META_L4PROTO)]),
+        compare(libc::NFT_CMP_EQ, &[libc::IPPROTO_TCP as u8]),
+        step("immediate", &[number(1, first), data(2, &GATEWAY.octets())]),
+        step("immediate", &[number(1, second), data(2, &port.to_be_bytes())]),
+        step(
+            "nat",
+            &[
+                number(1, libc::NFT_NAT_DNAT),
+                number(2, libc::NFPROTO_IPV4),
+                number(3, first),
+                number(5, second),
+            ],
+        ),
+    ];
+
+    let (table, chain) = (attribute(1, "lockkeeper\0"), "output\0");
+    let hook = nested(4, &[number(1, libc::NF_INET_LOCAL_OUT), number(2, libc::NF_IP_PRI_NAT_DST)]);
+    let create = |what, attributes: &[&[u8]]| {
+        let head = [libc::NFPROTO_IPV4 as u8, 0, 0, 0];
+        request(libc::NFNL_SUBSYS_NFTABLES << 8 | what, libc::NLM_F_CREATE, &[&head, &attributes.concat()])
+    };
+    let bracket = |kind| notice(kind, 0, &[&[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]]);
+    let batch = [
+        bracket(libc::NFNL_MSG_BATCH_BEGIN),
+        create(libc::NFT_MSG_NEWTABLE, &[&table]),
+        create(libc::NFT_MSG_NEWCHAIN, &[&table, &attribute(3, chain), &hook, &attribute(7, "nat\0")]),
+        create(libc::NFT_MSG_NEWRULE, &[&table, &attribute(2, chain), &nested(4, &steps)]),
+        bracket(libc::NFNL_MSG_BATCH_END),
+    ];
+    exchange(Some(NETFILTER), &batch)
+}

@@ -1,0 +1,53 @@
+//! The system calls that no library offers safely.
+
+#![expect(unsafe_code, reason = "the one module that may")]
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+};
+
+use nix::unistd::ForkResult;
+use rustix::mount::MountAttrFlags;
+
+/// Closes every descriptor above standard error but `kept`, and takes that one over.
+/// It is the first thing that the helper does, so nothing in the process owns any of them.
+pub(crate) fn keep_only(kept: RawFd) -> io::Result<OwnedFd> {
+    let number = u32::try_from(kept).ok().filter(|number| *number > 2).ok_or(io::ErrorKind::InvalidInput)?;
+    for (first, last) in
+        [(3, number - 1), (number + 1, u32::MAX)].into_iter().filter(|(first, last)| first <= last)
+    {
+        // SAFETY: it takes only numbers, and no owner is left with a closed descriptor.
+        check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
+    }
+    // SAFETY: it takes only numbers.
+    check(unsafe { libc::fcntl(kept, libc::F_SETFD, libc::FD_CLOEXEC) }.into())?;
+    // SAFETY: the call above has shown it to be open, and it has no other owner.
+    Ok(unsafe { OwnedFd::from_raw_fd(kept) })
+}
+
+/// Only for the helper, once it is in its user namespace.
+pub(crate) fn fork() -> nix::Result<ForkResult> {
+    // SAFETY: the kernel lets no process with a second thread enter a user namespace, and the helper starts none later.
+    unsafe { nix::unistd::fork() }
+}
+
+/// Adds `attributes` to a mount, and to those below it if `recursively`.
+pub(crate) fn restrict_mount(
+    mount: impl AsFd,
+    attributes: MountAttrFlags,
+    recursively: bool,
+) -> io::Result<()> {
+    let change =
+        libc::mount_attr { attr_set: attributes.bits().into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let flags = libc::AT_EMPTY_PATH | if recursively { libc::AT_RECURSIVE } else { 0 };
+    let (mount, size) = (mount.as_fd().as_raw_fd(), size_of_val(&change));
+    // SAFETY: the kernel only reads the path and `change`, which outlive the call.
+    check(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, mount, c"".as_ptr(), flags, &raw const change, size)
+    })
+}
+
+fn check(returned: libc::c_long) -> io::Result<()> {
+    if returned < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

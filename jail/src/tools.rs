@@ -1,0 +1,141 @@
+//! Shows the programs on `PATH` and what they need to start, and not the tokens that are kept beside them.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    ffi::OsString,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    Cell,
+    layout::{Layout, Trace},
+};
+
+/// What a folder of programs is called, when the folder above it is an installation.
+const PROGRAMS: [&str; 4] = ["bin", "sbin", "shims", "condabin"];
+/// The parts of an installation that hold code. It leaves out `etc`, `conf` and files such as `credentials.toml`.
+const PARTS: [&str; 16] = [
+    "bin",
+    "boot",
+    "completions",
+    "include",
+    "installs",
+    "lib",
+    "lib64",
+    "libexec",
+    "plugins",
+    "pyenv.d",
+    "pyvenv.cfg",
+    "rbenv.d",
+    "share",
+    "shims",
+    "version",
+    "versions",
+];
+/// A file that marks an installation as one that needs, and can be shown, whole: a JDK and Go.
+const WHOLE_IF: [&str; 2] = ["lib/jrt-fs.jar", "go.env"];
+/// Variables that name an installation, and where it is when they are not set.
+const HOMES: [(&str, Option<&str>); 3] =
+    [("GOROOT", None), ("JAVA_HOME", None), ("RUSTUP_HOME", Some(".rustup"))];
+
+/// The variables with which tools find themselves once `HOME` is another folder.
+pub fn tool_variables(home: Option<&Path>) -> Vec<(OsString, OsString)> {
+    let in_home = |path: &str| home.map(|home| home.join(path)).filter(|path| path.exists());
+    let named = HOMES.iter().filter_map(|(name, usual)| {
+        Some((name.into(), env::var_os(name).or_else(|| usual.and_then(in_home).map(Into::into))?))
+    });
+    let entries =
+        in_home(".local/lib").and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+    let python = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python")).take(1);
+    named.chain(python.filter_map(|_| Some(("PYTHONUSERBASE".into(), in_home(".local")?.into())))).collect()
+}
+
+pub(crate) fn show(layout: &mut Layout, cell: &Cell, home: Option<&Path>) {
+    let mut tools = Tools { layout, home, seen: BTreeSet::new() };
+    let here = Path::new(&cell.working_dir);
+    for folder in cell.variable("PATH").into_iter().flat_map(env::split_paths) {
+        tools.folder(&here.join(folder));
+    }
+    for (name, _) in HOMES {
+        cell.variable(name).iter().for_each(|path| tools.part(&here.join(path)));
+    }
+    if let Some(program) = cell.command.first().filter(|program| program.as_encoded_bytes().contains(&b'/')) {
+        let program = here.join(program);
+        program
+            .parent()
+            .filter(|folder| is_for_programs(folder))
+            .iter()
+            .for_each(|folder| tools.folder(folder));
+        tools.program(&program);
+    }
+}
+
+struct Tools<'a> {
+    layout: &'a mut Layout,
+    home: Option<&'a Path>,
+    seen: BTreeSet<PathBuf>,
+}
+
+impl Tools<'_> {
+    fn folder(&mut self, path: &Path) {
+        let Some(trace) = self.trace(path) else { return };
+        self.layout.lead_to(&trace);
+        let is_system = trace.real.starts_with("/usr") && !trace.real.starts_with("/usr/local");
+        if is_system || !trace.real.is_dir() || !self.seen.insert(trace.real.clone()) {
+            return;
+        }
+        self.layout.show(&trace);
+        if let Some(root) = trace.real.parent().filter(|_| is_for_programs(&trace.real)) {
+            // In a home and its `.local`, `share` is where applications keep their data.
+            let is_personal = self.home.is_some_and(|home| root == home || root == home.join(".local"));
+            let parts = PARTS.iter().filter(|part| !is_personal || part.starts_with("lib"));
+            match WHOLE_IF.iter().any(|mark| root.join(mark).exists())
+                && !self.layout.is_writable(root)
+                && !is_personal
+            {
+                true => self.part(root),
+                false => parts.for_each(|part| self.part(&root.join(part))),
+            }
+        }
+        let entries = fs::read_dir(&trace.real).into_iter().flatten().flatten();
+        for link in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
+            self.program(&link.path());
+        }
+    }
+
+    /// pipx, uv and others put a link on `PATH`, to a program in an installation of its own.
+    fn program(&mut self, path: &Path) {
+        let is_program = |trace: &Trace| {
+            trace.real.metadata().is_ok_and(|facts| facts.is_file() && facts.mode() & 0o111 != 0)
+        };
+        let Some(trace) = self.trace(path).filter(is_program) else { return };
+        let is_new = !self.layout.is_shown(&trace.real);
+        if let Some(folder) = trace.real.parent().filter(|folder| is_new && is_for_programs(folder)) {
+            self.folder(folder);
+        }
+        self.layout.show(&trace);
+    }
+
+    fn part(&mut self, path: &Path) {
+        self.trace(path).iter().for_each(|trace| self.layout.show(trace));
+    }
+
+    /// Never to a home or above one. A link that an earlier command could have left, as in `.venv/bin`,
+    /// is followed only to programs.
+    fn trace(&self, path: &Path) -> Option<Trace> {
+        let trace = Trace::of(path).ok()?;
+        let holds_home =
+            trace.real.parent().is_none() || self.home.is_some_and(|home| home.starts_with(&trace.real));
+        let may_be_planted = trace.links.iter().any(|(link, _)| self.layout.is_writable(link));
+        let leads_to_programs = trace.real.ancestors().take(2).any(is_for_programs);
+        let is_kernels = ["/dev", "/proc", "/sys"].iter().any(|own| trace.real.starts_with(own));
+        (!holds_home && !is_kernels && (!may_be_planted || leads_to_programs)).then_some(trace)
+    }
+}
+
+fn is_for_programs(folder: &Path) -> bool {
+    folder.file_name().is_some_and(|name| PROGRAMS.iter().any(|known| name == *known))
+}

@@ -1,0 +1,137 @@
+//! A connection that a [`Gateway`](crate::Gateway) has accepted for its sandbox, and passes on whole.
+//!
+//! The gateway signs in with a CONNECT whose `Lockkeeper-Handover` header says what follows. That gives
+//! the session's token nothing that an address bound to the session would not have, but its own refusals.
+
+use std::{fmt, net::SocketAddrV4, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use lockkeeper_audit::{Search, Trail};
+use lockkeeper_policy::{Decision, Denial, OrgId, SessionId, StubRange};
+use serde::{Deserialize, Serialize};
+use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
+
+use crate::{
+    exchange::{self, Door, SignedIn},
+    front,
+    passage::Attempt,
+    reply, stub, transparent,
+    tunnel::Opened,
+    visit::Visit,
+    wire::Wire,
+};
+
+pub(crate) const HEADER: &str = "Lockkeeper-Handover";
+const MOST_REFUSALS: usize = 1000;
+const SEARCH_TIME: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Handover {
+    Proxy,
+    Dns,
+    /// With where the client meant to go.
+    Transparent(Option<SocketAddrV4>),
+    /// Nothing follows. The reply is the server's time, as JSON.
+    Time,
+    /// Nothing follows. The reply is the session's refusals since then, as JSON.
+    Refusals(Timestamp),
+}
+
+/// As much of a refusal's record as its sandbox was told.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub code: String,
+    pub host: Option<String>,
+    pub port: Option<u16>,
+    pub method: Option<String>,
+    pub reason: Option<String>,
+    /// For refusals that were folded into one record: how many, and some of their hosts.
+    pub count: Option<u64>,
+    #[serde(default)]
+    pub hosts: Vec<String>,
+}
+
+impl Refusal {
+    /// A session's latest. `None` if the trail cannot be read.
+    pub async fn latest(
+        trail: &Trail,
+        org: &OrgId,
+        session: &SessionId,
+        since: Timestamp,
+    ) -> Option<Vec<Self>> {
+        trail.flush_org(org).await.ok()?;
+        let (session, decision) = (Some(session.to_string()), Some(Decision::Deny));
+        let search =
+            Search { session, decision, since: Some(since), limit: MOST_REFUSALS, ..Search::default() };
+        let records = trail.search(org, &search).await.ok()?.records.into_iter();
+        let of_traffic = records.filter(|record| !record.contains_key("tool"));
+        Some(of_traffic.filter_map(|record| serde_json::from_value(record.into()).ok()).collect())
+    }
+}
+
+impl Handover {
+    fn read(text: &str) -> Option<Self> {
+        Some(match text.split_once(' ').unwrap_or((text, "")) {
+            ("proxy", "") => Self::Proxy,
+            ("dns", "") => Self::Dns,
+            ("transparent", "") => Self::Transparent(None),
+            ("transparent", dialled) => Self::Transparent(Some(dialled.parse().ok()?)),
+            ("time", "") => Self::Time,
+            ("refusals", since) => Self::Refusals(since.parse().ok()?),
+            _ => return None,
+        })
+    }
+}
+
+impl fmt::Display for Handover {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Proxy => f.write_str("proxy"),
+            Self::Dns => f.write_str("dns"),
+            Self::Transparent(None) => f.write_str("transparent"),
+            Self::Transparent(Some(dialled)) => write!(f, "transparent {dialled}"),
+            Self::Time => f.write_str("time"),
+            Self::Refusals(since) => write!(f, "refusals {since}"),
+        }
+    }
+}
+
+/// `early` came after the gateway's head.
+pub(crate) async fn take(
+    visit: Arc<Visit>,
+    what: &str,
+    mut stream: TcpStream,
+    early: Vec<u8>,
+) -> Option<Opened> {
+    let (proxy, peer) = (visit.proxy.clone(), visit.peer);
+    let Some(handover) = Handover::read(what) else {
+        let denial = Denial::BadRequest(format!("this release does not know that {HEADER}"));
+        let denial = visit.refuse(&Attempt::unreadable(None), denial.into());
+        front::part(&proxy, peer, stream, &reply::raw(&denial, false, true)).await;
+        return None;
+    };
+    stream.write_all(reply::ESTABLISHED).await.ok()?;
+    let answer = match handover {
+        Handover::Proxy => {
+            let wire = Wire::new(stream, early, visit.activity.clone());
+            return exchange::serve(Door::front(visit, SignedIn::ForGood), Box::new(wire.clone()), wire)
+                .await;
+        }
+        // The server's own range is not routed in a gateway's sandbox.
+        Handover::Dns => return stub::converse(visit, stream, early, StubRange::default()).await.and(None),
+        Handover::Transparent(dialled) => return transparent::open(visit, stream, dialled, early).await,
+        Handover::Time => serde_json::to_vec(&Timestamp::now()),
+        Handover::Refusals(since) => {
+            // The one thing that a sandbox's token asks of the database: one at a time, and a few a second.
+            let search = async {
+                let mut pace = proxy.searching.lock().await;
+                pace.tick().await;
+                Refusal::latest(&proxy.trail, &visit.session().org.id, &visit.session().id, since).await
+            };
+            serde_json::to_vec(&timeout(SEARCH_TIME, search).await.ok()??)
+        }
+    };
+    drop(visit);
+    front::part(&proxy, peer, stream, &answer.ok()?).await;
+    None
+}

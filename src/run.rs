@@ -1,0 +1,94 @@
+//! `lockkeeper run`: one command in a jail, whose sockets are served from this process.
+//!
+//! They are served by a proxy of our own (`embedded`), or handed to a server's (`joined`).
+
+mod cell;
+mod embedded;
+mod joined;
+mod learn;
+mod options;
+mod summary;
+
+use std::{future::poll_fn, io, task::Poll};
+
+use anyhow::{Result, anyhow};
+use lockkeeper_jail::{Cell, FAILED, Jail, Network, PASSED_SIGNALS};
+use lockkeeper_proxy::Sockets;
+use tokio::{
+    runtime::Builder,
+    signal::unix::{SignalKind, signal},
+    task::spawn_blocking,
+};
+
+use self::cell::{Draft, Supplies};
+pub use self::options::Options;
+use crate::{cli::read_settings, data_dir::DataDir};
+
+/// Gives the command's exit status.
+pub fn run(options: &Options) -> Result<u8> {
+    let mut settings = read_settings(options.config.as_deref())?;
+    let folder = DataDir::of(&settings)?;
+    let draft = Draft::of(options, &mut settings, &folder)?;
+    let way = match &options.session {
+        Some(file) => Way::Joined(joined::Session::read(file)?),
+        None => Way::Embedded(Box::new(embedded::Plan::of(options, &settings)?)),
+    };
+
+    let sandbox = Sandbox { jail: Jail::begin()?, draft };
+    // The databases hold sealed secrets and the trail.
+    let callers_umask = rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+    let runtime = Builder::new_multi_thread().enable_all().build()?;
+    let outcome = match way {
+        Way::Joined(session) => runtime.block_on(session.run(sandbox)),
+        Way::Embedded(plan) => runtime.block_on(plan.run(sandbox, &settings, &folder, callers_umask)),
+    };
+    runtime.shutdown_background();
+    outcome
+}
+
+enum Way {
+    Embedded(Box<embedded::Plan>),
+    Joined(joined::Session),
+}
+
+/// A jail that is being built, and what is to run in it.
+struct Sandbox {
+    jail: Jail,
+    draft: Draft,
+}
+
+impl Sandbox {
+    /// Runs the command to its end, while `serve` serves its sockets.
+    async fn run<F>(self, supplies: Supplies, serve: impl FnOnce(Sockets) -> F) -> Result<u8>
+    where
+        F: Future<Output = io::Result<()>>,
+    {
+        let Some(Network { proxy, transparent, dns }) = self.jail.network()? else { return Ok(FAILED) };
+        let cell = self.draft.complete(supplies, proxy.local_addr()?);
+        let sockets = Sockets { proxy, transparent: transparent.into_iter().collect(), dns: Some(dns) };
+        tokio::select! {
+            status = attend(self.jail, &cell) => status,
+            ended = serve(sockets) => Err(anyhow!("the proxy stopped: {ended:?}")),
+        }
+    }
+}
+
+/// Starts the command, and passes it signals until it has ended.
+async fn attend(mut jail: Jail, cell: &Cell) -> Result<u8> {
+    let watch = |number| Ok((number, signal(SignalKind::from_raw(number))?));
+    let mut signals = PASSED_SIGNALS.into_iter().map(watch).collect::<io::Result<Vec<_>>>()?;
+    let mut door = jail.start(cell)?;
+    let mut ended = spawn_blocking(|| jail.wait());
+    loop {
+        let next = poll_fn(|context| {
+            let arrived = signals
+                .iter_mut()
+                .find_map(|(number, signal)| signal.poll_recv(context).is_ready().then_some(*number));
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        });
+        tokio::select! {
+            status = &mut ended => return Ok(status??.code().map_or(FAILED, |code| code as u8)),
+            number = next => door.signal(number),
+        }
+    }
+}

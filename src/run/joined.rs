@@ -1,0 +1,67 @@
+//! A session on a running server. Its policy, grants and records are there, and its token stays outside the jail.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::{Context, Result};
+use lockkeeper_config::Problem;
+use lockkeeper_policy::Target;
+use lockkeeper_proxy::Gateway;
+use serde::Deserialize;
+use url::Url;
+
+use super::{Sandbox, cell::Supplies, summary};
+use crate::{
+    cli::{read_file, shell_word},
+    descriptors::Descriptors,
+};
+
+/// As much of the reply to `POST /v1/sessions` as is needed.
+#[derive(Deserialize)]
+struct Created {
+    id: String,
+    sandbox_token: String,
+    env: BTreeMap<String, String>,
+    ca_pem: String,
+    ca_bundle: String,
+}
+
+pub struct Session {
+    created: Created,
+    server: Target,
+}
+
+impl Session {
+    pub fn read(file: &Path) -> Result<Self> {
+        let read = |text: &str| {
+            let created: Created = serde_json::from_str(text).ok()?;
+            let proxy = Url::parse(created.env.get("https_proxy")?).ok()?;
+            let server = Target::parse(proxy.host_str()?, proxy.port_or_known_default()).ok()?;
+            Some(Self { created, server })
+        };
+        let advice = "this is not a session; save what `lockkeeper session create --json` prints";
+        read_file(file, |text| read(text).ok_or_else(|| Problem::new(advice).into()))
+    }
+
+    pub async fn run(self, sandbox: Sandbox) -> Result<u8> {
+        let Self { created: Created { id, sandbox_token, env, ca_pem, ca_bundle }, server } = self;
+        let gateway = Gateway::new(server.clone(), &id, &sandbox_token, Descriptors::claim().connections);
+        let began =
+            gateway.sign_in().await.with_context(|| format!("cannot join the session at {server}"))?;
+        let supplies = Supplies { env: env.into_iter().collect(), ca_pem, ca_bundle };
+
+        let status = sandbox.run(supplies, |sockets| gateway.clone().serve(sockets)).await;
+
+        let advice = |wanted: Vec<summary::Wanted>| {
+            let rules: String =
+                wanted.iter().map(|wanted| format!(" {}", shell_word(&wanted.rule.to_string()))).collect();
+            (!rules.is_empty())
+                .then(|| format!("An administrator can add to the allowlist: lockkeeper policy allow{rules}"))
+        };
+        summary::print(
+            gateway.refusals(began).await.ok(),
+            advice,
+            &format!("lockkeeper audit list --session {}", shell_word(&id)),
+        );
+        status
+    }
+}

@@ -1,0 +1,83 @@
+//! `--learn`: the smallest policy that allows what a command reached.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::Permissions,
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use lockkeeper_audit::{Search, Trail};
+use lockkeeper_control::Solo;
+use lockkeeper_policy::Decision;
+use rustix::fs::{Access, Mode, access};
+use serde_json::{Value, json};
+
+use super::summary::recorded_host;
+use crate::cli::{bad_input, shell_word};
+
+/// Before the command runs, so that its work is not lost.
+pub fn check_free(file: &Path) -> Result<()> {
+    let problem = |why: &dyn std::fmt::Display| bad_input(format!("--learn {}: {why}", file.display()));
+    if file.symlink_metadata().is_ok_and(|facts| facts.len() > 0 || !facts.is_file()) {
+        return Err(problem(&"it exists already; remove it, or name another file"));
+    }
+    access(folder_of(file), Access::WRITE_OK).map_err(|error| problem(&error))
+}
+
+pub async fn write(file: &Path, trail: &Trail, solo: &Solo, umask: Mode) -> Result<()> {
+    let rules = rules(trail, solo).await?;
+    let policy = serde_saphyr::to_string(&json!({"egress": {"mode": "allowlist", "allow": rules}}))?;
+    // By a new name and a move, since the command could have left a link at `file`.
+    let save = || -> std::io::Result<_> {
+        let mut new = tempfile::NamedTempFile::new_in(folder_of(file))?;
+        new.write_all(policy.as_bytes())?;
+        new.as_file().set_permissions(Permissions::from_mode(0o666 & !umask.bits()))?;
+        Ok(new.persist(file)?)
+    };
+    save().with_context(|| format!("cannot write {}; the policy is:\n{policy}", file.display()))?;
+    let listed: String = rules.iter().map(|rule| format!("  {rule}\n")).collect();
+    let (what, file) =
+        (if rules.is_empty() { "nothing." } else { "these:" }, shell_word(&file.to_string_lossy()));
+    writeln!(
+        std::io::stderr(),
+        "The command reached {what}\n{listed}To allow no more, run it with: --policy {file}"
+    )
+    .ok();
+    Ok(())
+}
+
+/// Whole names only. A name stands alone just where both of the web's ports were used.
+async fn rules(trail: &Trail, solo: &Solo) -> Result<Vec<String>> {
+    let mut ports_of = BTreeMap::<_, BTreeSet<_>>::new();
+    let (session, decision) = (Some(solo.id.to_string()), Some(Decision::Allow));
+    let mut search = Search { session, decision, limit: 1000, ..Search::default() };
+    loop {
+        let found = trail.search(&solo.org, &search).await?;
+        for record in &found.records {
+            let host = record.get("host").and_then(Value::as_str).and_then(recorded_host);
+            if let Some((host, port)) = host.zip(record.get("port").and_then(Value::as_u64)) {
+                ports_of.entry(host.to_string()).or_default().insert(port);
+            }
+        }
+        search.after = found.next;
+        if search.after.is_none() {
+            break;
+        }
+    }
+    let mut rules = Vec::new();
+    for (host, mut ports) in ports_of {
+        if ports.is_superset(&[80, 443].into()) {
+            ports.retain(|port| !matches!(port, 80 | 443));
+            rules.push(host.clone());
+        }
+        rules.extend(ports.iter().map(|port| format!("{host}:{port}")));
+    }
+    Ok(rules)
+}
+
+fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
