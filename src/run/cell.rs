@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     env,
     ffi::{OsStr, OsString},
+    fs,
     net::SocketAddr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf, absolute},
@@ -45,6 +46,8 @@ pub struct Draft {
     cell: Cell,
     /// From `--env`. They win over all others.
     asked: Vec<(OsString, OsString)>,
+    /// The operator's, as PEM. A browser has the public ones built in.
+    extra_roots: String,
 }
 
 /// What the session adds.
@@ -91,7 +94,9 @@ impl Draft {
             unix_sockets: options.unix_sockets,
         };
         let asked = options.env.iter().filter_map(|typed| variable(typed, options).transpose());
-        Ok(Self { cell, asked: asked.collect::<Result<_>>()? })
+        let extra_roots = settings.network.extra_ca_files.iter().map(fs::read_to_string);
+        let extra_roots = extra_roots.collect::<Result<Vec<_>, _>>().context("network.extra_ca_files")?.join("\n");
+        Ok(Self { cell, asked: asked.collect::<Result<_>>()?, extra_roots })
     }
 
     pub fn complete(self, Supplies { env, ca_pem, ca_bundle }: Supplies, proxy: SocketAddr) -> Cell {
@@ -122,7 +127,7 @@ impl Draft {
                 paths: browsers
                     .map(|(folder, _)| format!("{folder}/policies/managed/lockkeeper.json").into())
                     .collect(),
-                bytes: chromium_policy(&ca_pem).into(),
+                bytes: chromium_policy(&(ca_pem + &self.extra_roots)).into(),
             },
         ];
         Cell { env: all.into_iter().collect(), files, ..self.cell }

@@ -316,7 +316,6 @@ async fn ssh() {
 #[ignore = "needs namespaces and Chromium"]
 async fn chromium() {
     in_namespace!();
-    // It has roots of its own, so it is told of the test origin's as a public origin would need no telling.
     let script = format!(
         "chromium --headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update \
          --dump-dom https://{ORIGIN}/page | grep -o installed"

@@ -93,7 +93,7 @@ async fn refusals_are_summed_up_with_the_flags_that_let_them_through() {
     fs::write(caller.path("policy.yaml"), "egress: {mode: allowlist, deny: [never.example.org], allow: [{host: get.example.org, methods: [GET]}]}").unwrap();
     let script = format!(
         "curl -fs https://a.example.org https://a.example.org https://b.example.org:8443; curl -fs -d x https://get.example.org
-         curl -fs https://never.example.org https://10.1.2.3; {NO_PROXY}; curl -fs https://c.example.org"
+         curl -fs https://never.example.org https://127.0.0.9; {NO_PROXY}; curl -fs https://c.example.org"
     );
 
     let ran = caller.run(&["--policy", "policy.yaml"], &script).await;
