@@ -95,7 +95,8 @@ impl Draft {
         };
         let asked = options.env.iter().filter_map(|typed| variable(typed, options).transpose());
         let extra_roots = settings.network.extra_ca_files.iter().map(fs::read_to_string);
-        let extra_roots = extra_roots.collect::<Result<Vec<_>, _>>().context("network.extra_ca_files")?.join("\n");
+        let extra_roots =
+            extra_roots.collect::<Result<Vec<_>, _>>().context("network.extra_ca_files")?.join("\n");
         Ok(Self { cell, asked: asked.collect::<Result<_>>()?, extra_roots })
     }
 

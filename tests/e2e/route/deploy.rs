@@ -9,12 +9,13 @@ fn read(file: &str) -> Vec<Value> {
 #[tokio::test]
 #[ignore = "needs kubernetes-validate and docker-compose"]
 async fn each_file_is_valid_for_its_tool() {
+    let variables = tempfile::NamedTempFile::new().unwrap();
     let script = format!(
-        "{} --strict kubernetes/*.yaml >&2 && SANDBOX_ENV=/dev/null /usr/bin/docker-compose -f compose/compose.yaml config -q",
+        "{} --strict kubernetes/*.yaml >&2 && /usr/bin/docker-compose -f compose/compose.yaml config -q",
         reference("venv/bin/kubernetes-validate").display()
     );
     let mut command = Command::new("sh");
-    command.args(["-c", &script]).current_dir(project_file("deploy"));
+    command.args(["-c", &script]).current_dir(project_file("deploy")).env("SANDBOX_ENV", variables.path());
     run(command, "").await.ok();
 }
 
