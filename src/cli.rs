@@ -1,6 +1,7 @@
 //! The commands for everyday API work.
 
 pub mod address;
+pub mod alert;
 pub mod audit;
 mod client;
 pub mod connector;
@@ -10,8 +11,11 @@ pub mod org;
 pub mod output;
 pub mod policy;
 mod prompt;
+pub mod report;
 pub mod secret;
 pub mod session;
+pub mod usage;
+pub mod webhook;
 
 use std::{
     env, fmt, fs, io,

@@ -17,6 +17,7 @@ pub struct Descriptors {
     pub calls: usize,
     /// Each takes two.
     pub pipes: usize,
+    pub deliveries: usize,
 }
 
 impl Descriptors {
@@ -34,8 +35,10 @@ impl Descriptors {
         let idle = (limit / 50).clamp(8, 8192);
         let calls = (limit / 100).clamp(16, 1024);
         let pipes = (limit / 400).clamp(2, 128);
+        let deliveries = (limit / 300).clamp(4, 256);
         let connections =
-            (limit.saturating_sub(SPARE + lobby + api + idle + 2 * calls + 2 * pipes) / 2).max(8);
-        Self { connections, lobby, api, idle, calls, pipes }
+            (limit.saturating_sub(SPARE + lobby + api + idle + 2 * calls + 2 * pipes + deliveries) / 2)
+                .max(8);
+        Self { connections, lobby, api, idle, calls, pipes, deliveries }
     }
 }

@@ -50,12 +50,20 @@ enum Command {
     Secret(cli::With<cli::secret::Command>),
     /// Set up Microsoft 365 and Google, and the accounts that workers use there
     Connector(cli::With<cli::connector::Command>),
-    /// Read the audit trail
+    /// Search, export and verify the audit trail
     Audit(cli::With<cli::audit::Command>),
+    /// Read and acknowledge alerts
+    Alert(cli::With<cli::alert::Command>),
+    /// Register endpoints for alerts, approvals, records and callbacks
+    Webhook(cli::With<cli::webhook::Command>),
+    /// Show what the organisation has used, beside its quotas
+    Usage(cli::usage::Options),
+    /// Answer a security questionnaire from the live configuration
+    Report(cli::Context),
     /// Make and revoke API keys
     Key(cli::With<cli::key::Command>),
     /// Manage organisations, as the operator
-    Org(cli::With<cli::org::Command>),
+    Org(Box<cli::With<cli::org::Command>>),
     /// Bind source addresses to sessions, as the operator
     Address(cli::With<cli::address::Command>),
 }
@@ -98,7 +106,11 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Session(with) => return cli::session::run(&with.context, with.command),
         Command::Secret(with) => cli::secret::run(&with.context, with.command)?,
         Command::Connector(with) => return cli::connector::run(&with.context, with.command),
-        Command::Audit(with) => cli::audit::run(&with.context, with.command)?,
+        Command::Audit(with) => return cli::audit::run(&with.context, with.command),
+        Command::Alert(with) => cli::alert::run(&with.context, with.command)?,
+        Command::Webhook(with) => return cli::webhook::run(&with.context, with.command),
+        Command::Usage(options) => cli::usage::run(options)?,
+        Command::Report(context) => return cli::report::run(&context),
         Command::Key(with) => cli::key::run(&with.context, with.command)?,
         Command::Org(with) => cli::org::run(&with.context, with.command)?,
         Command::Address(with) => cli::address::run(&with.context, with.command)?,

@@ -11,7 +11,7 @@ use lockkeeper_policy::address::AddressGuard;
 use lockkeeper_store::{Location, OrgRow, Store};
 use tokio::time::{sleep, timeout};
 
-use crate::{data_dir::DataDir, descriptors::Descriptors};
+use crate::{cli::bad_input, data_dir::DataDir, descriptors::Descriptors};
 
 /// For the last records to be committed, if the database is away at shutdown.
 pub const LAST_FLUSH: Duration = Duration::from_secs(10);
@@ -47,7 +47,7 @@ pub async fn org(store: &Store, id_or_name: &str) -> Result<OrgRow> {
     store
         .find_org(id_or_name)
         .await?
-        .with_context(|| format!("there is no organisation {id_or_name:?}; name one with --org"))
+        .ok_or_else(|| bad_input(format!("there is no organisation {id_or_name:?}; name one with --org")))
 }
 
 pub fn proxy_options(settings: &Settings, descriptors: Descriptors) -> lockkeeper_proxy::Options {

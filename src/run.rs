@@ -9,7 +9,12 @@ mod learn;
 mod options;
 mod summary;
 
-use std::{future::poll_fn, io, task::Poll};
+use std::{
+    future::poll_fn,
+    io,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    task::Poll,
+};
 
 use anyhow::{Result, anyhow};
 use lockkeeper_jail::{Cell, FAILED, Jail, Network, PASSED_SIGNALS};
@@ -23,6 +28,10 @@ use tokio::{
 use self::cell::{Draft, Supplies};
 pub use self::options::Options;
 use crate::{cli::read_settings, data_dir::DataDir};
+
+/// As a shell reports a command that SIGINT has ended.
+const INTERRUPTED: u8 = 130;
+static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Gives the command's exit status.
 pub fn run(options: &Options) -> Result<u8> {
@@ -43,6 +52,9 @@ pub fn run(options: &Options) -> Result<u8> {
         Way::Embedded(plan) => runtime.block_on(plan.run(sandbox, &settings, &folder, callers_umask)),
     };
     runtime.shutdown_background();
+    if matches!(outcome, Ok(INTERRUPTED)) && WAS_INTERRUPTED.load(Relaxed) {
+        lockkeeper_jail::die_of_interrupt();
+    }
     outcome
 }
 
@@ -87,8 +99,12 @@ async fn attend(mut jail: Jail, cell: &Cell) -> Result<u8> {
             arrived.map_or(Poll::Pending, Poll::Ready)
         });
         tokio::select! {
+            biased;
+            number = next => {
+                WAS_INTERRUPTED.fetch_or(number == SignalKind::interrupt().as_raw_value(), Relaxed);
+                door.signal(number);
+            }
             status = &mut ended => return Ok(status??.code().map_or(FAILED, |code| code as u8)),
-            number = next => door.signal(number),
         }
     }
 }

@@ -9,12 +9,13 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use http_body_util::BodyExt;
 use lockkeeper_api::Api;
-use lockkeeper_audit::Trail;
+use lockkeeper_audit::{Courier, Notary, SigningSecret, Trail, Watcher};
 use lockkeeper_broker::{Broker, Providers};
-use lockkeeper_config::Settings;
+use lockkeeper_config::{OperatorsWebhook, Settings};
 use lockkeeper_control::{Control, SandboxSetup, create_first_org};
 use lockkeeper_dial::Dialer;
 use lockkeeper_live::{Footing, Live};
+use lockkeeper_policy::WebhookSpec;
 use lockkeeper_proxy::Proxy;
 use prometheus_client::registry::Registry;
 use tokio::{
@@ -61,6 +62,15 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
     upkeep.spawn(with(control.trail.clone(), async |trail| trail.write().await));
     upkeep.spawn(with(control.clone(), async |control| control.keep_house().await));
     upkeep.spawn(with(control.broker.clone(), async |broker| broker.keep_house().await));
+    upkeep.spawn(with(control.clone(), async |control| {
+        control.live.keep_lease(|| control.trail.written_at()).await
+    }));
+    upkeep.spawn(with(control.clone(), async |control| control.keep_signing().await));
+    upkeep.spawn(with(control.clone(), async |control| control.keep_pruning().await));
+    let watcher =
+        Watcher::new(control.store.clone(), control.live.clone(), control.courier.clone(), &mut metrics);
+    upkeep.spawn(with(control.clone(), async |control| control.keep_watching(watcher).await));
+    upkeep.spawn(control.courier.clone().deliver(descriptors.deliveries));
     let (live, broker) = (control.live.clone(), control.broker.clone());
     upkeep.spawn(parts::keep_tidy(dialer, move || {
         live.tidy();
@@ -95,6 +105,11 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
     }
     let flushed = flush(&control).await;
     upkeep.shutdown().await;
+    if flushed.is_ok()
+        && !timeout(LAST_FLUSH, control.live.give_up_lease()).await.is_ok_and(|ended| ended.is_ok())
+    {
+        tracing::warn!("cannot give up the lease, so the trail will tell of a gap though nothing is lost");
+    }
     timeout(Duration::from_secs(1), control.store.close()).await.ok();
     outcome.and(flushed)
 }
@@ -122,6 +137,8 @@ async fn build(
     let public_url =
         settings.public_url.as_ref().map_or_else(|| listeners.api_url().to_string(), ToString::to_string);
     let providers = Providers::new(&settings.providers, &public_url).context("providers")?;
+    let operators_webhook =
+        settings.audit.webhook.as_ref().map(with_secret).transpose().context("audit.webhook.secret_file")?;
     let given_keys = keys::Given::read(folder)?;
     let set_up = folder.lock_for_set_up();
     let store = parts::store(settings, folder).await?;
@@ -148,8 +165,31 @@ async fn build(
         roots: roots.to_pem(),
     };
     let shared_lists = settings.lists.rules.clone();
-    let control =
-        Arc::new(Control { store, vault, live, trail, broker, operator_key, sandbox, shared_lists });
+    let (notary, retention) = (Arc::new(Notary::new(trail.clone(), vault.clone())), settings.audit.retention);
+    let mut courier = Courier::new(
+        store.clone(),
+        vault.clone(),
+        live.clone(),
+        broker.providers.public_url.clone(),
+        metrics,
+    );
+    if let Some((spec, secret)) = operators_webhook {
+        courier = courier.with_operators_webhook(spec, secret, &dialer);
+    }
+    let courier = Arc::new(courier.printing_records(settings.audit.stdout));
+    let control = Arc::new(Control {
+        store,
+        vault,
+        live,
+        trail,
+        notary,
+        courier,
+        broker,
+        retention,
+        operator_key,
+        sandbox,
+        shared_lists,
+    });
     let Control { live, trail, broker, .. } = &*control;
     let proxy = Proxy::new(
         live.clone(),
@@ -160,6 +200,14 @@ async fn build(
         metrics,
     );
     Ok(Parts { control, proxy, dialer, is_new })
+}
+
+fn with_secret(
+    OperatorsWebhook { spec, secret_file }: &OperatorsWebhook,
+) -> Result<(WebhookSpec, SigningSecret)> {
+    let text = std::fs::read_to_string(secret_file)
+        .with_context(|| format!("cannot read {}", secret_file.display()))?;
+    Ok((spec.clone(), SigningSecret::read(&text)?))
 }
 
 /// The MCP endpoint, and no other part of the API. It runs on the threads that this is called on, and not on traffic's.
@@ -179,7 +227,10 @@ fn readiness(control: Arc<Control>, proxy: Arc<Proxy>) -> Box<dyn Fn() -> Vec<&'
     Box::new(move || {
         let checks = [
             (proxy.is_accepting(), "the proxy is not accepting connections"),
-            (control.live.is_current(), "the database cannot be read"),
+            (
+                control.live.has_lease(),
+                "the lease has lapsed: the database cannot be read, or the audit trail written",
+            ),
             (control.trail.is_writing(), "the audit trail cannot be written"),
         ];
         checks.into_iter().filter(|(holds, _)| !holds).map(|(_, cause)| cause).collect()

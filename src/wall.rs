@@ -5,7 +5,7 @@ mod script;
 
 use std::{
     net::{IpAddr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::Result;
@@ -47,6 +47,10 @@ pub fn print(options: &Options) -> Result<()> {
     let Options { device, addresses, bridge, mac, .. } = options;
     if bridge.as_ref() == Some(device) {
         return Err(bad_input("--device is the sandbox's own port of the bridge, not the bridge"));
+    }
+    // A port's packets are seen as the bridge's, so rules for a routed device would match none of them.
+    if bridge.is_none() && Path::new("/sys/class/net").join(device).join("brport").exists() {
+        return Err(bad_input(format!("{device} is a port of a bridge; name that with --bridge")));
     }
     if options.remove {
         return say(rules::removal(device, bridge.is_some()).trim_end());

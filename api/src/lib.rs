@@ -12,7 +12,7 @@ use lockkeeper_control::Control;
 use prometheus_client::registry::Registry;
 
 pub use mcp::answer as answer_mcp;
-pub use routes::audit::search_trail;
+pub use routes::audit::Unserved;
 pub use server::serve;
 
 pub struct Api {

@@ -1,6 +1,7 @@
 //! Every route, and the OpenAPI document that is made from the same table.
 
 mod addresses;
+mod alerts;
 mod approvals;
 pub(crate) mod audit;
 mod browser;
@@ -13,9 +14,11 @@ mod keys;
 mod lists;
 mod orgs;
 mod policy;
+mod report;
 mod reviews;
 mod secrets;
 mod sessions;
+mod webhooks;
 
 use std::sync::Arc;
 
@@ -44,7 +47,7 @@ type Created<T> = (StatusCode, Json<T>);
 #[openapi(
     info(title = "Lockkeeper", description = "Each route's tag names the key that it takes.", license(name = "Apache-2.0")),
     security(("key" = [])),
-    components(schemas(Problem, lockkeeper_audit::Order)),
+    components(schemas(Problem, lockkeeper_audit::Order, lockkeeper_audit::Format, lockkeeper_store::Dimension, lockkeeper_control::AlertState, lockkeeper_control::UsageGroup)),
 )]
 struct Document;
 
@@ -65,6 +68,9 @@ pub(crate) fn router(api: Arc<Api>) -> Router {
         approvals::routes,
         browser::routes,
         audit::routes,
+        alerts::routes,
+        webhooks::routes,
+        report::routes,
         health::routes,
     ];
     let routes =

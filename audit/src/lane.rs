@@ -11,7 +11,7 @@ use crate::{fold::Folds, writer::Pending};
 /// The most uncommitted bytes of one organisation.
 const LANE_BYTES: usize = 32 << 20;
 /// A batch is closed once it is this large, since a search reads whole batches.
-const BATCH_BYTES: usize = 256 << 10;
+const BATCH_BYTES: usize = 128 << 10;
 
 pub struct Lane {
     org: OrgId,
@@ -53,6 +53,11 @@ impl Lane {
         });
     }
 
+    /// For what must be recorded even when there is no room, and whose caller bounds it.
+    pub(crate) fn force(self: &Arc<Self>, record: &Record<'_>) {
+        self.update(|state| self.push(state, record));
+    }
+
     /// Adds a change's record, after all that has been written so far.
     pub(crate) fn add(self: &Arc<Self>, batch: Batch) {
         self.space.add(batch.bytes());
@@ -76,7 +81,7 @@ impl Lane {
         state.closed.drain(..).chain(open).collect()
     }
 
-    fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         self.space.held() < LANE_BYTES && self.space.has_room()
     }
 
@@ -116,8 +121,8 @@ mod tests {
         let (stock, pending) = (Stock::new(256 << 20), Arc::new(Pending::default()));
         let lane = |id: &str| Lane::new(id.to_owned().into(), stock.share(), pending.clone());
         let (flooding, quiet) = (lane("org_a"), lane("org_b"));
-        let path = "x".repeat(100_000);
-        let record = Record { path: Some(&path), ..Record::new(Timestamp::UNIX_EPOCH, Kind::Request) };
+        let rule = "x".repeat(100_000);
+        let record = Record { rule: Some(&rule), ..Record::new(Timestamp::UNIX_EPOCH, Kind::Request) };
         let early = flooding.reserve().unwrap();
 
         let written =

@@ -1,21 +1,24 @@
-//! Finding records: an index narrows the batches, and the rest of the filter is applied to their lines.
+//! Finding records: an index narrows the batches, and the whole filter is applied to their lines.
 
-use std::{borrow::Cow, fmt, str::FromStr};
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Decision, Host, Invalid, Kind, OrgId, invalid};
-use lockkeeper_store::{BatchQuery, Result, StoredBatch, Term};
+use lockkeeper_policy::{Decision, Host, Kind, OrgId};
+use lockkeeper_store::{BatchQuery, Result, Store, StoredBatch, Term};
+use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::Trail;
+use crate::{
+    Position, Trail,
+    line::{BATCHES_AT_ONCE, Line, lines},
+};
 
-const BATCHES_AT_ONCE: u32 = 16;
 /// A page ends early, with a `next`, once this much has been read.
 const BYTES_PER_PAGE: usize = 64 << 20;
 
 /// Each part that is given must match.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Search {
     pub session: Option<String>,
     pub host: Option<Host>,
@@ -43,13 +46,6 @@ pub enum Order {
     Oldest,
 }
 
-/// A record's place in its organisation's trail, which is also its id.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position {
-    batch: i64,
-    line: u32,
-}
-
 pub struct Found {
     pub records: Vec<Map<String, Value>>,
     /// Where to go on, if there may be more.
@@ -58,138 +54,180 @@ pub struct Found {
     pub end: Position,
 }
 
-/// The fields that a search looks at.
-#[derive(Deserialize)]
-struct Line<'a> {
-    time: Timestamp,
-    kind: &'a str,
-    session: Option<&'a str>,
-    host: Option<&'a str>,
-    #[serde(default)]
-    hosts: Vec<&'a str>,
-    decision: &'a str,
-    code: Option<&'a str>,
-    tool: Option<Cow<'a, str>>,
-    call: Option<&'a str>,
-    #[serde(borrow)]
-    actor: Option<Named<'a>>,
-    #[serde(default)]
-    labels: Map<String, Value>,
-}
-
-#[derive(Deserialize)]
-struct Named<'a> {
-    #[serde(borrow)]
-    id: Cow<'a, str>,
+/// Goes through the batches that may hold a match, of those that were written when it began.
+pub(crate) struct Scan {
+    store: Arc<Store>,
+    org: OrgId,
+    search: Search,
+    /// The lowest and highest number still to be read.
+    numbers: (i64, i64),
+    /// Text that each match holds, which is cheaper to look for than a line is to parse.
+    sign: Finder<'static>,
+    pub last: i64,
+    pub bytes_read: usize,
 }
 
 impl Trail {
     pub async fn search(&self, org: &OrgId, search: &Search) -> Result<Found> {
-        // So that a reader sees what has just happened. The trail can be read while it cannot be written.
-        if self.is_writing() {
-            tokio::time::timeout(std::time::Duration::from_secs(1), self.commit(false)).await.ok();
+        self.commit_for_reader().await;
+        let mut scan = self.scan(org, search.clone()).await?;
+        let mut found =
+            Found { records: Vec::new(), next: None, end: Position { batch: scan.last, line: u32::MAX } };
+        let mut shown = search.after;
+        while let Some(batches) = scan.next().await? {
+            for batch in &batches {
+                for (position, text, _) in scan.matches(batch)? {
+                    if found.records.len() == search.limit {
+                        return Ok(Found { next: shown, ..found });
+                    }
+                    let mut record = Map::from_iter([("id".to_owned(), position.to_string().into())]);
+                    record.append(&mut serde_json::from_slice(text)?);
+                    found.records.push(record);
+                    shown = Some(position);
+                }
+            }
+            if scan.bytes_read > BYTES_PER_PAGE {
+                let line = if search.order == Order::Newest { 0 } else { u32::MAX };
+                return Ok(Found {
+                    next: batches.last().map(|batch| Position { batch: batch.number, line }),
+                    ..found
+                });
+            }
         }
-        let last = self.store.last_batch(org).await?;
-        let first = match search.since {
-            Some(since) => self.store.first_batch_since(org, since).await?,
-            None => 0,
+        Ok(found)
+    }
+
+    /// So that a reader sees what has just happened. The trail can be read while it cannot be written.
+    pub(crate) async fn commit_for_reader(&self) {
+        if self.is_writing() {
+            tokio::time::timeout(Duration::from_secs(1), self.commit(false)).await.ok();
+        }
+    }
+
+    pub(crate) async fn scan(&self, org: &OrgId, search: Search) -> Result<Scan> {
+        let last = self.store.chain(org).await?.last;
+        let (lowest, highest) = match (search.since, search.until) {
+            (None, None) => (0, last),
+            _ => self.store.batches_between(org, search.since(), search.until()).await?.unwrap_or((1, 0)),
         };
-        let newest_first = search.order == Order::Newest;
-        let mut query = BatchQuery {
-            term: search.term(),
-            numbers: match search.after {
-                Some(after) if newest_first => (first, last.min(after.batch)),
-                after => (first.max(after.unwrap_or_default().batch), last),
-            },
-            since: search.since.unwrap_or(Timestamp::MIN),
-            until: search.until.unwrap_or(Timestamp::MAX),
+        let numbers = match search.after {
+            Some(after) if search.order == Order::Newest => (lowest, highest.min(last).min(after.batch)),
+            after => (lowest.max(after.unwrap_or_default().batch), highest.min(last)),
+        };
+        let sign = search.terms().next().map(|(_, value)| Value::from(value).to_string()).unwrap_or_default();
+        let sign = Finder::new(&sign).into_owned();
+        Ok(Scan { store: self.store.clone(), org: org.clone(), search, numbers, sign, last, bytes_read: 0 })
+    }
+}
+
+impl Scan {
+    pub async fn next(&mut self) -> Result<Option<Vec<StoredBatch>>> {
+        let (search, numbers) = (&self.search, self.numbers);
+        let (term, newest_first) =
+            (search.terms().next().map_or(Term::Any, |(term, _)| term), search.order == Order::Newest);
+        let query = BatchQuery {
+            term,
+            numbers,
+            since: search.since(),
+            until: search.until(),
             newest_first,
             limit: BATCHES_AT_ONCE,
         };
-        let mut found =
-            Found { records: Vec::new(), next: None, end: Position { batch: last, line: u32::MAX } };
-        let (mut bytes_read, mut looked_at) = (0, search.after);
-        loop {
-            let batches = self.store.batches(org, query).await?;
-            for (position, line) in batches.iter().flat_map(|batch| search.lines_of(batch)) {
-                let matches = search.matches(&serde_json::from_slice(line)?);
-                if matches && found.records.len() == search.limit || bytes_read > BYTES_PER_PAGE {
-                    return Ok(Found { next: looked_at, ..found });
-                }
-                if matches {
-                    let mut record = Map::from_iter([("id".to_owned(), position.to_string().into())]);
-                    record.append(&mut serde_json::from_slice(line)?);
-                    found.records.push(record);
-                }
-                (bytes_read, looked_at) = (bytes_read + line.len(), Some(position));
-            }
-            match batches.get(BATCHES_AT_ONCE as usize - 1) {
-                Some(batch) if newest_first => query.numbers.1 = batch.number - 1,
-                Some(batch) => query.numbers.0 = batch.number + 1,
-                None => return Ok(found),
+        let batches = match numbers.0 <= numbers.1 {
+            true => self.store.find_batches(&self.org, query).await?,
+            false => Vec::new(),
+        };
+        self.numbers = match batches.get(BATCHES_AT_ONCE as usize - 1) {
+            Some(batch) if newest_first => (numbers.0, batch.number - 1),
+            Some(batch) => (batch.number + 1, numbers.1),
+            None => (1, 0),
+        };
+        self.bytes_read += batches.iter().map(|batch| batch.lines.len()).sum::<usize>();
+        Ok(Some(batches).filter(|batches| !batches.is_empty()))
+    }
+
+    /// In the order of the search.
+    pub fn matches<'a>(&self, batch: &'a StoredBatch) -> Result<Vec<(Position, &'a [u8], Line<'a>)>> {
+        let mut matches = Vec::new();
+        for (position, text) in lines(batch) {
+            if self.search.is_ahead(position) && self.sign.find(text).is_some() {
+                let line = serde_json::from_slice(text)?;
+                matches.extend(self.search.matches(&line).then_some((position, text, line)));
             }
         }
+        if self.search.order == Order::Newest {
+            matches.reverse();
+        }
+        Ok(matches)
     }
 }
 
 impl Search {
-    /// The part of the filter that is likely to rule out the most batches.
-    fn term(&self) -> Option<Term<'_>> {
-        (self.session.as_deref().map(Term::Session))
-            .or(self.host.as_ref().map(|host| Term::Host(host.as_str())))
-            .or((self.decision == Some(Decision::Deny)).then_some(Term::Refusal))
+    /// Whether it asks for more than a range of time.
+    pub fn is_narrowed(&self) -> bool {
+        self.terms().next().is_some()
     }
 
-    /// The lines that come after `self.after`, in `self.order`.
-    fn lines_of<'a>(&self, batch: &'a StoredBatch) -> Vec<(Position, &'a [u8])> {
-        let is_after = |position: &Position| match (self.after, self.order) {
-            (None, _) => true,
-            (Some(after), Order::Newest) => *position < after,
-            (Some(after), Order::Oldest) => *position > after,
-        };
-        let mut lines: Vec<_> = (0..)
-            .map(|line| Position { batch: batch.number, line })
-            .zip(batch.lines.split_inclusive(|byte| *byte == b'\n'))
-            .filter(|(position, _)| is_after(position))
-            .collect();
-        if self.order == Order::Newest {
-            lines.reverse();
-        }
-        lines
+    /// As a record tells of it.
+    pub(crate) fn describe(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let parts = [
+            ("session", self.session.clone()),
+            ("host", self.host.as_ref().map(ToString::to_string)),
+            ("decision", self.decision.map(|decision| decision.to_string())),
+            ("kind", self.kind.map(|kind| kind.to_string())),
+            ("code", self.code.clone()),
+            ("actor", self.actor.clone()),
+            ("tool", self.tool.clone()),
+            ("call", self.call.clone()),
+            ("label", self.label.as_ref().map(|(key, value)| format!("{key}={value}"))),
+            ("since", self.since.map(|time| time.to_string())),
+            ("until", self.until.map(|time| time.to_string())),
+        ];
+        parts.into_iter().filter_map(|(name, value)| Some((name, value?.chars().take(320).collect())))
+    }
+
+    pub(crate) fn since(&self) -> Timestamp {
+        self.since.unwrap_or(Timestamp::MIN)
+    }
+
+    pub(crate) fn until(&self) -> Timestamp {
+        self.until.unwrap_or(Timestamp::MAX)
+    }
+
+    /// Each with its value. Those that are likely to rule out the most batches come first.
+    fn terms(&self) -> impl Iterator<Item = (Term<'_>, &str)> {
+        let terms = [
+            self.call.as_deref().map(|id| (Term::Call(id), id)),
+            self.session.as_deref().map(|id| (Term::Session(id), id)),
+            self.label.as_ref().map(|(key, value)| (Term::Label(key, value), value.as_str())),
+            self.tool.as_deref().map(|tool| (Term::Tool(tool), tool)),
+            self.code.as_deref().map(|code| (Term::Code(code), code)),
+            self.host.as_ref().map(|host| (Term::Host(host.as_str()), host.as_str())),
+            self.actor.as_deref().map(|id| (Term::Actor(id), id)),
+            self.kind.map(|kind| (Term::Kind(kind), kind.as_str())),
+            self.decision.map(|decision| (Term::Decision(decision), decision.as_str())),
+        ];
+        terms.into_iter().flatten()
+    }
+
+    fn is_ahead(&self, position: Position) -> bool {
+        self.after
+            .is_none_or(|after| if self.order == Order::Newest { position < after } else { position > after })
     }
 
     fn matches(&self, line: &Line<'_>) -> bool {
-        let names = |host: &Host| line.host.iter().chain(&line.hosts).any(|named| *named == host.as_str());
-        self.session.as_deref().is_none_or(|session| line.session == Some(session))
-            && self.host.as_ref().is_none_or(names)
-            && self.decision.is_none_or(|decision| line.decision == decision.as_str())
-            && self.kind.is_none_or(|kind| line.kind == kind.as_str())
-            && self.code.as_deref().is_none_or(|code| line.code == Some(code))
-            && self.actor.as_ref().is_none_or(|id| line.actor.as_ref().is_some_and(|actor| actor.id == **id))
-            && self
-                .label
-                .as_ref()
-                .is_none_or(|(key, value)| line.labels.get(key).is_some_and(|label| label == value))
-            && self.tool.as_deref().is_none_or(|tool| line.tool.as_deref() == Some(tool))
-            && self.call.as_deref().is_none_or(|call| line.call == Some(call))
-            && self.since.is_none_or(|since| since <= line.time)
-            && self.until.is_none_or(|until| line.time < until)
-    }
-}
-
-impl fmt::Display for Position {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.batch, self.line)
-    }
-}
-
-impl FromStr for Position {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> std::result::Result<Self, Invalid> {
-        match text.split_once('-').map(|(batch, line)| (batch.parse(), line.parse())) {
-            Some((Ok(batch), Ok(line))) => Ok(Self { batch, line }),
-            _ => invalid!("this is not a cursor; pass the `next` of the page before"),
-        }
+        let has = |(term, value): (Term<'_>, &str)| match term {
+            Term::Any => true,
+            Term::Call(_) => line.call == Some(value),
+            Term::Session(_) => line.session == Some(value),
+            Term::Label(key, _) => line.labels.get(key).is_some_and(|label| label == value),
+            Term::Tool(_) => line.tool.as_deref() == Some(value),
+            Term::Code(_) => line.code == Some(value),
+            Term::Host(_) => line.all_hosts().any(|host| host == value),
+            Term::Actor(_) => line.actor.as_ref().is_some_and(|actor| actor.id == value),
+            Term::Kind(kind) => line.is(kind),
+            Term::Decision(_) => line.decision == value,
+        };
+        (self.since()..self.until()).contains(&line.time) && self.terms().all(has)
     }
 }

@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use lockkeeper_policy::{OrgId, Stock};
 use lockkeeper_store::{Batch, Result, Store};
 use parking_lot::Mutex;
@@ -23,10 +24,12 @@ use tokio::{
     time::timeout,
 };
 
-use crate::Lane;
+use crate::{Lane, reading::RecentReads};
 
 /// Half of the 100 ms within which a record is committed. The other half is the commit's.
 const GATHER_FOR: Duration = Duration::from_millis(50);
+/// A fold stays in its lane for a second, and then waits for the next commit.
+const LONGEST_HELD: Duration = Duration::from_secs(2);
 /// The most uncommitted bytes of all organisations together.
 const ALL_LANES_BYTES: usize = 256 << 20;
 
@@ -38,6 +41,9 @@ pub struct Trail {
     /// Taken from the lanes, and kept until a commit of them succeeds.
     in_hand: tokio::sync::Mutex<Vec<Batch>>,
     failing: AtomicBool,
+    /// When the first commit began that has not succeeded since.
+    committing_since: Mutex<Option<Timestamp>>,
+    pub(crate) recent_reads: RecentReads,
     /// Somebody is waiting for the next commit.
     urgent: Notify,
     /// How many commits the writer has begun, and how many it has finished.
@@ -77,6 +83,8 @@ impl Trail {
             pending: Arc::default(),
             in_hand: tokio::sync::Mutex::default(),
             failing: AtomicBool::new(false),
+            committing_since: Mutex::default(),
+            recent_reads: RecentReads::new(),
             urgent: Notify::new(),
             begun: AtomicU64::new(0),
             finished: watch::Sender::new(0),
@@ -108,7 +116,9 @@ impl Trail {
             // Calls that are about to end can then share the commit.
             tokio::task::yield_now().await;
             let number = self.begun.fetch_add(1, SeqCst) + 1;
+            self.committing_since.lock().get_or_insert_with(Timestamp::now);
             let outcome = self.commit(false).await;
+            self.committing_since.lock().take_if(|_| outcome.is_ok());
             self.finished.send_replace(number);
             match (self.failing.swap(outcome.is_err(), Relaxed), outcome) {
                 (false, Err(error)) => {
@@ -133,6 +143,11 @@ impl Trail {
 
     pub fn is_writing(&self) -> bool {
         !self.failing.load(Relaxed)
+    }
+
+    /// What was recorded before this is committed.
+    pub fn written_at(&self) -> Timestamp {
+        self.committing_since.lock().unwrap_or_else(Timestamp::now) - LONGEST_HELD
     }
 
     /// Commits all that has been written, unfinished folds included.

@@ -5,6 +5,8 @@
 
 mod approval;
 mod attend;
+mod callback;
+mod inventory;
 mod job;
 mod lease;
 mod offer;
@@ -24,6 +26,7 @@ use utoipa::ToSchema;
 
 pub use approval::{Approval, Approver, Choice};
 pub use attend::{Attended, Repeating};
+pub use inventory::KnownTool;
 pub(crate) use job::Claim;
 pub(crate) use lease::{LEASE, Lease, RENEW_EVERY};
 pub use offer::ToolView;

@@ -246,6 +246,7 @@ impl DirectRead {
             (false, _) if body.is_empty() => Outgoing::get(link.clone()),
             _ => return Err(Denial::BadRequest("a GET takes no body here, and a POST takes JSON".into())),
         };
+        self.line.exchange.broker.mark_private(&self.session, self.connector()).await?;
         outgoing.headers.extend(self.headers.iter().cloned());
         let reach = Reach { line: self.line.clone(), attempt: Attempt::new(limit.duration(), None) };
         if let Some((own, named)) = only_in
@@ -284,6 +285,7 @@ impl From<Fault> for Denial {
             CallCode::ToolOff | CallCode::UnknownTool | CallCode::ScopeMissing => {
                 Self::UseTool(fault.message)
             }
+            CallCode::SessionInactive => Self::SessionInactive("the session has ended; open a new one"),
             CallCode::NotEntitled => Self::NotEntitled("the organisation is not entitled to connectors"),
             CallCode::Throttled => Self::RateLimited("the provider is throttling this account"),
             CallCode::SizeLimit => {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lockkeeper_policy::{CallCode, Denial};
+use lockkeeper_policy::{Allowance, CallCode, Denial};
 use lockkeeper_store::{StoreError, VaultError};
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +18,13 @@ pub struct Fault {
     pub provider_said: Option<String>,
     /// In seconds.
     pub retry_after: Option<u64>,
+    /// The organisation's quota that is used up.
+    pub quota: Option<Allowance>,
 }
 
 impl Fault {
     pub fn new(code: CallCode, message: impl ToString) -> Self {
-        Self { code, message: message.to_string(), provider_said: None, retry_after: None }
+        Self { code, message: message.to_string(), provider_said: None, retry_after: None, quota: None }
     }
 
     pub(crate) fn invalid(message: impl ToString) -> Self {
@@ -78,6 +80,9 @@ impl From<Denial> for Fault {
             Denial::SessionInactive(_) => CallCode::SessionInactive,
             Denial::NotEntitled(_) => CallCode::NotEntitled,
             Denial::RateLimited(_) => CallCode::RateLimited,
+            Denial::UsedUp(quota) => {
+                return Self { quota: Some(quota), ..Self::new(CallCode::BudgetExhausted, denial) };
+            }
             Denial::AuditUnavailable => CallCode::AuditUnavailable,
             Denial::Unavailable(_) => CallCode::Unavailable,
             Denial::PrivateAddress(_) => CallCode::PrivateAddress,

@@ -24,6 +24,7 @@ mod mcp;
 mod microsoft;
 mod needles;
 mod plan;
+mod private;
 mod providers;
 mod reach;
 mod scrub;
@@ -31,8 +32,7 @@ mod tools;
 
 use std::sync::{Arc, Weak};
 
-use jiff::Timestamp;
-use lockkeeper_audit::Trail;
+use lockkeeper_audit::{Trail, now};
 use lockkeeper_live::Live;
 use lockkeeper_policy::{Denial, Span};
 use lockkeeper_store::{SecretRow, Store, Vault};
@@ -40,7 +40,7 @@ use prometheus_client::registry::Registry;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use calls::{
-    Approval, Approver, Attended, CallError, CallView, Check, Choice, NewCall, Repeating, ToolView,
+    Approval, Approver, Attended, CallError, CallView, Check, Choice, KnownTool, NewCall, Repeating, ToolView,
 };
 pub use card::{Card, visible};
 pub use connections::{AgentIdentity, Begun, Headers, Redeemed, ServiceAccountKey};
@@ -124,10 +124,4 @@ impl Broker {
         self.tending.close();
         self.tending.wait().await;
     }
-}
-
-/// To the millisecond, which is what the store keeps.
-pub fn now() -> Timestamp {
-    let now = Timestamp::now();
-    Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
 }

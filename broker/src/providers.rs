@@ -103,6 +103,21 @@ impl Providers {
         self.clouds.keys().map(String::as_str).collect()
     }
 
+    /// The hosts that a connector's access tokens or headers are sent to.
+    pub fn hosts(&self, spec: &ConnectorSpec) -> Vec<String> {
+        let of_server =
+            spec.url().and_then(|url| Target::of_url(&url.parse().ok()?).ok()).map(|(target, _)| target);
+        let of_provider =
+            self.of(spec).into_iter().flat_map(|provider| &provider.apis).map(|(_, api, _)| api);
+        let mut hosts: Vec<_> = match &of_server {
+            Some(target) => vec![target.host.to_string()],
+            None => of_provider.map(|target| target.host.to_string()).collect(),
+        };
+        hosts.sort();
+        hosts.dedup();
+        hosts
+    }
+
     pub fn has_operators_app(&self, spec: &ConnectorSpec) -> bool {
         self.of(spec).is_ok_and(|provider| provider.operators_app.is_some())
     }

@@ -2,6 +2,7 @@
 //!
 //! Every reader reports where a mistake stands and what to write instead.
 
+mod audit;
 mod document;
 mod hosting;
 mod list;
@@ -13,6 +14,7 @@ mod rules;
 mod settings;
 mod strict;
 
+pub use audit::{Audit, OperatorsWebhook};
 pub use document::Document;
 pub use list::read_rules;
 pub use named::{NamedLists, read_list};

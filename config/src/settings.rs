@@ -13,7 +13,7 @@ use lockkeeper_policy::{
 use serde::{Deserialize, Deserializer, de::Error as _};
 use url::Url;
 
-use crate::{Document, NamedLists, Problems, Providers};
+use crate::{Audit, Document, NamedLists, Problems, Providers};
 
 /// Has no `Debug`, since `database_url` may hold a password.
 #[derive(Default, Deserialize)]
@@ -28,6 +28,7 @@ pub struct Settings {
     #[serde(deserialize_with = "taken")]
     pub lists: NamedLists,
     pub providers: Providers,
+    pub audit: Audit,
     pub timeouts: Timeouts,
     pub log: Log,
 }
@@ -150,13 +151,16 @@ impl Settings {
         let problems =
             settings.mistakes().into_iter().map(|(field, advice)| document.problem(&field, advice));
         Problems::unless_empty(problems.collect())?;
-        let secret_files = settings.providers.secret_files();
-        for path in
-            settings.data_dir.iter_mut().chain(&mut settings.network.extra_ca_files).chain(secret_files)
-        {
-            *path = folder.join(&*path);
-        }
+        let from_folder = |path: &mut PathBuf| *path = folder.join(&*path);
+        settings.data_dir.iter_mut().chain(&mut settings.network.extra_ca_files).for_each(from_folder);
+        settings.secret_files().for_each(from_folder);
         Ok(settings)
+    }
+
+    pub fn secret_files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        self.providers
+            .secret_files()
+            .chain(self.audit.webhook.as_mut().map(|webhook| &mut webhook.secret_file))
     }
 
     /// The guard as these settings describe it. It knows nothing yet of the machine.

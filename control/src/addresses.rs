@@ -52,7 +52,10 @@ impl Control {
         let detail = [("address", row.ip.to_string())]
             .into_iter()
             .chain(expires_at.map(|at| ("expires_at", at.to_string())));
+        let number = change.last_number() + 1;
         self.commit_session(change, &session, Kind::AddressBound, &Author::Operator, detail).await?;
+        // A replica that is behind may still take the address for an earlier holder's.
+        self.live.wait_for_replicas(number).await;
         Ok(row.into())
     }
 

@@ -152,3 +152,9 @@ role!(
     Role::Service | Role::Admin,
     "a service or admin key"
 );
+role!(
+    /// May read usage, which is any key's right.
+    Accountant,
+    _,
+    "an organisation's key"
+);

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use lockkeeper_broker::{Begun, Broker, Catalogue, Check, Headers, SecretValue, ToolView};
 use lockkeeper_policy::{
-    Actor, Author, ConnectorId, ConnectorKind, ConnectorSpec, Group, Kind, Override, Record, check_name,
-    check_text,
+    Actor, Author, CALLBACK_CONNECTOR, ConnectorId, ConnectorKind, ConnectorSpec, Group, Kind, Override,
+    Record, check_name, check_text,
 };
 use lockkeeper_store::{Change, ConnectorRow, Place, StoreError, Subject, Waiting, random_id};
 use serde::{Deserialize, Serialize};
@@ -113,6 +113,12 @@ impl Control {
             return Err(Error::in_field(
                 "name",
                 "an underscore parts a connector's name from a tool's; use a hyphen",
+            ));
+        }
+        if name.eq_ignore_ascii_case(CALLBACK_CONNECTOR) {
+            return Err(Error::in_field(
+                "name",
+                "the tools of webhooks begin with this name; choose another",
             ));
         }
         let (spec, by) = (self.spec_of(&new)?, &admin.0.author);

@@ -16,6 +16,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 const CHANGES_KEPT: Duration = DAY;
 const EXPIRED_KEYS_KEPT: Duration = DAY;
 const ENDED_SESSIONS_KEPT: Duration = DAY.saturating_mul(30);
+const USAGE_KEPT: Duration = DAY.saturating_mul(400);
 
 impl Control {
     /// Does its rounds for as long as it is awaited.
@@ -59,6 +60,7 @@ impl Control {
         self.store.prune_keys(now - EXPIRED_KEYS_KEPT).await?;
         self.store.prune_person_tokens(now).await?;
         self.store.prune_sign_ins(now).await?;
+        self.store.prune_usage(now - USAGE_KEPT).await?;
         self.store.prune_sessions(now - ENDED_SESSIONS_KEPT).await?;
         Ok(self.store.prune_secrets().await?)
     }

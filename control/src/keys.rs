@@ -67,7 +67,9 @@ impl Control {
     }
 
     pub async fn keys_of(&self, _: &Operator, org: &str, paging: &Paging) -> Result<Page<KeyView>> {
-        self.list_keys(&self.find_org(org).await?.id, paging).await
+        let org = self.find_org(org).await?.id;
+        self.trail.note_read(&org, &Author::Operator, Kind::OperatorAccess, "keys", &Default::default());
+        self.list_keys(&org, paging).await
     }
 
     pub async fn revoke_key(&self, admin: &Admin, id: &str) -> Result<()> {

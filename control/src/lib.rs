@@ -1,6 +1,7 @@
 //! Administration. Each function takes proof of the caller's role, and finds the organisation there.
 
 mod addresses;
+mod alerts;
 mod caller;
 mod connections;
 mod connectors;
@@ -12,24 +13,30 @@ mod orgs;
 mod page;
 mod people;
 mod policy;
+mod report;
 mod reviews;
 mod sandbox;
 mod secrets;
 mod servers;
 mod sessions;
 mod solo;
+mod trail;
+mod usage;
+mod warden;
+mod webhooks;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use lockkeeper_audit::{Found, Search, Trail};
-use lockkeeper_broker::{AgentIdentity, Broker, NewCall, now};
+use lockkeeper_audit::{Courier, Notary, Trail, now};
+use lockkeeper_broker::{AgentIdentity, Broker, NewCall};
 use lockkeeper_config::ListKind;
 use lockkeeper_live::{Live, Org};
-use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Record, Rule};
+use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Record, Rule, Span};
 use lockkeeper_store::{Change, OrgRow, Store, Subject, TokenHash, Vault};
 
 pub use addresses::{AddressView, NewAddress};
-pub use caller::{Admin, Auditor, Caller, Operator, Overseer, Person, Service, Worker};
+pub use alerts::{AlertState, NewAcknowledgement};
+pub use caller::{Accountant, Admin, Auditor, Caller, Operator, Overseer, Person, Service, Worker};
 pub use connections::{Callback, ConnectionView, NewConnection, OwnHeaders};
 pub use connectors::{ConnectorOption, ConnectorView, NewConnector, NewConsent, NewTrial, TrialView};
 pub use error::{Error, Result};
@@ -39,18 +46,26 @@ pub use orgs::{CreatedOrg, NewOrg, OrgChange, OrgView, create_first_org};
 pub use page::{Page, Paging};
 pub use people::{Answer, CreatedPersonToken, NewPersonToken};
 pub use policy::Versioned;
+pub use report::Report;
 pub use reviews::{NewRefresh, NewReview, NewServerReview, ToolsView};
 pub use sandbox::{SandboxSetup, check_variable, network_variables, trust_variables};
 pub use secrets::{NewSecret, SecretView};
 pub use sessions::{CreatedSession, NewSession, SessionChange, SessionView};
 pub use solo::{NewSolo, Solo};
+pub use trail::{Reader, TotalsPage};
+pub use usage::{UsageFilter, UsageGroup, UsagePage};
+pub use webhooks::{DeliveryView, NewWebhook, WebhookTrial, WebhookView};
 
 pub struct Control {
     pub store: Arc<Store>,
     pub vault: Arc<Vault>,
     pub live: Arc<Live>,
     pub trail: Arc<Trail>,
+    pub notary: Arc<Notary>,
+    pub courier: Arc<Courier>,
     pub broker: Arc<Broker>,
+    /// Of the trail of an organisation that has none of its own.
+    pub retention: Span,
     pub operator_key: TokenHash,
     pub sandbox: SandboxSetup,
     /// The operator's, by name.
@@ -67,10 +82,6 @@ impl Input for AgentIdentity {}
 impl Input for NewCall {}
 
 impl Control {
-    pub async fn search_trail(&self, auditor: &Auditor, search: &Search) -> Result<Found> {
-        Ok(self.trail.search(&auditor.0.org, search).await?)
-    }
-
     /// Begins a change that a suspended organisation may not make. Taking access away is never such a change.
     async fn begin(&self, tenant: &caller::Tenant) -> Result<(Change, OrgRow)> {
         let mut change = self.store.change(&tenant.org).await?;
@@ -88,7 +99,12 @@ impl Control {
             return Err(Error::Suspended);
         } else if !standing.entitlements.contains(&Entitlement::Connectors) {
             return Err(Error::NotEntitled(Entitlement::Connectors));
-        } else if self.live.org(id).is_none() {
+        }
+        self.live_org(id).await
+    }
+
+    async fn live_org(&self, id: &OrgId) -> Result<Arc<Org>> {
+        if self.live.org(id).is_none() {
             self.live.catch_up().await;
         }
         self.live.org(id).ok_or(Error::Unauthenticated)

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use lockkeeper_certs::Authority;
-use lockkeeper_policy::{Author, Entitlement, Kind, OrgId, Quotas, Record, Role, Size, check_text, given};
+use lockkeeper_policy::{
+    Author, Entitlement, Kind, OrgId, Quotas, Record, Role, Size, Span, check_text, given,
+};
 use lockkeeper_store::{
     Change, OrgRow, Place, Standing, Store, StoreError, Subject, Token, Vault, random_id,
 };
@@ -45,6 +47,18 @@ pub struct QuotaChange {
     pub requests_per_second: Option<Option<u32>>,
     #[serde(deserialize_with = "given")]
     pub stored_data: Option<Option<Size>>,
+    #[serde(deserialize_with = "given")]
+    pub stored_trail: Option<Option<Size>>,
+    #[serde(deserialize_with = "given")]
+    pub trail_retention: Option<Option<Span>>,
+    #[serde(deserialize_with = "given")]
+    pub daily_requests: Option<Option<u64>>,
+    #[serde(deserialize_with = "given")]
+    pub daily_calls: Option<Option<u64>>,
+    #[serde(deserialize_with = "given")]
+    pub daily_upload: Option<Option<Size>>,
+    #[serde(deserialize_with = "given")]
+    pub daily_download: Option<Option<Size>>,
 }
 
 impl Input for NewOrg {}
@@ -107,6 +121,12 @@ impl Control {
                 connections: wanted.quotas.connections.unwrap_or(quotas.connections),
                 requests_per_second: wanted.quotas.requests_per_second.unwrap_or(quotas.requests_per_second),
                 stored_data: wanted.quotas.stored_data.unwrap_or(quotas.stored_data),
+                stored_trail: wanted.quotas.stored_trail.unwrap_or(quotas.stored_trail),
+                trail_retention: wanted.quotas.trail_retention.unwrap_or(quotas.trail_retention),
+                daily_requests: wanted.quotas.daily_requests.unwrap_or(quotas.daily_requests),
+                daily_calls: wanted.quotas.daily_calls.unwrap_or(quotas.daily_calls),
+                daily_upload: wanted.quotas.daily_upload.unwrap_or(quotas.daily_upload),
+                daily_download: wanted.quotas.daily_download.unwrap_or(quotas.daily_download),
             },
         };
         change.set_standing(&row.standing).await?;

@@ -46,6 +46,11 @@ impl Paging {
         self.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| Self::bad_cursor())
     }
 
+    /// The same for a list that has the newest first.
+    pub(crate) fn before_number(&self) -> Result<i64> {
+        self.cursor.as_ref().map_or(Ok(i64::MAX), |_| self.after_number())
+    }
+
     pub(crate) fn bad_cursor() -> Error {
         Error::in_field("cursor", "this is not a cursor; pass the `next` of the page before")
     }

@@ -73,6 +73,7 @@ fn differences(before: &Policy, after: &Policy) -> Vec<(&'static str, String)> {
         if_changed!("calls", calls),
         if_changed!("mcp", mcp),
         if_changed!("after_private_read", after_private_read),
+        if_changed!("alerts", alerts),
     ]
     .into_iter()
     .flatten()

@@ -119,6 +119,7 @@ impl Control {
             restriction.as_ref().map(|restriction| ("restrict", summary(restriction))),
             becomes_private.then(|| ("private", true.to_string())),
         ];
+        let number = change.last_number() + i64::from(detail.iter().any(Option::is_some));
         if detail.iter().all(Option::is_none) {
             drop(change);
         } else {
@@ -133,6 +134,10 @@ impl Control {
                 detail.into_iter().flatten(),
             )
             .await?;
+        }
+        // The platform is about to hand it the data.
+        if wanted.private == Some(true) {
+            self.live.wait_for_replicas(number).await;
         }
         self.view_session(&service.0.org, id).await
     }

@@ -7,6 +7,7 @@ use http::{
     header::{HOST, TRANSFER_ENCODING},
     uri::Scheme,
 };
+use http_body_util::BodyExt;
 use hyper::{
     body::{Body as _, Incoming},
     client::conn::{TrySendError, http1, http2},
@@ -172,12 +173,12 @@ fn as_http2(request: &mut Request<Body>, tls: bool) {
     *request.uri_mut() = Uri::from_parts(parts).unwrap_or_default();
 }
 
-/// Sends one request from the command line to Lockkeeper's own API, and reads the whole reply.
+/// Sends one request from the command line to Lockkeeper's own API. The connection lasts as long as the body is read.
 pub async fn request_own_api(
     target: &Target,
     tls: Option<ClientConfig>,
     request: Request<Body>,
-) -> Result<Response<bytes::Bytes>, BoxError> {
+) -> Result<Response<Body>, BoxError> {
     let stream = socket::open_own_server(target).await?;
     let (address, protocol) = (stream.peer_addr()?.ip(), Protocol { tls: tls.is_some(), http2: false });
     let transport = match tls {
@@ -185,7 +186,6 @@ pub async fn request_own_api(
         None => Transport::Plain(stream),
     };
     let mut link = Link::new(transport, address, protocol).await?;
-    let (head, body) = link.send(request).await.map_err(TrySendError::into_error)?.into_parts();
-    let body = http_body_util::BodyExt::collect(http_body_util::Limited::new(body, 64 << 20)).await?;
-    Ok(Response::from_parts(head, body.to_bytes()))
+    let response = link.send(request).await.map_err(TrySendError::into_error)?;
+    Ok(response.map(|body| Body::stream(body.map_frame(move |frame| (frame, &link).0).map_err(Into::into))))
 }

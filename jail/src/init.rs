@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{self, Read},
+    io::{self, Read, Write},
     os::unix::net::UnixStream,
     process::Command,
 };
@@ -33,7 +33,8 @@ const NOT_FOUND: u8 = 127;
 /// Gives the command's exit status.
 pub(crate) fn run(cell: &Cell, control: UnixStream, callers_mask: SigSet) -> Result<u8> {
     // With a terminal the command stays in the caller's job, so that Ctrl-Z and pipelines work.
-    if fs::File::open("/dev/tty").is_err() {
+    let has_terminal = fs::File::open("/dev/tty").is_ok();
+    if !has_terminal {
         setsid()?;
     }
     let layout = Layout::of(cell)?;
@@ -46,7 +47,7 @@ pub(crate) fn run(cell: &Cell, control: UnixStream, callers_mask: SigSet) -> Res
     let started = Command::new(program).args(arguments).envs(cell.env.iter().cloned()).spawn();
     SigSet::all().thread_block()?;
     match started {
-        Ok(command) => attend(Pid::from_raw(command.id().try_into()?), control),
+        Ok(command) => attend(Pid::from_raw(command.id().try_into()?), control, has_terminal),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             eprintln!(
                 "error: {} was not found in the sandbox; if it or its interpreter is installed elsewhere, add that folder with --mount",
@@ -62,14 +63,27 @@ pub(crate) fn run(cell: &Cell, control: UnixStream, callers_mask: SigSet) -> Res
 }
 
 /// Reaps orphans and passes signals on, until the command has ended or the caller has gone.
-fn attend(command: Pid, mut control: UnixStream) -> Result<u8> {
+fn attend(command: Pid, mut control: UnixStream, has_terminal: bool) -> Result<u8> {
     let watch = |signal: Signal| SignalFd::with_flags(&signal.into(), SfdFlags::SFD_NONBLOCK);
     let children = watch(Signal::SIGCHLD)?;
     loop {
         children.read_signal()?;
-        while let Ok(Some((pid, ended))) = wait(WaitOptions::NOHANG) {
-            if pid.as_raw_pid() == command.as_raw() {
-                return Ok(status_of(ended));
+        let shares_job = || getpgid(Some(command)) == getpgid(None);
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+            if pid.as_raw_pid() != command.as_raw() {
+                continue;
+            } else if !status.stopped() {
+                return Ok(status_of(status));
+            }
+            // An editor takes Ctrl-Z as a key, and stops the job itself. No signal of its own reaches the caller.
+            let has_reached_caller =
+                watch(Signal::SIGTSTP)?.read_signal()?.is_some_and(|sent| sent.ssi_pid == 0);
+            if has_terminal
+                && status.stopping_signal() == Some(libc::SIGTSTP)
+                && shares_job()
+                && !has_reached_caller
+            {
+                control.write_all(&[0]).ok();
             }
         }
         let mut waiting = [PollFd::new(&control, PollFlags::IN), PollFd::new(&children, PollFlags::IN)];
@@ -82,7 +96,7 @@ fn attend(command: Pid, mut control: UnixStream) -> Result<u8> {
         }
         let signal = Signal::try_from(i32::from(number[0]))?;
         // What is sent to the whole job has reached this process too, and so the command already.
-        let has_it = watch(signal)?.read_signal()?.is_some() && getpgid(Some(command)) == getpgid(None);
+        let has_it = watch(signal)?.read_signal()?.is_some() && shares_job();
         if !has_it {
             kill(command, signal).ok();
         }

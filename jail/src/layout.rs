@@ -67,6 +67,7 @@ impl Layout {
 
         let hidden: Vec<_> = cell.hidden.iter().filter_map(|path| fs::canonicalize(path).ok()).collect();
         let asked = cell.mounts.iter().map(|mount| (&mount.path, mount.is_writable));
+        let mut traces = Vec::new();
         for (path, is_writable) in [(&cell.working_dir, true)].into_iter().chain(asked) {
             let trace =
                 Trace::of(path.as_ref()).with_context(|| format!("cannot show {}", path.display()))?;
@@ -84,11 +85,22 @@ impl Layout {
                 "{name} is Lockkeeper's own, and is never shown to the command"
             );
             layout.lead_to(&trace);
-            layout.0.insert(trace.real, Node::Shown { is_writable });
+            layout.0.insert(trace.real.clone(), Node::Shown { is_writable });
+            traces.push((name, trace));
+        }
+        for (name, Trace { real, links }) in &traces {
+            if let Some((link, _)) = links.iter().find(|(link, _)| layout.is_writable(link)) {
+                let (link, real) = (link.display(), real.display());
+                bail!(
+                    "{name} leads through {link}, a link that an earlier command could have left; if you mean {real}, name that"
+                );
+            }
+            layout.pin_above(real);
         }
 
+        let named: Vec<_> = traces.into_iter().map(|(_, trace)| trace.real).collect();
         let home = cell.callers_home.as_ref().and_then(|home| fs::canonicalize(home).ok());
-        home.iter().for_each(|home| layout.hide_settings_in(home));
+        home.iter().for_each(|home| layout.hide_settings_in(home, &named));
         // Root owns the machine's keys, and needs no privilege to read them.
         if geteuid().is_root() {
             layout.hide_private_in(Path::new("/etc"));
@@ -98,6 +110,10 @@ impl Layout {
             if layout.is_writable(&path) {
                 layout.cover(&path, Node::Shown { is_writable: false });
             }
+        }
+        for trace in cell.guarded.iter().chain(&cell.hidden).filter_map(|path| Trace::of(path.as_ref()).ok())
+        {
+            layout.pin_links(&trace);
         }
         for path in &hidden {
             layout.0.retain(|known, _| known == path || !known.starts_with(path));
@@ -146,14 +162,18 @@ impl Layout {
     }
 
     /// Tools keep their tokens under names that begin with a dot. One that was asked for by name stays.
-    fn hide_settings_in(&mut self, home: &Path) {
+    fn hide_settings_in(&mut self, home: &Path, named: &[PathBuf]) {
         let entries = fs::read_dir(home).into_iter().flatten().flatten();
-        let dotted =
-            entries.filter(|entry| entry.file_name().as_bytes().starts_with(b".")).map(|entry| entry.path());
-        let keys = fs::canonicalize(home.join(".ssh")).ok();
-        for path in dotted.filter(|path| !path.is_symlink()).chain(keys) {
-            if !self.0.contains_key(&path) {
-                self.hide(&path);
+        let dotted = entries.filter(|entry| entry.file_name().as_bytes().starts_with(b"."));
+        // Many people keep these elsewhere, and have only links here.
+        let traces: Vec<_> = dotted.filter_map(|entry| Trace::of(&entry.path()).ok()).collect();
+        traces.iter().for_each(|trace| self.pin_links(trace));
+        for Trace { real, links } in &traces {
+            let is_the_systems =
+                !real.starts_with(home) && SYSTEM.iter().any(|folder| real.starts_with(folder));
+            let is_needed = !links.is_empty() && (is_the_systems || home.starts_with(real));
+            if !is_needed && !named.contains(real) {
+                self.hide(real);
             }
         }
     }
@@ -179,15 +199,28 @@ impl Layout {
         }
     }
 
-    /// Each writable folder on the way becomes a mount, which cannot be renamed. Otherwise the command
-    /// could move what is covered to where the next run would not look for it.
     fn cover(&mut self, path: &Path, node: Node) {
+        self.pin_above(path);
+        self.0.insert(path.into(), node);
+    }
+
+    /// Each writable folder on the way becomes a mount, which cannot be renamed. Otherwise the command
+    /// could move what is at `path`, and put something else where the next run will look for it.
+    fn pin_above(&mut self, path: &Path) {
         for folder in path.ancestors().skip(1) {
             if self.is_writable(folder) {
                 self.0.insert(folder.into(), Node::Shown { is_writable: true });
             }
         }
-        self.0.insert(path.into(), node);
+    }
+
+    /// The same for the links on the way.
+    fn pin_links(&mut self, trace: &Trace) {
+        for (link, target) in &trace.links {
+            if self.is_writable(link) {
+                self.cover(link, Node::Link(target.clone()));
+            }
+        }
     }
 
     /// Nothing can be added to one of the machine's folders. So where there is nothing to cover,

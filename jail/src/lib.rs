@@ -18,7 +18,7 @@ mod sys;
 mod tools;
 
 use std::{
-    io::{self, Write},
+    io::{self, Read, Write},
     os::{
         fd::AsRawFd,
         unix::{net::UnixStream, process::CommandExt},
@@ -26,6 +26,7 @@ use std::{
     process::{Child, Command, ExitStatus},
 };
 
+use nix::sys::signal::{Signal, killpg, raise};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 pub use cell::{Cell, File, HOME, Mount, UnixSockets};
@@ -46,6 +47,8 @@ pub struct Jail {
 impl Jail {
     /// Call it before any thread starts, and before limits, the umask or signal handlers change: the command inherits those.
     pub fn begin() -> io::Result<Self> {
+        // If it is ignored, no child can be waited for.
+        sys::restore_default(Signal::SIGCHLD)?;
         let (control, theirs) = UnixStream::pair()?;
         fcntl_setfd(&theirs, FdFlags::empty())?;
         let mut helper = Command::new("/proc/self/exe");
@@ -64,10 +67,18 @@ impl Jail {
         self.control.try_clone().map(Door)
     }
 
-    /// Waits until the command, and all that it started, has ended.
+    /// Waits until the command, and all that it started, has ended. If it suspends itself, so does the caller's job.
     pub fn wait(mut self) -> io::Result<ExitStatus> {
+        while self.control.read_exact(&mut [0]).is_ok() {
+            killpg(nix::unistd::getpgrp(), Signal::SIGTSTP)?;
+        }
         self.helper.wait()
     }
+}
+
+/// Ends this process as Ctrl-C would have, which is how a shell knows to stop its script too.
+pub fn die_of_interrupt() {
+    sys::restore_default(Signal::SIGINT).and_then(|()| raise(Signal::SIGINT)).ok();
 }
 
 pub struct Door(UnixStream);

@@ -73,6 +73,14 @@ fn make(path: &Path, node: &Node, spare: &Path) -> io::Result<()> {
             bind(&within(OLD, path), &place, if *is_writable { WRITABLE } else { READ_ONLY })
         }
         Node::Empty { .. } => tmpfs(&place),
+        Node::Link(target) if place.is_symlink() => {
+            symlink(target, spare)?;
+            attach(
+                rustix::fs::open(spare, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?,
+                &place,
+                READ_ONLY,
+            )
+        }
         Node::Link(target) => symlink(target, place),
         Node::File(bytes) => fs::write(spare, bytes).and_then(|()| bind(spare, &place, READ_ONLY)),
         Node::Unreadable => {
@@ -126,13 +134,17 @@ fn tmpfs(place: &Path) -> io::Result<()> {
     Ok(mount("tmpfs", place, "tmpfs", PLAIN, c"mode=0755")?)
 }
 
-/// A link at `place` is covered, and not followed.
 fn bind(source: &Path, place: &Path, attributes: MountAttrFlags) -> io::Result<()> {
+    attach(open(source)?, place, attributes)
+}
+
+/// A link at `place` is covered, and not followed.
+fn attach(source: OwnedFd, place: &Path, attributes: MountAttrFlags) -> io::Result<()> {
     let copy = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE
         | OpenTreeFlags::AT_EMPTY_PATH;
-    let tree = open_tree(open(source)?, "", copy)?;
+    let tree = open_tree(source, "", copy)?;
     restrict_mount(&tree, attributes, true)?;
     match (place.symlink_metadata(), FileType::from_raw_mode(fstat(&tree)?.st_mode)) {
         (Ok(_), _) => {}

@@ -7,7 +7,10 @@ use std::{
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
 };
 
-use nix::unistd::ForkResult;
+use nix::{
+    sys::signal::{SigHandler, Signal, signal},
+    unistd::ForkResult,
+};
 use rustix::mount::MountAttrFlags;
 
 /// Closes every descriptor above standard error but `kept`, and takes that one over.
@@ -30,6 +33,11 @@ pub(crate) fn keep_only(kept: RawFd) -> io::Result<OwnedFd> {
 pub(crate) fn fork() -> nix::Result<ForkResult> {
     // SAFETY: the kernel lets no process with a second thread enter a user namespace, and the helper starts none later.
     unsafe { nix::unistd::fork() }
+}
+
+pub(crate) fn restore_default(of: Signal) -> nix::Result<()> {
+    // SAFETY: it installs no handler, and the one that it replaces is not used.
+    unsafe { signal(of, SigHandler::SigDfl) }.map(drop)
 }
 
 /// Adds `attributes` to a mount, and to those below it if `recursively`.

@@ -90,7 +90,9 @@ impl Tools<'_> {
         self.layout.show(&trace);
         if let Some(root) = trace.real.parent().filter(|_| is_for_programs(&trace.real)) {
             // In a home and its `.local`, `share` is where applications keep their data.
-            let is_personal = self.home.is_some_and(|home| root == home || root == home.join(".local"));
+            let is_personal = self.home.is_some_and(|home| {
+                root == home || fs::canonicalize(home.join(".local")).is_ok_and(|local| root == local)
+            });
             let parts = PARTS.iter().filter(|part| !is_personal || part.starts_with("lib"));
             match WHOLE_IF.iter().any(|mark| root.join(mark).exists())
                 && !self.layout.is_writable(root)

@@ -21,6 +21,7 @@ pub struct Alone {
 impl Live {
     pub fn alone(footing: Footing, Alone { org, policy, secrets, session }: Alone) -> Arc<Self> {
         let live = Self::empty(footing);
+        live.lease.hold_for_good();
         let policy = CompiledPolicy::new(&PolicyRow { version: 0, policy });
         let view =
             OrgView::new(org.standing.clone(), policy, live.shared_lists.clone(), secrets, Vec::new(), None);

@@ -32,8 +32,8 @@ use crate::{
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// However many unknown tokens arrive, the store is asked no more often than this.
 const POLL_AT_MOST_EVERY: Duration = Duration::from_millis(20);
-const ADDRESSES_TRUSTED_FOR: Duration = Duration::from_secs(5);
-const TOKENS_TRUSTED_FOR: Duration = Duration::from_secs(60);
+/// For a session that needs no lease.
+pub const TRUSTED_WITHOUT_LEASE: Duration = Duration::from_secs(60);
 const PAGE: u32 = 1000;
 
 pub(crate) struct Follower {
@@ -57,8 +57,8 @@ impl Follower {
         }
     }
 
-    pub fn is_trusted(&self, now: Instant, by_address: bool) -> bool {
-        now < self.current_as_of() + if by_address { ADDRESSES_TRUSTED_FOR } else { TOKENS_TRUSTED_FOR }
+    pub fn is_trusted(&self, now: Instant) -> bool {
+        now < self.current_as_of() + TRUSTED_WITHOUT_LEASE
     }
 
     fn current_as_of(&self) -> Instant {
@@ -92,10 +92,6 @@ impl Live {
         timeout(Duration::from_secs(1), caught_up).await.ok();
     }
 
-    pub fn is_current(&self) -> bool {
-        self.check_trusted(Instant::now(), true).is_ok()
-    }
-
     /// Reads the log to its end, and applies it.
     pub async fn apply_changes(&self) -> Result<()> {
         let mut applied = self.follower.applied.lock().await;
@@ -122,6 +118,10 @@ impl Live {
                 number = entry.number;
             }
             *applied = Some(number);
+            self.lease.applied.store(number, SeqCst);
+            if entries.iter().any(|entry| matches!(entry.subject, Subject::Session(_))) {
+                self.lease.hurry();
+            }
             if entries.len() < PAGE as usize {
                 self.follower.current_as_of.store(began.as_micros() as u64, SeqCst);
                 self.follower.finished.send_replace(());
@@ -197,11 +197,18 @@ impl Live {
         };
         let lists = self.read_lists(&mut rows, before.as_deref()).await?;
         let (secrets, connectors) = (rows.secrets().await?, rows.connectors().await?);
+        let webhooks = rows.webhooks().await?.into_iter().map(Arc::new).collect();
+        drop(rows);
+        let quotas = row.standing.quotas;
         let view = OrgView::new(row.standing.clone(), policy, lists, secrets, connectors, before.as_deref());
-        match known {
-            Some(org) => org.replace_view(view),
-            None => drop(self.orgs.pin().insert(id.clone(), Arc::new(Org::new(self, row, view)))),
+        let view = OrgView { webhooks, ..view };
+        let org = known.unwrap_or_else(|| Arc::new(Org::new(self, row, view.clone())));
+        if before.is_none_or(|before| before.standing.quotas != quotas) {
+            let _usage = self.hold_usage().await;
+            self.read_allowances(&org, &quotas).await?;
         }
+        org.replace_view(view);
+        self.orgs.pin().insert(id.clone(), org);
         self.wake(|session| session.org.id == *id);
         Ok(())
     }
@@ -229,8 +236,14 @@ impl Live {
     }
 
     fn remove_org(&self, org: &Arc<Org>) {
-        let (secrets, connectors) = Default::default();
-        org.replace_view(OrgView { deleted: true, secrets, connectors, ..OrgView::clone(&org.view.load()) });
+        let (secrets, connectors, webhooks) = Default::default();
+        org.replace_view(OrgView {
+            deleted: true,
+            secrets,
+            connectors,
+            webhooks,
+            ..OrgView::clone(&org.view.load())
+        });
         self.orgs.pin().remove(&org.id);
         self.sessions.pin().retain(|_, session| session.org.id != org.id);
         self.addresses.pin().retain(|_, holder| holder.session.org.id != org.id);

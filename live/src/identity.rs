@@ -8,6 +8,9 @@ use lockkeeper_store::{AddressRow, TokenHash};
 
 use crate::{Live, Session};
 
+pub(crate) const UNTRUSTED: Denial =
+    Denial::Unavailable("Lockkeeper cannot use its database, so it cannot know the policy");
+
 #[derive(Debug, Clone, Copy)]
 pub struct Peer {
     /// In canonical form.
@@ -67,17 +70,14 @@ impl Live {
         if !self.is_at_home(peer, identity) {
             return Err(Denial::SessionInactive("this address no longer belongs to the session"));
         }
-        self.check_trusted(now, identity.by_address)
+        // An address may have changed hands.
+        self.check_trusted(now, identity.by_address || identity.session.org.is_guarded())
     }
 
-    /// An address may have changed hands, so what rests on one is trusted for a much shorter time.
-    pub fn check_trusted(&self, now: Instant, by_address: bool) -> Result<(), Denial> {
-        match self.only.is_some() || self.follower.is_trusted(now, by_address) {
-            true => Ok(()),
-            false => {
-                Err(Denial::Unavailable("Lockkeeper cannot read its database, so it cannot know the policy"))
-            }
-        }
+    /// What another replica could have taken away a moment ago `needs_lease`.
+    pub fn check_trusted(&self, now: Instant, needs_lease: bool) -> Result<(), Denial> {
+        let is_trusted = self.lease.is_held(now) || !needs_lease && self.follower.is_trusted(now);
+        is_trusted.then_some(()).ok_or(UNTRUSTED)
     }
 
     /// A bound address speaks only for its session, and a bound session only from its addresses.

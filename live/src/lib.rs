@@ -2,10 +2,12 @@
 //!
 //! The proxy reads only this, without locks, and never waits for the database.
 
+mod allowances;
 mod alone;
 mod calls;
 mod follow;
 mod identity;
+mod lease;
 mod lobby;
 mod org;
 mod seat;
@@ -20,8 +22,10 @@ use lockkeeper_policy::{Lists, OrgId, SessionId, Stock};
 use lockkeeper_store::{Store, StoreError, TokenHash, Vault};
 use parking_lot::Mutex;
 
+pub use allowances::Allowances;
 pub use alone::Alone;
 pub use calls::CallSeat;
+pub use follow::TRUSTED_WITHOUT_LEASE;
 pub use identity::{Credentials, Identity, Peer, Stranger};
 pub use lobby::{Lobby, Waiting};
 pub use lockkeeper_store::SecretRow;
@@ -51,6 +55,7 @@ pub struct Live {
     /// when something changes.
     busy: Mutex<HashMap<SessionId, Arc<Session>>>,
     follower: follow::Follower,
+    lease: Arc<lease::Lease>,
     saving_usage: tokio::sync::Mutex<()>,
 }
 
@@ -68,10 +73,13 @@ pub struct Footing {
 }
 
 impl Live {
-    /// Reads everything from the store.
+    /// Reads everything from the store, and takes a lease.
     pub async fn load(footing: Footing) -> Result<Arc<Self>, StoreError> {
         let live = Self::empty(footing);
         live.apply_changes().await?;
+        live.renew_lease(jiff::Timestamp::now()).await?;
+        // Otherwise a power cut could take with it the sign that there was one.
+        live.store.sync_trail().await?;
         Ok(Arc::new(live))
     }
 
@@ -91,6 +99,7 @@ impl Live {
             addresses: Map::default(),
             busy: Mutex::default(),
             follower: follow::Follower::new(),
+            lease: Arc::new(lease::Lease::new()),
             saving_usage: tokio::sync::Mutex::default(),
         }
     }
@@ -101,6 +110,17 @@ impl Live {
 
     pub fn org(&self, id: &OrgId) -> Option<Arc<Org>> {
         self.orgs.pin().get(id).cloned()
+    }
+
+    /// Those that have not ended.
+    pub fn sessions_of(&self, org: &OrgId) -> Vec<Arc<Session>> {
+        let is_current =
+            |session: &&Arc<Session>| session.org.id == *org && session.terms().check_not_ended().is_ok();
+        self.sessions.pin().values().filter(is_current).cloned().collect()
+    }
+
+    pub fn org_ids(&self) -> Vec<OrgId> {
+        self.orgs.pin().keys().cloned().collect()
     }
 
     pub fn open_connections(&self) -> usize {

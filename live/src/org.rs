@@ -12,28 +12,31 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use lockkeeper_certs::Authority;
 use lockkeeper_dial::OrgDialer;
 use lockkeeper_policy::{
-    Actor, Allowed, Ask, CallTimes, Denial, Entitlement, Limits, Lists, OrgId, Refused, Rulebook,
-    SessionTimes, Share, Target, Tools,
+    Actor, AfterPrivateRead, AlertRules, Allowed, Ask, CallTimes, Denial, Entitlement, Limits, Lists, OrgId,
+    Quotas, Refused, Rulebook, SessionTimes, Share, Target, Tools,
     address::{Requester, Use},
     decide,
 };
 use lockkeeper_store::{
-    ConnectionRow, ConnectorRow, OrgRow, Place, PolicyRow, Sealed, SecretRow, Standing, Vault,
+    ConnectionRow, ConnectorRow, OrgRow, Place, PolicyRow, Sealed, SecretRow, Standing, Vault, WebhookRow,
 };
 
-use crate::Live;
+use crate::{Allowances, Live, lease::Lease};
 
 pub struct Org {
     pub id: OrgId,
     pub dialer: Arc<OrgDialer>,
     /// For connectors, with the guard's exceptions for that use, and look-ups that sandboxes cannot crowd out.
     pub connector_dialer: Arc<OrgDialer>,
+    pub webhook_dialer: Arc<OrgDialer>,
+    pub allowances: Allowances,
     /// Its workers' and people's requests to the API that are sure to be answered.
     pub open_requests: Arc<Share>,
     pub(crate) running_calls: Arc<Share>,
     pub(crate) connections: crate::Map<Actor, Vec<Arc<ConnectionRow>>>,
     pub(crate) seats: Arc<Share>,
     pub(crate) view: ArcSwap<OrgView>,
+    pub(crate) lease: Arc<Lease>,
     vault: Arc<Vault>,
     authority_key: Sealed,
     authority: OnceLock<Option<Box<Authority>>>,
@@ -48,6 +51,7 @@ pub(crate) struct OrgView {
     pub lists: Lists,
     pub secrets: HashMap<String, Arc<SecretRow>>,
     pub connectors: BTreeMap<String, Arc<ConnectorRow>>,
+    pub webhooks: Vec<Arc<WebhookRow>>,
     pub rate: Option<Arc<DefaultDirectRateLimiter>>,
 }
 
@@ -61,7 +65,10 @@ pub(crate) struct CompiledPolicy {
     pub sessions: SessionTimes,
     pub tools: Tools,
     pub asks_when_private: bool,
+    /// `after_private_read` changes something.
+    pub is_guarded: bool,
     pub calls: CallTimes,
+    pub alerts: Arc<AlertRules>,
 }
 
 impl CompiledPolicy {
@@ -75,7 +82,9 @@ impl CompiledPolicy {
             sessions: policy.sessions,
             tools: policy.tools.clone(),
             asks_when_private: policy.asks_when_private(),
+            is_guarded: policy.after_private_read != AfterPrivateRead::default(),
             calls: policy.calls,
+            alerts: Arc::new(policy.alerts.clone()),
         })
     }
 }
@@ -121,6 +130,7 @@ impl OrgView {
             lists,
             secrets: secrets.into_iter().map(secret).collect(),
             connectors,
+            webhooks: Vec::new(),
             rate,
         }
     }
@@ -129,8 +139,15 @@ impl OrgView {
 impl Org {
     pub(crate) fn new(live: &Live, row: OrgRow, view: OrgView) -> Self {
         let requester = Requester { org: row.id.clone(), org_name: row.name, purpose: Use::Egress };
+        let allowances = Allowances::default();
+        allowances.set_limits(&view.standing.quotas);
         Self {
             id: row.id,
+            allowances,
+            lease: live.lease.clone(),
+            webhook_dialer: Arc::new(
+                live.dialer.for_org(Requester { purpose: Use::Webhook, ..requester.clone() }),
+            ),
             connector_dialer: Arc::new(
                 live.dialer.for_org(Requester { purpose: Use::Connector, ..requester.clone() }),
             ),
@@ -148,6 +165,7 @@ impl Org {
 
     /// The connections of a connector that has gone go with it.
     pub(crate) fn replace_view(&self, view: OrgView) {
+        self.allowances.set_limits(&view.standing.quotas);
         let ids: HashSet<_> = view.connectors.values().map(|row| row.id.clone()).collect();
         if self.view.swap(Arc::new(view)).connectors.values().any(|row| !ids.contains(&row.id)) {
             for (actor, rows) in &self.connections.pin() {
@@ -182,6 +200,24 @@ impl Org {
         let view = self.view.load();
         view.check_entitled(Entitlement::Connectors)?;
         decide(&view.policy.mcp_egress, &[], &view.lists, target, ask)
+    }
+
+    /// Whether it matters that a session has read private data.
+    pub fn is_guarded(&self) -> bool {
+        self.view.load().policy.is_guarded
+    }
+
+    /// In order of name.
+    pub fn webhooks(&self) -> Vec<Arc<WebhookRow>> {
+        self.view.load().webhooks.clone()
+    }
+
+    pub fn alert_rules(&self) -> Arc<AlertRules> {
+        self.view.load().policy.alerts.clone()
+    }
+
+    pub fn quotas(&self) -> Quotas {
+        self.view.load().standing.quotas
     }
 
     pub fn call_times(&self) -> CallTimes {

@@ -11,18 +11,20 @@ use std::{
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use lockkeeper_dial::Pool;
-use lockkeeper_policy::{Cap, Rulebook, SessionId, SessionSpec, SessionState, StubNames};
+use lockkeeper_policy::{Allowance, Cap, Denial, Rulebook, SessionId, SessionSpec, SessionState, StubNames};
 use lockkeeper_store::{SessionRow, TokenHash, Usage};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, futures::Notified};
 
-use crate::{Org, seat::Seats};
+use crate::{Org, identity::UNTRUSTED, seat::Seats};
 
 pub struct Session {
     pub id: SessionId,
     pub org: Arc<Org>,
     pub pool: Arc<Pool>,
     pub names: Mutex<StubNames>,
+    /// Held while it is being marked private. It holds whether every replica is known to have heard.
+    pub marking: tokio::sync::Mutex<bool>,
     pub(crate) token: TokenHash,
     pub(crate) created_at: Timestamp,
     pub(crate) view: ArcSwap<SessionView>,
@@ -53,6 +55,10 @@ pub enum Direction {
 }
 
 impl Direction {
+    pub fn allowance(self) -> Allowance {
+        if self == Self::Up { Allowance::Upload } else { Allowance::Download }
+    }
+
     /// The cap on one request or tunnel, and the cap on the session.
     pub fn caps(self) -> [Cap; 2] {
         match self {
@@ -76,6 +82,7 @@ impl Session {
             id: row.id.clone(),
             pool: Pool::new(org.dialer.clone()),
             names: Mutex::default(),
+            marking: tokio::sync::Mutex::default(),
             org,
             token: row.sandbox_hash,
             created_at: row.created_at,
@@ -109,22 +116,48 @@ impl Session {
         self.counter(direction).load(Relaxed)
     }
 
-    /// Takes up to `wanted` bytes from a budget of `cap`, and says how many. Parallel connections
-    /// together never get more than the cap.
+    /// Takes up to `wanted` bytes from a budget of `cap` and from the day's allowance, and says how many. Parallel
+    /// connections together never get more than either.
     pub fn spend(&self, direction: Direction, wanted: u64, cap: u64) -> u64 {
-        let granted = |used: u64| wanted.min(cap.saturating_sub(used));
+        let of_day = self.org.allowances.take(direction.allowance(), wanted);
+        let grant = |used: u64| of_day.min(cap.saturating_sub(used));
         let (Ok(before) | Err(before)) =
-            self.counter(direction).fetch_update(Relaxed, Relaxed, |used| Some(used + granted(used)));
-        granted(before)
+            self.counter(direction).fetch_update(Relaxed, Relaxed, |used| Some(used + grant(used)));
+        if grant(before) < of_day {
+            self.org.allowances.give_back(direction.allowance(), of_day - grant(before));
+        }
+        grant(before)
     }
 
-    pub fn count_request(&self) {
+    pub fn count_request(&self) -> Result<(), Denial> {
+        self.take_one(Allowance::Requests)?;
         self.requests.fetch_add(1, Relaxed);
+        Ok(())
     }
 
     /// False, and not counted, if the session has made `limit` already.
-    pub fn count_call(&self, limit: u64) -> bool {
-        self.calls.fetch_update(Relaxed, Relaxed, |made| (made < limit).then_some(made + 1)).is_ok()
+    pub fn count_call(&self, limit: u64) -> Result<bool, Denial> {
+        self.take_one(Allowance::Calls)?;
+        let is_counted =
+            self.calls.fetch_update(Relaxed, Relaxed, |made| (made < limit).then_some(made + 1)).is_ok();
+        self.org.allowances.give_back(Allowance::Calls, (!is_counted).into());
+        Ok(is_counted)
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.view.load().spec.private
+    }
+
+    /// Refuses while another replica could have marked it private without waiting for this one.
+    pub fn check_guard(&self) -> Result<(), Denial> {
+        (!self.org.is_guarded() || self.org.lease.is_held(std::time::Instant::now()))
+            .then_some(())
+            .ok_or(UNTRUSTED)
+    }
+
+    fn take_one(&self, of: Allowance) -> Result<(), Denial> {
+        self.org.allowances.check(&[Allowance::Trail])?;
+        (self.org.allowances.take(of, 1) == 1).then_some(()).ok_or(Denial::UsedUp(of))
     }
 
     fn usage(&self) -> Usage {

@@ -76,12 +76,33 @@ impl Terms {
         if target.host.as_str() == TOOLS_HOST {
             return self.decide_on_tools(target, ask);
         }
-        decide(self.egress(), &self.session.restrictions, &self.org.lists, target, ask)
+        let refused = match self.decide_by(self.egress(), target, ask) {
+            Err(refused) if self.session.spec.private => refused,
+            outcome => return outcome,
+        };
+        match self.decide_on_provider(target, ask) {
+            Ok(_) => Err(Refused {
+                denial: Denial::AfterPrivateRead(refused.denial.code()),
+                rule: Some("after_private_read".into()),
+                ..refused
+            }),
+            Err(_) => Err(refused),
+        }
+    }
+
+    /// For the API of a connector that the session has been granted. Only listed reads of the actor's own data pass
+    /// there, so having read some does not close it.
+    pub fn decide_on_provider(&self, target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
+        self.decide_by(&self.org.policy.egress, target, ask)
+    }
+
+    fn decide_by(&self, egress: &Rulebook, target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
+        decide(egress, &self.session.restrictions, &self.org.lists, target, ask)
     }
 
     /// If any port of `host` is allowed, one of these is. The last stands for all that open mode allows.
     pub fn ports_to_try(&self, host: &Host) -> Vec<u16> {
-        let books = std::iter::once(self.egress()).chain(&self.session.restrictions);
+        let books = std::iter::once(&self.org.policy.egress).chain(&self.session.restrictions);
         let written = books.flat_map(|book| book.written_ports(&self.org.lists, host));
         [443, 80].into_iter().chain(written).chain([u16::MAX]).collect()
     }

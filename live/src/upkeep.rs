@@ -1,12 +1,12 @@
 //! What a replica does to its own memory every second, and what it tells the janitor.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::HashSet, net::IpAddr, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use lockkeeper_policy::{SessionState, SessionTimes};
-use lockkeeper_store::{Result, Usage};
+use lockkeeper_store::{Result, Usage, Used, day_of};
 
-use crate::{Live, Session};
+use crate::{Live, Org, Session};
 
 /// For this long an ended session's token is told `session_inactive`. After that it is just unknown.
 pub(crate) const ENDED_SESSIONS_KEPT: Duration = Duration::from_secs(3600);
@@ -22,30 +22,39 @@ impl Live {
                 self.busy.lock().remove(&session.id);
             }
         }
-        if !self.is_current() {
+        if !self.has_lease() {
             self.wake(|_| true);
         }
     }
 
-    /// Writes the counters and times of activity to the store.
+    /// Writes the counters and times of activity to the store, and learns what the other replicas have used.
     pub async fn save_usage(&self) -> Result<()> {
         let _alone = self.saving_usage.lock().await;
         let (now, busy) = (Timestamp::now(), self.busy_sessions());
         for session in busy.iter().filter(|session| !session.seats.lock().are_empty()) {
             session.note_activity(now);
         }
-        let (sessions, used): (Vec<_>, Vec<_>) = (busy.iter())
-            .filter_map(|session| {
-                session.unsaved().map(|(usage, at)| (session, (session.id.clone(), usage, at)))
-            })
-            .unzip();
-        if used.is_empty() {
-            return Ok(());
+        let unsaved = |session: &Arc<Session>| {
+            let ((usage, active_at), actor) = (session.unsaved()?, session.spec().actor.clone());
+            Some((
+                session.clone(),
+                Used { org: session.org.id.clone(), session: session.id.clone(), actor, usage, active_at },
+            ))
+        };
+        let (sessions, used): (Vec<_>, Vec<_>) = busy.iter().filter_map(unsaved).unzip();
+        if !used.is_empty() {
+            self.store.add_usage(&used, day_of(now)).await?;
         }
-        self.store.add_usage(&used).await?;
-        for (session, (_, usage, at)) in sessions.into_iter().zip(used) {
-            let mut saved = session.saved.lock();
-            *saved = (saved.0.plus(usage), at);
+        for (session, used) in sessions.into_iter().zip(used) {
+            let (mut saved, mut of_org) = (session.saved.lock(), session.org.allowances.saved.lock());
+            (*saved, *of_org) = ((saved.0.plus(used.usage), used.active_at), of_org.plus(used.usage));
+        }
+
+        let busy: HashSet<_> = busy.iter().map(|session| &session.org.id).collect();
+        let is_due = |org: &&Arc<Org>| busy.contains(&org.id) || org.allowances.may_be_stale(day_of(now));
+        let due: Vec<_> = self.orgs.pin().values().filter(is_due).cloned().collect();
+        for org in due {
+            self.read_allowances(&org, &org.quotas()).await?;
         }
         Ok(())
     }

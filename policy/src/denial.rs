@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 
-use crate::{Host, Size, Span, Target, address::Reserved, text::words};
+use crate::{Allowance, Host, Size, Span, Target, address::Reserved, text::words};
 
 /// The text of each is shown to the sandbox, so none holds an address, a rule or an origin's words.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -33,6 +33,13 @@ pub enum Denial {
     SessionInactive(&'static str),
     #[error("this passes the {0} limit of {1}; an administrator can raise limits.{0}")]
     TooLarge(Cap, Size),
+    #[error("the organisation has used up its quota {0}; {advice}", advice = .0.advice())]
+    UsedUp(Allowance),
+    /// With the code of the refusal, which the policy would not make of another session.
+    #[error(
+        "this session holds private data, so after_private_read closes this route; a new session can use it"
+    )]
+    AfterPrivateRead(&'static str),
     #[error("{0}; try again shortly")]
     RateLimited(&'static str),
     #[error("the name {0} could not be resolved; check its spelling")]
@@ -97,7 +104,10 @@ impl Denial {
             Self::NameMismatch(_) => "name_mismatch",
             Self::NotEntitled(_) => "not_entitled",
             Self::SessionInactive(_) => "session_inactive",
-            Self::TooLarge(Cap::SessionUpload | Cap::SessionDownload, _) => "budget_exhausted",
+            Self::AfterPrivateRead(code) => code,
+            Self::TooLarge(Cap::SessionUpload | Cap::SessionDownload, _) | Self::UsedUp(_) => {
+                "budget_exhausted"
+            }
             Self::TooLarge(..) | Self::HeadTooLarge(_) => "size_limit",
             Self::RateLimited(_) => "rate_limited",
             Self::DnsFailed(_) | Self::TimeLimit(Timer::Lookup, _) => "dns_failed",
@@ -155,6 +165,7 @@ impl Denial {
         match self {
             Self::TooLarge(cap, _) => Some(cap.as_str()),
             Self::TimeLimit(timer, _) => Some(timer.as_str()),
+            Self::UsedUp(allowance) => Some(allowance.as_str()),
             Self::HeadTooLarge(_) => Some("head"),
             _ => None,
         }

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 use utoipa::ToSchema;
 
-use crate::{Cap, NarrowEgress, Rule, Size, Span, Tools, lists, text::words};
+use crate::{AlertRules, Cap, NarrowEgress, Rule, Size, Span, Tools, lists, text::words};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -17,6 +17,7 @@ pub struct Policy {
     pub calls: CallTimes,
     pub mcp: Mcp,
     pub after_private_read: AfterPrivateRead,
+    pub alerts: AlertRules,
 }
 
 words! {

@@ -3,6 +3,7 @@
 //! Nothing here opens a socket, reads a file or looks at a clock.
 
 pub mod address;
+mod alert;
 mod call;
 mod connector;
 mod decide;
@@ -16,6 +17,7 @@ mod org;
 mod path;
 mod pattern;
 mod record;
+mod redact;
 mod request;
 mod rule;
 mod secret;
@@ -25,19 +27,24 @@ mod stub;
 mod text;
 mod tools;
 mod units;
+mod webhook;
 
+pub use alert::{Acknowledgement, Alert, AlertKind, AlertRules, Evidence, Severity};
 pub use call::{AttachmentFacts, CallCode, CallFacts, CallStatus, Recipient};
 pub use connector::{ConnectorKind, ConnectorSpec, Group, Override, ServerSpec};
 pub use decide::{Allowed, Ask, Refused, Rulebook, decide, decide_on_tools};
 pub use denial::{Cap, Denial, Timer};
-pub use document::{AfterPrivateRead, CallTimes, Egress, Limits, Mcp, Mode, Policy, SessionTimes};
+pub use document::{
+    AfterPrivateRead, CallTimes, Egress, Limits, Mcp, Mode, NetworkAfterRead, Policy, SessionTimes,
+};
 pub use host::{Host, Target};
 pub use ids::{CallId, ConnectionId, ConnectorId, KeyId, OrgId, SessionId};
 pub use lists::{List, Lists};
-pub use org::{Entitlement, Quotas, Role};
+pub use org::{Allowance, Entitlement, Quotas, Role};
 pub use path::PathPattern;
 pub use pattern::{HostPattern, Reach};
-pub use record::{Author, Decision, End, Kind, Record};
+pub use record::{Author, Decision, End, Kind, Record, net_upload};
+pub use redact::redact;
 pub use request::Request;
 pub use rule::{Fit, Rule};
 pub use secret::{Binding, Placement, placeholder_for};
@@ -50,6 +57,7 @@ pub use stub::{StubNames, StubRange};
 pub use text::{Invalid, check_name, check_text};
 pub use tools::{Action, Effect, ToolRule, ToolTerms, ToolVerdict, Tools};
 pub use units::{Size, Span};
+pub use webhook::{CALLBACK_CONNECTOR, Event, WebhookSpec};
 
 /// One seed for every property test, so that a failure comes back on the next run.
 #[cfg(test)]

@@ -6,7 +6,16 @@ use jiff::Timestamp;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Actor, CallFacts, KeyId, Labels, Role, SessionId, SessionSpec, text::words};
+use crate::{Actor, CallFacts, KeyId, Labels, Role, SessionId, SessionSpec, redact, text::words};
+
+const LONGEST_PATH: usize = 512;
+/// Fetching takes requests and acknowledgements. One byte sent for this many received counts as that.
+const DOWNLOAD_CREDIT: u64 = 16;
+
+/// What was sent, less what fetching explains.
+pub fn net_upload(up: u64, down: u64) -> u64 {
+    up.saturating_sub(down / DOWNLOAD_CREDIT)
+}
 
 /// Borrows what it names, since one is written for every request. It has no field for a query
 /// string, a header or a body.
@@ -77,6 +86,9 @@ pub struct Record<'a> {
     pub call: Option<&'a CallFacts>,
     pub bytes_up: u64,
     pub bytes_down: u64,
+    /// Of an `uploading` record, what has been sent since the last one. Of a closing record, the sum of those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub noted_up: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -126,6 +138,7 @@ impl<'a> Record<'a> {
             call: None,
             bytes_up: 0,
             bytes_down: 0,
+            noted_up: None,
             duration_ms: None,
             end: None,
             count: None,
@@ -138,6 +151,25 @@ impl<'a> Record<'a> {
     pub fn of_session(self, id: &'a SessionId, spec: &'a SessionSpec) -> Self {
         let labels = Some(&spec.labels).filter(|labels| !labels.is_empty());
         Self { session: Some(id), actor: Some(&spec.actor), labels, ..self }
+    }
+
+    /// Calls `keep` with the record as it may be stored. The actor and a call's recipients stay named.
+    pub fn redacted<T>(&self, keep: impl FnOnce(&Record<'_>) -> T) -> T {
+        fn first(text: &str, bytes: usize) -> &str {
+            text.split_at(text.floor_char_boundary(bytes)).0
+        }
+        // Cut short only afterwards, since half a key is no longer known for one.
+        let (path, reason) =
+            (self.path.map(|path| redact(first(path, 8 * LONGEST_PATH))), self.reason.map(redact));
+        let call = self.call.map(|facts| {
+            let mut facts = facts.clone();
+            for text in facts.attachments.iter_mut().map(|file| &mut file.name).chain([&mut facts.tool]) {
+                *text = redact(text).into_owned();
+            }
+            facts
+        });
+        let path = path.as_deref().map(|path| first(path, LONGEST_PATH));
+        keep(&Record { path, reason: reason.as_deref(), call: call.as_ref(), ..self.clone() })
     }
 
     pub fn with_detail(self, detail: impl IntoIterator<Item = (&'a str, String)>) -> Self {
@@ -161,6 +193,8 @@ words! {
         TunnelOpened = "tunnel_opened",
         /// The same for a request inside a tunnel, or a WebSocket.
         RequestOpened = "request_opened",
+        /// A request or tunnel that is still open has sent much since its last record.
+        Uploading = "uploading",
         /// A name that the DNS stub refused.
         Lookup = "lookup",
         /// Stands for `count` refusals with one code.
@@ -205,11 +239,28 @@ words! {
         PersonTokenCreated = "person_token_created",
         SessionCreated = "session_created",
         SessionRestricted = "session_restricted",
+        /// It is about to be handed a connector's data for the first time.
+        SessionMarkedPrivate = "session_marked_private",
         SessionRested = "session_rested",
         SessionResumed = "session_resumed",
         SessionEnded = "session_ended",
         AddressBound = "address_bound",
         AddressReleased = "address_released",
+        AlertRaised = "alert_raised",
+        AlertAcknowledged = "alert_acknowledged",
+        WebhookSet = "webhook_set",
+        WebhookDeleted = "webhook_deleted",
+        WebhookTested = "webhook_tested",
+        /// A delivery has been given up.
+        DeliveryFailed = "delivery_failed",
+        TrailRead = "trail_read",
+        TrailExported = "trail_exported",
+        TrailPruned = "trail_pruned",
+        /// A replica stopped without warning, and the interval that this names may be incomplete.
+        TrailGap = "trail_gap",
+        ReportRead = "report_read",
+        /// The operator has looked at the organisation's keys.
+        OperatorAccess = "operator_access",
     }
 }
 

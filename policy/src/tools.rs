@@ -106,6 +106,13 @@ impl ToolTerms<'_> {
         }
     }
 
+    /// The policy's rules that let `tool` reach the recipients whom they list, with no approval.
+    pub fn allowing_recipients(&self, tool: &str) -> impl Iterator<Item = &ToolRule> {
+        let covering =
+            self.tools.rules.iter().filter(|rule| rule.covers(tool, &self.session.actor, Effect::Outward));
+        covering.take_while(|rule| rule.recipients.is_some()).filter(|rule| rule.action == Action::Allow)
+    }
+
     fn judge(self, tool: &str, effect: Effect, audience: Audience<'_>) -> ToolVerdict {
         let actor = &self.session.actor;
         let by_default = if effect == Effect::Read { Action::Allow } else { Action::Ask };
@@ -113,8 +120,7 @@ impl ToolTerms<'_> {
             .tools
             .judge(tool, actor, effect, audience)
             .unwrap_or_else(|| (verdict(by_default, "default"), None));
-        let names_recipients =
-            effect == Effect::Outward && rule.is_some_and(|rule| rule.recipients.is_some());
+        let names_recipients = effect == Effect::Outward && rule.is_some_and(ToolRule::names_recipients);
         let is_guarded = self.asks_when_private && self.session.private && effect != Effect::Read;
         if strictest.action == Action::Allow && is_guarded && !names_recipients {
             strictest = verdict(Action::Ask, "after_private_read");
@@ -157,6 +163,13 @@ impl Tools {
 }
 
 impl ToolRule {
+    /// An address at any domain names nobody.
+    pub fn names_recipients(&self) -> bool {
+        self.recipients
+            .as_ref()
+            .is_some_and(|patterns| patterns.iter().all(|pattern| !pattern.ends_with("@*")))
+    }
+
     fn covers(&self, tool: &str, actor: &Actor, effect: Effect) -> bool {
         let is_actor = |named: &str| {
             named == actor.id || named.split_once(':') == Some((actor.kind.as_str(), &actor.id))

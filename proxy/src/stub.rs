@@ -146,7 +146,10 @@ impl Proxy {
         self.live.check_identity(peer, identity, Instant::now())?;
         let decide = |port| -> Result<(), Refused> {
             let target = Target { host: host.clone(), port };
-            terms.decide(&target, Ask::Tunnel)?;
+            match self.broker.serves(&terms, &target) {
+                true => terms.decide_on_provider(&target, Ask::Tunnel)?,
+                false => terms.decide(&target, Ask::Tunnel)?,
+            };
             match host.as_str() {
                 TOOLS_HOST => Ok(()),
                 _ => Ok(identity.session.org.dialer.check_name(&target)?),

@@ -84,12 +84,12 @@ impl Visit {
                 terms.take_turn()?;
             }
             let slot = self.lane.reserve()?;
+            if takes_turn {
+                self.session().count_request()?;
+            }
             Ok(Passage::new(self.clone(), flow.clone(), allowed, slot, seat))
         };
         let passage = admit().map_err(|refused| self.refuse(&flow.attempt(), refused))?;
-        if takes_turn {
-            self.session().count_request();
-        }
         flows.reserve_exact(1);
         flows.push(flow);
         Ok(passage)
@@ -151,6 +151,9 @@ impl Visit {
                 Some(until_long) if flow.awaits_opening_record() => wait = wait.min(until_long),
                 None if flow.awaits_opening_record() => flow.record_opening(self),
                 _ => {}
+            }
+            if flow.started + LONG_PASSAGE <= now {
+                flow.record_progress(self);
             }
         }
         Ok(wait)

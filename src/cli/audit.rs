@@ -1,18 +1,38 @@
-use std::{thread::sleep, time::Duration};
+mod filter;
+mod rows;
+mod source;
+mod verify;
 
-use anyhow::Result;
-use clap::{Args, Subcommand};
-use jiff::Timestamp;
-use lockkeeper_policy::{Decision, Kind, Role, Span};
-use serde_json::Value;
-
-use super::{
-    Context, bad_input,
-    client::read_pages,
-    output::{cell, say, say_json, table},
+use std::{
+    io::{BufWriter, Write, stdout},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    thread::sleep,
+    time::Duration,
 };
 
-const HEADINGS: [&str; 8] = ["TIME", "KIND", "DECISION", "WHO", "SESSION", "UP", "DOWN", "WHAT"];
+use anyhow::{Context as _, Result};
+use clap::Subcommand;
+use serde_json::Value;
+
+use self::{
+    filter::Filter,
+    rows::{HEADINGS, line, row},
+    source::Source,
+};
+use super::{
+    Context,
+    client::read_pages,
+    output::{Column, cell, say, say_json, table},
+};
+
+const TOTALS: [Column; 5] = [
+    ("requests", "/requests"),
+    ("calls", "/calls"),
+    ("refusals", "/refusals"),
+    ("up", "/bytes_up"),
+    ("down", "/bytes_down"),
+];
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -32,104 +52,67 @@ pub enum Command {
         #[arg(long, short = 'n', default_value_t = 10)]
         limit: usize,
     },
+    /// Add up requests, calls, refusals and bytes, over whole hours
+    Totals {
+        #[arg(long, default_value = "host", value_parser = ["host", "actor", "hour"])]
+        by: String,
+        #[command(flatten)]
+        filter: Filter,
+        /// How many rows
+        #[arg(long, short = 'n', default_value_t = 100)]
+        limit: usize,
+    },
+    /// Write out the trail, oldest first. JSON Lines are signed, unless there is a filter beside --since and --until
+    Export {
+        /// [default: csv for a FILE that ends so, and otherwise jsonl]
+        #[arg(long, value_parser = ["jsonl", "csv"])]
+        format: Option<String>,
+        /// [default: standard output]
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        filter: Filter,
+    },
+    /// Print a signature of the trail up to now, to keep for `verify --extends`
+    Signature,
+    /// Verify an export offline. Exit 0 if it is intact, and 1 with the first bad place if not
+    Verify(verify::Options),
 }
 
-#[derive(Args)]
-pub struct Filter {
-    #[arg(long, value_name = "ID")]
-    session: Option<String>,
-    #[arg(long)]
-    host: Option<String>,
-    /// allow or deny
-    #[arg(long)]
-    decision: Option<Decision>,
-    /// Such as request, tunnel or policy_changed
-    #[arg(long)]
-    kind: Option<Kind>,
-    /// Such as host_not_allowed
-    #[arg(long)]
-    code: Option<String>,
-    #[arg(long, value_name = "ID")]
-    actor: Option<String>,
-    /// Such as m365_mail_send
-    #[arg(long)]
-    tool: Option<String>,
-    #[arg(long, value_name = "ID")]
-    call: Option<String>,
-    #[arg(long, value_name = "KEY=VALUE")]
-    label: Option<String>,
-    /// A time such as 2030-01-31T09:00:00Z, a date in UTC, or how long ago, such as 2h
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<String>,
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    until: Option<String>,
-}
-
-fn moment(text: &str) -> Result<String, &'static str> {
-    let time =
-        (text.parse::<Timestamp>().or_else(|_| format!("{text}T00:00:00Z").parse()).ok()).or_else(|| {
-            text.parse::<Span>()
-                .ok()
-                .filter(|_| text.ends_with(char::is_alphabetic))
-                .map(|ago| Timestamp::now() - ago.duration())
-        });
-    time.map(|time| time.to_string())
-        .ok_or("write a time such as 2030-01-31T09:00:00Z, a date, or a length such as 2h")
-}
-
-impl Filter {
-    fn query(self) -> Vec<(&'static str, String)> {
-        let parts = [
-            ("session", self.session),
-            ("host", self.host),
-            ("decision", self.decision.map(|decision| decision.to_string())),
-            ("kind", self.kind.map(|kind| kind.to_string())),
-            ("code", self.code),
-            ("actor", self.actor),
-            ("tool", self.tool),
-            ("call", self.call),
-            ("label", self.label),
-            ("since", self.since),
-            ("until", self.until),
-        ];
-        parts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
-    }
-}
-
-pub fn run(context: &Context, command: Command) -> Result<()> {
-    let client = context.as_member(Role::Admin)?;
-    let follows = matches!(command, Command::Tail { .. });
-    let (Command::List { filter, limit } | Command::Tail { filter, limit }) = command;
-    let filter = filter.query();
-    let _inside = client.runtime().enter();
-    let unserved = client.unserved_trail(context)?;
-    let read = |query: &[(&str, String)]| match &unserved {
-        None => client.page(&["audit"], query),
-        Some((trail, org)) => {
-            let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
-            client.runtime().block_on(lockkeeper_api::search_trail(trail, org, &query)).map_err(bad_input)
+pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
+    let source = || Source::open(context);
+    match command {
+        Command::Verify(options) => return verify::run(options, context.json),
+        Command::List { filter, limit } => list(context, &source()?, &filter.query(), limit)?,
+        Command::Tail { filter, limit } => tail(context, &source()?, &filter.query(), limit)?,
+        Command::Totals { by, filter, limit } => totals(context, &source()?, by, filter.query(), limit)?,
+        Command::Export { format, output, filter } => {
+            export(&source()?, format, output.as_deref(), filter.query())?
         }
-    };
-    let (mut records, mut page) = read_pages(limit, &filter, read)?;
+        Command::Signature => say(source()?.signature()?)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn list(context: &Context, source: &Source, filter: &[(&str, String)], limit: usize) -> Result<()> {
+    let (mut records, _) = read_pages(limit, filter, |query| source.records(query))?;
     records.reverse();
-    match (follows, context.json) {
-        (false, true) => return say_json(&records.into()),
-        (false, false) if records.is_empty() => return say("No records match."),
-        (false, false) => {
-            return say(table(
-                [HEADINGS.map(String::from).to_vec()].into_iter().chain(records.iter().map(row)),
-            ));
-        }
-        (true, _) => {}
+    match context.json {
+        true => say_json(&records.into()),
+        false if records.is_empty() => say("No records match."),
+        false => say(table([HEADINGS.map(String::from).to_vec()].into_iter().chain(records.iter().map(row)))),
     }
+}
 
+fn tail(context: &Context, source: &Source, filter: &[(&str, String)], limit: usize) -> Result<()> {
+    let (mut records, mut page) = read_pages(limit, filter, |query| source.records(query))?;
+    records.reverse();
     let mut cursor = cell(&page, "/end");
     loop {
         records.iter().try_for_each(|record| if context.json { say(record) } else { say(line(record)) })?;
-        let query =
-            [filter.clone(), vec![("order", "oldest".into()), ("limit", "1000".into()), ("cursor", cursor)]]
-                .concat();
-        page = read(&query)?;
+        page = source.records(
+            &[filter, &[("order", "oldest".into()), ("limit", "1000".into()), ("cursor", cursor)]].concat(),
+        )?;
         records = page.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
         cursor = cell(&page, if page.get("next").is_some_and(Value::is_string) { "/next" } else { "/end" });
         if records.is_empty() {
@@ -138,45 +121,44 @@ pub fn run(context: &Context, command: Command) -> Result<()> {
     }
 }
 
-fn row(record: &Value) -> Vec<String> {
-    let given =
-        |pointer| record.pointer(pointer).filter(|value| !value.is_null()).map(|_| cell(record, pointer));
-    let is_traffic = given("/by").is_none();
-    let of_traffic = |pointer| if is_traffic { cell(record, pointer) } else { "-".into() };
-    let place = given("/host").map(|host| {
-        let host = if host.contains(':') { format!("[{host}]") } else { host };
-        let port = given("/port").map(|port| format!(":{port}"));
-        format!("{host}{}{}", port.unwrap_or_default(), given("/path").unwrap_or_default())
-    });
-    let what = [
-        given("/tool").map(|tool| format!("{tool} {}", cell(record, "/outcome"))).or(given("/connector")),
-        given("/recipients").map(|all| format!("to {all}")),
-        given("/method"),
-        place,
-        given("/status").map(|status| format!("-> {status}")),
-        given("/count").map(|count| format!("{count} more to {}", cell(record, "/hosts"))),
-        given("/code").map(|code| format!("({code})")),
-        given("/near_miss").map(|rule| format!("near miss: {rule}")),
-        given("/secrets").map(|names| format!("with {names}")),
-        given("/detail"),
-    ];
-    vec![
-        cell(record, "/time"),
-        cell(record, "/kind"),
-        if is_traffic || given("/tool").is_some() { cell(record, "/decision") } else { "-".into() },
-        given("/by/name")
-            .or(given("/by/id"))
-            .or(given("/by/kind"))
-            .unwrap_or_else(|| cell(record, "/actor/id")),
-        cell(record, "/session"),
-        of_traffic("/bytes_up"),
-        of_traffic("/bytes_down"),
-        what.into_iter().flatten().collect::<Vec<_>>().join(" "),
-    ]
+fn totals(
+    context: &Context,
+    source: &Source,
+    by: String,
+    mut query: Vec<(&str, String)>,
+    limit: usize,
+) -> Result<()> {
+    let heading = ["host", "actor"].into_iter().find(|known| *known == by).unwrap_or("hour");
+    query.push(("by", by));
+    let (totals, page) = read_pages(limit, &query, |query| source.totals(query))?;
+    if page.get("complete") == Some(&false.into()) {
+        eprintln!("warning: there were too many names or records to count them all; try a shorter range");
+    }
+    context.print_list(&totals, &[&[(heading, "/name")], &TOTALS[..]].concat(), "No records match.")
 }
 
-/// A row at fixed widths, since the rows after it are not known yet.
-fn line(record: &Value) -> String {
-    let cells = row(record).into_iter().zip([24, 18, 5, 12, 24, 8, 8, 0]);
-    cells.map(|(cell, width)| format!("{cell:width$}")).collect::<Vec<_>>().join("  ")
+fn export(
+    source: &Source,
+    format: Option<String>,
+    output: Option<&Path>,
+    mut query: Vec<(&str, String)>,
+) -> Result<()> {
+    let is_csv = output.and_then(Path::extension).is_some_and(|ending| ending.eq_ignore_ascii_case("csv"));
+    let format = format.unwrap_or_else(|| if is_csv { "csv" } else { "jsonl" }.into());
+    if format == "jsonl" && query.iter().any(|(name, _)| !matches!(*name, "since" | "until")) {
+        eprintln!("note: a filtered export is not signed, since it has gaps");
+    }
+    query.push(("format", format));
+    let Some(path) = output else {
+        let mut out = BufWriter::new(stdout().lock());
+        return source.export(&query, &mut out).and_then(|()| Ok(out.flush()?));
+    };
+    // By a new name and a move, so that one which fails leaves no file that looks whole.
+    let (folder, unwritable) = (path.parent().filter(|folder| *folder != Path::new("")), || {
+        format!("cannot write {}", path.display())
+    });
+    let mut file =
+        tempfile::NamedTempFile::new_in(folder.unwrap_or(Path::new("."))).with_context(unwritable)?;
+    source.export(&query, &mut file)?;
+    file.persist(path).map(drop).with_context(unwritable)
 }

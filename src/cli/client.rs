@@ -1,33 +1,29 @@
 //! Calls the API, with a key from the environment or one that the operator's key makes.
 
-use std::{env, sync::Arc, time::Duration};
+use std::{env, io::Write, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
-use http::{Method, Request, StatusCode, header};
-use lockkeeper_audit::Trail;
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Limited};
 use lockkeeper_certs::Roots;
 use lockkeeper_config::Settings;
 use lockkeeper_dial::Body;
-use lockkeeper_policy::{OrgId, Role, Target};
+use lockkeeper_policy::{Role, Target};
 use lockkeeper_store::{Store, TokenHash};
-use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
-use tokio::runtime::Runtime;
+use tokio::{runtime::Runtime, time::timeout};
 use url::Url;
 
 use super::{Context, bad_input, read_settings};
-use crate::{
-    data_dir::{API_URL, DataDir, FIRST_ORG, OPERATOR_KEY},
-    parts,
-};
+use crate::data_dir::{API_URL, DataDir, FIRST_ORG, OPERATOR_KEY};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Client {
     runtime: Runtime,
     base: Url,
-    settings: Settings,
-    folder: DataDir,
+    pub settings: Settings,
+    pub folder: DataDir,
     /// `None` for the operator's own routes.
     role: Option<Role>,
     pub org: String,
@@ -91,17 +87,10 @@ impl Client {
         })
     }
 
-    /// The trail that `run` has left in the data folder, if no server is there to ask.
-    pub fn unserved_trail(&self, context: &Context) -> Result<Option<(Arc<Trail>, OrgId)>> {
+    /// Whether there is a store, such as `run` leaves, and no server to ask about it.
+    pub fn is_unserved(&self, context: &Context) -> bool {
         let has_store = self.settings.database_url.is_some() || Store::is_in(self.folder.path());
-        if context.api.is_some() || self.own_key.is_some() || self.folder.is_served() || !has_store {
-            return Ok(None);
-        }
-        self.runtime.block_on(async {
-            let store = parts::store(&self.settings, &self.folder).await?;
-            let org = parts::org(&store, &self.org).await?;
-            Ok(Some((Trail::new(store, &mut Registry::default()), org.id)))
-        })
+        context.api.is_none() && self.own_key.is_none() && !self.folder.is_served() && has_store
     }
 
     pub fn runtime(&self) -> &Runtime {
@@ -132,24 +121,41 @@ impl Client {
     }
 
     pub fn call(&self, call: &Call<'_>) -> Result<Reply> {
-        let reply = match (self.role, &self.own_key) {
-            (None, _) => self.exchange(call, &self.operator_key()?)?,
-            (Some(_), Some(key)) => self.exchange(call, key)?,
-            (Some(role), None) => self.exchange_with_made_key(call, role)?,
-        };
-        reply.unless_refused()
+        self.read(self.open(call)?)?.unless_refused()
+    }
+
+    /// Writes a reply of any length as it comes.
+    pub fn download(&self, call: &Call<'_>, to: &mut dyn Write) -> Result<()> {
+        let mut response = self.open(call)?;
+        if !response.status().is_success() {
+            return self.read(response)?.unless_refused().map(drop);
+        }
+        while let Some(frame) =
+            self.runtime.block_on(async { timeout(PATIENCE, response.body_mut().frame()).await })?
+        {
+            let frame =
+                frame.map_err(|error| anyhow!("the reply was cut short ({error}); see the server's log"))?;
+            to.write_all(&frame.into_data().unwrap_or_default())?;
+        }
+        Ok(())
+    }
+
+    fn open(&self, call: &Call<'_>) -> Result<Response<Body>> {
+        match (self.role, &self.own_key) {
+            (None, _) => self.exchange(call, &self.operator_key()?),
+            (Some(_), Some(key)) => self.exchange(call, key),
+            (Some(role), None) => self.exchange_with_made_key(call, role),
+        }
     }
 
     /// With a token that an earlier reply gave.
     pub fn send_as(&self, token: &str, method: Method, path: &[&str], body: &Value) -> Result<Value> {
-        Ok(self
-            .exchange(&Call { body: Some(body), ..Call::new(method, path) }, token)?
-            .unless_refused()?
-            .body)
+        let response = self.exchange(&Call { body: Some(body), ..Call::new(method, path) }, token)?;
+        Ok(self.read(response)?.unless_refused()?.body)
     }
 
     /// The key is kept until it expires, so that the trail does not record a new one for each command.
-    fn exchange_with_made_key(&self, call: &Call<'_>, role: Role) -> Result<Reply> {
+    fn exchange_with_made_key(&self, call: &Call<'_>, role: Role) -> Result<Response<Body>> {
         let operator_key = self.operator_key()?;
         let file = format!(
             "cli-{:x}.key",
@@ -157,7 +163,7 @@ impl Client {
         );
         if let Some(key) = self.folder.read(&file)? {
             let reply = self.exchange(call, &key)?;
-            if reply.status != StatusCode::UNAUTHORIZED {
+            if reply.status() != StatusCode::UNAUTHORIZED {
                 return Ok(reply);
             }
         }
@@ -165,7 +171,8 @@ impl Client {
         let path = ["orgs", &self.org, "keys"];
         let made =
             self.exchange(&Call { body: Some(&wanted), ..Call::new(Method::POST, &path) }, &operator_key)?;
-        let made = made
+        let made = self
+            .read(made)?
             .unless_refused()
             .with_context(|| format!("cannot enter the organisation {:?}", self.org))?
             .body;
@@ -183,7 +190,7 @@ impl Client {
         })
     }
 
-    fn exchange(&self, call: &Call<'_>, key: &str) -> Result<Reply> {
+    fn exchange(&self, call: &Call<'_>, key: &str) -> Result<Response<Body>> {
         let mut url = self.base.clone();
         let bad_url = || bad_input("write the API's URL as http://HOST:PORT or https://HOST");
         url.path_segments_mut().map_err(|()| bad_url())?.pop_if_empty().push("v1").extend(call.path);
@@ -207,20 +214,26 @@ impl Client {
         }
         let request =
             request.body(Body::whole(call.body.map(Value::to_string).unwrap_or_default().into()))?;
-        let sent = async {
-            tokio::time::timeout(PATIENCE, lockkeeper_dial::request_own_api(&target, tls, request)).await?
-        };
-        let response = (self.runtime.block_on(sent))
-            .map_err(|error| anyhow!("no answer from {target} ({error}); is `lockkeeper serve` running?"))?;
+        let sent =
+            async { timeout(PATIENCE, lockkeeper_dial::request_own_api(&target, tls, request)).await? };
+        (self.runtime.block_on(sent))
+            .map_err(|error| anyhow!("no answer from {target} ({error}); is `lockkeeper serve` running?"))
+    }
 
-        let body = match response.body().as_ref() {
-            [] => Value::Null,
-            body => serde_json::from_slice(body)
-                .with_context(|| format!("{target} does not answer as Lockkeeper's API does"))?,
-        };
-        let etag =
-            response.headers().get(header::ETAG).and_then(|etag| etag.to_str().ok()).map(str::to_owned);
-        Ok(Reply { status: response.status(), etag, body })
+    fn read(&self, response: Response<Body>) -> Result<Reply> {
+        let (head, body) = response.into_parts();
+        let body = self
+            .runtime
+            .block_on(async { timeout(PATIENCE, Limited::new(body, 64 << 20).collect()).await })?;
+        let body =
+            match body.map_err(|error| anyhow!("the reply cannot be read: {error}"))?.to_bytes().as_ref() {
+                [] => Value::Null,
+                body => serde_json::from_slice(body).with_context(|| {
+                    format!("{} does not answer as Lockkeeper's API does", self.base.authority())
+                })?,
+            };
+        let etag = head.headers.get(header::ETAG).and_then(|etag| etag.to_str().ok()).map(str::to_owned);
+        Ok(Reply { status: head.status, etag, body })
     }
 }
 

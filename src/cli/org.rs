@@ -1,6 +1,7 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use http::Method;
+use lockkeeper_policy::{Invalid, Size, Span};
 use serde_json::{Value, json};
 
 use super::{Context, bad_input, given, output::Column};
@@ -62,21 +63,43 @@ pub struct Terms {
     /// The most files, frozen calls and results to keep, or default
     #[arg(long, value_name = "SIZE", value_parser = size)]
     stored_data: Option<Value>,
+    /// The size of the audit trail at which traffic and calls stop, or none
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    stored_trail: Option<Value>,
+    /// How long its audit trail is kept, or default
+    #[arg(long, value_name = "TIME", value_parser = span)]
+    trail_retention: Option<Value>,
+    /// The most requests and tunnels in a day, or none
+    #[arg(long, value_name = "N", value_parser = quota)]
+    daily_requests: Option<Value>,
+    /// The most tool calls in a day, or none
+    #[arg(long, value_name = "N", value_parser = quota)]
+    daily_calls: Option<Value>,
+    /// The most that its sandboxes send in a day, or none
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    daily_upload: Option<Value>,
+    /// The most that they receive in a day, or none
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    daily_download: Option<Value>,
 }
 
 fn quota(text: &str) -> Result<Value, &'static str> {
     match text {
         "none" => Ok(Value::Null),
-        _ => text.parse::<u32>().map(Value::from).map_err(|_| "write a whole number, or none"),
+        _ => text.parse::<u64>().map(Value::from).map_err(|_| "write a whole number, or none"),
     }
 }
 
-fn size(text: &str) -> Result<Value, lockkeeper_policy::Invalid> {
-    if text == "default" {
+fn size(text: &str) -> Result<Value, Invalid> {
+    if matches!(text, "default" | "none") {
         Ok(Value::Null)
     } else {
-        text.parse::<lockkeeper_policy::Size>().map(|size| json!(size))
+        text.parse::<Size>().map(|size| json!(size))
     }
+}
+
+fn span(text: &str) -> Result<Value, Invalid> {
+    if text == "default" { Ok(Value::Null) } else { text.parse::<Span>().map(|span| json!(span)) }
 }
 
 impl Terms {
@@ -86,6 +109,12 @@ impl Terms {
             ("connections", self.connections),
             ("requests_per_second", self.requests_per_second),
             ("stored_data", self.stored_data),
+            ("stored_trail", self.stored_trail),
+            ("trail_retention", self.trail_retention),
+            ("daily_requests", self.daily_requests),
+            ("daily_calls", self.daily_calls),
+            ("daily_upload", self.daily_upload),
+            ("daily_download", self.daily_download),
         ];
         let quotas: Value = quotas.into_iter().filter_map(|(key, quota)| Some((key, quota?))).collect();
         let entitlements =

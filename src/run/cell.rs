@@ -71,7 +71,7 @@ impl Draft {
             OPERATOR_KEY.named_file(),
         ];
         let hidden = named.into_iter().flatten().chain([folder.path().into()]);
-        let hidden = hidden.chain(settings.providers.secret_files().map(|file| file.clone())).collect();
+        let hidden = hidden.chain(settings.secret_files().map(|file| file.clone())).collect();
         let guarded =
             options.policy.iter().chain(&settings.lists.files).chain(&settings.network.extra_ca_files);
 
@@ -93,6 +93,7 @@ impl Draft {
             files: Vec::new(),
             unix_sockets: options.unix_sockets,
         };
+        warn_of_writable_home(&cell);
         let asked = options.env.iter().filter_map(|typed| variable(typed, options).transpose());
         let extra_roots = settings.network.extra_ca_files.iter().map(fs::read_to_string);
         let extra_roots =
@@ -132,6 +133,18 @@ impl Draft {
             },
         ];
         Cell { env: all.into_iter().collect(), files, ..self.cell }
+    }
+}
+
+/// What is there can be hidden, and what is not there yet cannot.
+fn warn_of_writable_home(cell: &Cell) {
+    let Some(home) = cell.callers_home.as_ref().and_then(|home| fs::canonicalize(home).ok()) else { return };
+    let mounted = cell.mounts.iter().filter(|mount| mount.is_writable).map(|mount| &mount.path);
+    let mut writable = mounted.chain([&cell.working_dir]).filter_map(|path| fs::canonicalize(path).ok());
+    if writable.any(|folder| home.starts_with(folder)) {
+        eprintln!(
+            "warning: the command can write to your home, and add files such as .bash_profile there; work in a folder of its own"
+        );
     }
 }
 

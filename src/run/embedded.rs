@@ -56,7 +56,25 @@ impl Plan {
         policy::lists_for(&policy.egress, settings)?;
         let secrets = secrets(&options.secrets)?;
         let mut added = policy::typed_rules(&options.allow, ListKind::Allow)?;
-        added.extend(secrets.iter().flat_map(|(_, secret)| secret.hosts.clone()));
+        // Allow rules add up, so one more for a host that has its own would undo their restrictions.
+        let in_lists =
+            policy.egress.allow_lists.iter().filter_map(|name| settings.lists.rules.get(name)).flatten();
+        let written: Vec<_> = policy.egress.allow.iter().chain(in_lists).collect();
+        let has_own = |wanted: &Rule| {
+            let shares_port = |rule: &Rule| {
+                rule.port == wanted.port
+                    || rule
+                        .port
+                        .or(wanted.port)
+                        .is_some_and(|port| rule.allows_port(port) && wanted.allows_port(port))
+            };
+            written
+                .iter()
+                .any(|rule| rule.is_restricted() && rule.host.covers(&wanted.host) && shares_port(rule))
+        };
+        added.extend(
+            secrets.iter().flat_map(|(_, secret)| &secret.hosts).filter(|rule| !has_own(rule)).cloned(),
+        );
         policy::turn_on(&mut policy.egress);
         if let Some(file) = &options.learn {
             learn::check_free(file)?;
@@ -143,7 +161,8 @@ impl Plan {
             advice,
             &format!("{} audit list{org} --session {}", own_command(settings, folder), solo.id),
         );
-        if let Some(file) = learn {
+        // A command that did not start has taught nothing.
+        if let Some(file) = learn.filter(|_| !matches!(status, Err(_) | Ok(125..=127))) {
             learn::write(&file, &trail, &solo, callers_umask).await?;
         }
         status
@@ -176,6 +195,9 @@ fn secrets(typed: &[String]) -> Result<Vec<(String, NewSecret)>> {
     for text in typed {
         let (name, hosts) = text.split_once('=').ok_or_else(|| bad_input(format!("--secret: {advice}")))?;
         check_variable(name.trim()).map_err(|why| bad_input(format!("--secret: {why}")))?;
+        if matches!(name.trim(), "PATH" | "HOME") || hosts.trim().is_empty() {
+            return Err(bad_input(format!("--secret {}: {advice}", name.trim())));
+        }
         hosts_of
             .entry(name.trim())
             .or_default()

@@ -33,6 +33,8 @@ pub fn print(settings: &Settings, folder: &DataDir, listeners: &Listeners, is_ne
     } else {
         text += "To see what sandboxes have done, in another terminal:\n";
     }
+    let to: &mut dyn Write =
+        if settings.audit.stdout { &mut std::io::stderr() } else { &mut std::io::stdout() };
     // Nobody may be reading, and that is no reason to stop.
-    writeln!(std::io::stdout(), "{text}  {lockkeeper} audit list").ok();
+    writeln!(to, "{text}  {lockkeeper} audit list").ok();
 }

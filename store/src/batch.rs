@@ -1,9 +1,9 @@
 //! The unit in which the trail is stored: one organisation's records, one JSON object a line.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Decision, OrgId, Record, SessionId};
+use lockkeeper_policy::{Decision, Kind, OrgId, Record};
 
 use crate::{
     Result,
@@ -18,67 +18,93 @@ pub struct Batch {
     pub(crate) org: OrgId,
     pub(crate) first_at: Timestamp,
     pub(crate) last_at: Timestamp,
-    pub(crate) records: u32,
+    pub(crate) hours: BTreeSet<i64>,
+    pub(crate) terms: HashSet<String, foldhash::fast::RandomState>,
     pub(crate) lines: Vec<u8>,
-    sessions: HashSet<SessionId, foldhash::fast::RandomState>,
-    hosts: HashSet<Box<str>, foldhash::fast::RandomState>,
-    has_refusal: bool,
+    records: u32,
 }
 
 /// Something that batches are indexed by.
 #[derive(Debug, Clone, Copy)]
 pub enum Term<'a> {
+    /// Every batch has it.
+    Any,
     Session(&'a str),
+    Actor(&'a str),
+    Label(&'a str, &'a str),
     Host(&'a str),
-    Refusal,
+    Tool(&'a str),
+    Call(&'a str),
+    Code(&'a str),
+    Kind(Kind),
+    Decision(Decision),
 }
 
 impl Term<'_> {
-    pub(crate) fn key(self) -> String {
-        match self {
-            Self::Session(id) => format!("s:{id}"),
-            Self::Host(host) => format!("h:{host}"),
-            Self::Refusal => "d:deny".into(),
+    /// It holds no control character, so it is one line and any engine stores it.
+    pub(crate) fn write_key(self, key: &mut String) {
+        let parts = match self {
+            Self::Any => ["*", "", "", ""],
+            Self::Session(id) => ["s:", id, "", ""],
+            Self::Actor(id) => ["a:", id, "", ""],
+            Self::Label(name, value) => ["l:", name, "=", value],
+            Self::Host(host) => ["h:", host, "", ""],
+            Self::Tool(tool) => ["t:", tool, "", ""],
+            Self::Call(id) => ["i:", id, "", ""],
+            Self::Code(code) => ["c:", code, "", ""],
+            Self::Kind(kind) => ["k:", kind.as_str(), "", ""],
+            Self::Decision(decision) => ["d:", decision.as_str(), "", ""],
+        };
+        key.clear();
+        key.extend(parts);
+        if key.bytes().any(|byte| byte < b' ') {
+            key.retain(|c| c >= ' ');
         }
     }
+}
+
+/// Hours since 1970.
+pub fn hour_of(time: Timestamp) -> i64 {
+    time.as_second().div_euclid(3600)
 }
 
 impl Batch {
     pub fn new(org: OrgId) -> Self {
         // The time in front only keeps the index of ids compact. Nothing is ordered by it.
-        Self::empty(random_id(&format!("{:011x}", Timestamp::now().as_millisecond())), org)
+        Self::named(random_id(&format!("{:011x}", Timestamp::now().as_millisecond())), org)
     }
 
-    fn empty(id: String, org: OrgId) -> Self {
+    /// For what several replicas may each try to record. Only one batch with this `id` is ever stored.
+    pub fn named(id: String, org: OrgId) -> Self {
         Self {
             id,
             org,
             first_at: Timestamp::MAX,
             last_at: Timestamp::MIN,
-            records: 0,
+            hours: BTreeSet::new(),
+            terms: HashSet::default(),
             lines: Vec::new(),
-            sessions: HashSet::default(),
-            hosts: HashSet::default(),
-            has_refusal: false,
+            records: 0,
         }
     }
 
+    pub fn with(mut self, record: &Record<'_>) -> Self {
+        self.push(record);
+        self
+    }
+
+    /// Every record reaches the store through this, and so is redacted.
     pub fn push(&mut self, record: &Record<'_>) {
-        #[expect(clippy::expect_used, reason = "a record has text keys only, and a Vec takes every write")]
-        serde_json::to_writer(&mut self.lines, record).expect("a record can be written as JSON");
-        self.lines.push(b'\n');
-        self.records += 1;
-        self.first_at = self.first_at.min(record.time);
-        self.last_at = self.last_at.max(record.time);
-        self.has_refusal |= record.decision == Decision::Deny;
-        if let Some(session) = record.session.filter(|session| !self.sessions.contains(*session)) {
-            self.sessions.insert(session.clone());
-        }
-        for host in record.host.iter().chain(record.hosts) {
-            if !self.hosts.contains(*host) {
-                self.hosts.insert((*host).into());
-            }
-        }
+        record.redacted(|record| {
+            #[expect(
+                clippy::expect_used,
+                reason = "a record has text keys only, and a Vec takes every write"
+            )]
+            serde_json::to_writer(&mut self.lines, record).expect("a record can be written as JSON");
+            self.lines.push(b'\n');
+            self.count(record.time);
+            self.index(record);
+        });
     }
 
     pub fn org(&self) -> &OrgId {
@@ -93,10 +119,37 @@ impl Batch {
         self.lines.len()
     }
 
-    pub(crate) fn terms(&self) -> impl Iterator<Item = Term<'_>> {
-        (self.sessions.iter().map(|id| Term::Session(id.as_str())))
-            .chain(self.hosts.iter().map(|host| Term::Host(host)))
-            .chain(self.has_refusal.then_some(Term::Refusal))
+    pub(crate) fn terms_as_text(&self) -> String {
+        Vec::from_iter(self.terms.iter().map(String::as_str)).join("\n")
+    }
+
+    fn count(&mut self, time: Timestamp) {
+        self.records += 1;
+        (self.first_at, self.last_at) = (self.first_at.min(time), self.last_at.max(time));
+        self.hours.insert(hour_of(time));
+    }
+
+    fn index(&mut self, record: &Record<'_>) {
+        let terms = [Term::Any, Term::Kind(record.kind), Term::Decision(record.decision)]
+            .into_iter()
+            .chain(record.session.map(|id| Term::Session(id.as_str())))
+            .chain(record.actor.map(|actor| Term::Actor(&actor.id)))
+            .chain(record.labels.into_iter().flatten().map(|(name, value)| Term::Label(name, value)))
+            .chain(record.host.iter().chain(record.hosts).map(|host| Term::Host(host)))
+            .chain(
+                record
+                    .call
+                    .iter()
+                    .flat_map(|facts| [Term::Tool(&facts.tool), Term::Call(facts.call.as_str())]),
+            )
+            .chain(record.code.map(Term::Code));
+        let mut key = String::with_capacity(64);
+        for term in terms {
+            term.write_key(&mut key);
+            if !self.terms.contains(&key) {
+                self.terms.insert(key.clone());
+            }
+        }
     }
 }
 
@@ -104,14 +157,12 @@ impl Batch {
 impl FromRow for (i64, Batch) {
     fn from_row(row: &Row) -> Result<Self> {
         row.check_format()?;
-        let batch = Batch {
-            first_at: row.time("at")?,
-            last_at: row.time("at")?,
-            records: 1,
+        let mut batch = Batch {
             lines: row.get("line")?,
-            sessions: row.get::<Option<String>>("session")?.into_iter().map(SessionId::from).collect(),
-            ..Batch::empty(row.get("id")?, row.id("org")?)
+            terms: row.get::<String>("terms")?.lines().map(str::to_owned).collect(),
+            ..Batch::named(row.get("id")?, row.id("org")?)
         };
+        batch.count(row.time("at")?);
         Ok((row.get("number")?, batch))
     }
 }

@@ -22,7 +22,7 @@ pub struct Change {
 /// What a replica has to read again.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Subject {
-    /// The organisation's standing, policy, lists, secrets and connectors, or its absence.
+    /// The organisation's standing, policy, lists, secrets, connectors and webhooks, or its absence.
     Org,
     /// The session and its addresses.
     Session(SessionId),
@@ -67,6 +67,11 @@ impl Store {
 }
 
 impl Change {
+    /// That of the last change before this one, or of this one's last entry so far.
+    pub fn last_number(&self) -> i64 {
+        self.number - 1
+    }
+
     /// The only way to commit: with the entry that replicas follow, and the record that reviewers read.
     /// Gives the change's records, which reach the trail through the outbox even if they are dropped.
     pub async fn commit(mut self, subject: Subject, record: Record<'_>) -> Result<Vec<Batch>> {
@@ -80,7 +85,7 @@ impl Change {
     /// Logs a further effect of this change, which may fall on another organisation.
     pub async fn also(&mut self, org: &OrgId, subject: Subject, record: Record<'_>) -> Result<()> {
         const LOG: &str = "INSERT INTO changes (number, org, subject, id, at) VALUES ($1, $2, $3, $4, $5)";
-        const HOLD: &str = "INSERT INTO outbox (number, id, org, session, at, format, line) VALUES ($1, $2, $3, $4, $5, $6, $7)";
+        const HOLD: &str = "INSERT INTO outbox (number, id, org, terms, at, format, line) VALUES ($1, $2, $3, $4, $5, $6, $7)";
         let (subject, id) = match &subject {
             Subject::Org => ("org", None),
             Subject::Session(id) => ("session", Some(id.to_string())),
@@ -88,14 +93,13 @@ impl Change {
             Subject::Calls(id) => ("calls", Some(id.to_string())),
             Subject::Key => ("key", None),
         };
-        let mut batch = Batch::new(org.clone());
-        batch.push(&record);
+        let batch = Batch::new(org.clone()).with(&record);
         let (number, conn) = (self.number, &mut self.rows.conn);
         conn.execute(LOG, args![number, org, subject, id.as_ref(), record.time]).await?;
-        let session = record.session.map(SessionId::as_str);
+        let terms = batch.terms_as_text();
         conn.execute(
             HOLD,
-            args![number, &batch.id, org, session, record.time, FORMAT, batch.lines.as_slice()],
+            args![number, &batch.id, org, &terms, record.time, FORMAT, batch.lines.as_slice()],
         )
         .await?;
         self.records.push(batch);

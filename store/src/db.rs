@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use lockkeeper_policy::OrgId;
 use serde::de::DeserializeOwned;
 use sqlx::{
-    Decode, PgPool, Postgres, Row as _, SqlSafeStr, Sqlite, SqlitePool, Transaction, Type,
+    AssertSqlSafe, Decode, PgPool, Postgres, Row as _, SqlSafeStr, Sqlite, SqlitePool, Transaction, Type,
     pool::PoolConnection, postgres::PgRow, sqlite::SqliteRow,
 };
 
@@ -14,6 +14,8 @@ use crate::{Numbered, Result, Sealed, StoreError};
 
 /// The version of every JSON document and batch that this release writes.
 pub(crate) const FORMAT: i64 = 1;
+/// Few sizes of insert, so that the engines' statement caches hold them all.
+const ROWS_AT_ONCE: usize = 24;
 
 pub(crate) enum Db {
     /// Writers queue for the one connection of `writer`, which is fairer than SQLite's busy loop.
@@ -37,6 +39,14 @@ impl Db {
             Self::Sqlite { readers, .. } => Conn::Sqlite(readers.acquire().await?),
             Self::Postgres(pool) => Conn::Postgres(pool.acquire().await?),
         })
+    }
+
+    /// For writes that are one statement each. A process that stalls between two of them holds no lock.
+    pub async fn write_at_once(&self) -> Result<Conn> {
+        match self {
+            Self::Sqlite { writer, .. } => Ok(Conn::Sqlite(writer.acquire().await?)),
+            Self::Postgres(_) => self.read().await,
+        }
     }
 
     /// Begins a transaction, which is rolled back unless it is committed.
@@ -114,6 +124,18 @@ impl Conn {
             Self::SqliteWriting(conn) => fetch!(conn, sql, args, Row::Sqlite),
             Self::PostgresWriting(conn) => fetch!(conn, sql, args, Row::Postgres),
         })
+    }
+
+    /// Runs `sql` with as many of `rows` at a time as is efficient, in place of its `{}`.
+    pub async fn insert<const N: usize>(&mut self, sql: &str, rows: &[[Arg<'_>; N]]) -> Result<()> {
+        for chunk in rows.chunks(ROWS_AT_ONCE) {
+            let row = |row| {
+                format!("({})", Vec::from_iter((1..=N).map(|at| format!("${}", row * N + at))).join(", "))
+            };
+            let sql = sql.replace("{}", &Vec::from_iter((0..chunk.len()).map(row)).join(", "));
+            self.rows(AssertSqlSafe(sql), chunk.as_flattened()).await?;
+        }
+        Ok(())
     }
 
     pub async fn execute(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<()> {

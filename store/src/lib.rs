@@ -4,13 +4,16 @@
 //! commits only together with its audit record.
 
 mod addresses;
+mod alerts;
 mod batch;
 mod calls;
 mod catalogues;
+mod chains;
 mod change;
 mod connections;
 mod connectors;
 mod db;
+mod deliveries;
 mod files;
 mod keys;
 mod lists;
@@ -18,35 +21,45 @@ mod open;
 mod orgs;
 mod policies;
 mod repeats;
+mod replicas;
 mod secrets;
 mod sessions;
 mod sign_ins;
 mod stored_data;
 mod token;
+mod totals;
 mod trail;
+mod usage;
 mod vault;
+mod webhooks;
 
 use lockkeeper_policy::OrgId;
 
 pub use addresses::AddressRow;
-pub use batch::{Batch, Term};
+pub use batch::{Batch, Term, hour_of};
 pub use calls::{CallContent, CallRow, Progress, ServerFacts, Waiting};
 pub use catalogues::ToolVersion;
+pub use chains::{ChainRow, Checkpoint};
 pub use change::{Change, ChangeEntry, Subject};
 pub use connections::{Account, ConnectionRow, StoredTokens};
 pub use connectors::ConnectorRow;
+pub use deliveries::DeliveryRow;
 pub use files::{FileChunk, Growth};
 pub use keys::{KeyRow, PersonTokenRow};
 pub use lists::ListHead;
 pub use open::Location;
 pub use orgs::{OrgRow, Standing};
 pub use policies::PolicyRow;
+pub use replicas::ReplicaRow;
 pub use secrets::{SealedSecret, SecretRow};
-pub use sessions::{SessionRow, Usage};
+pub use sessions::SessionRow;
 pub use sign_ins::SignInRow;
-pub use token::{Token, TokenHash, hex, random_id};
-pub use trail::{BatchQuery, StoredBatch};
+pub use token::{Token, TokenHash, hex, random, random_id};
+pub use totals::{Dimension, Totals};
+pub use trail::{BatchQuery, StoredBatch, TrailChange};
+pub use usage::{Usage, UsageQuery, UsageRow, Used, day_of};
 pub use vault::{Place, Sealed, Vault, VaultError};
+pub use webhooks::WebhookRow;
 
 use db::{Conn, Db};
 

@@ -54,6 +54,10 @@ impl Store {
         }
     }
 
+    pub fn is_remote(&self) -> bool {
+        matches!(self.trail, Db::Postgres(_))
+    }
+
     /// The id of the master key that this database's values are sealed with, once it has one.
     pub async fn master_key_id(&self) -> Result<Option<String>> {
         let rows = self.main.read().await?.rows("SELECT master_key_id FROM installation", &[]).await?;
@@ -78,7 +82,7 @@ impl Store {
     }
 
     /// Puts what the trail has committed on disk. PostgreSQL does so at each commit.
-    pub(crate) async fn sync_trail(&self) -> Result<()> {
+    pub async fn sync_trail(&self) -> Result<()> {
         if let Db::Sqlite { writer, .. } = &self.trail {
             sqlx::query("PRAGMA wal_checkpoint(PASSIVE)").execute(writer).await?;
         }

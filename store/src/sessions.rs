@@ -1,10 +1,10 @@
-//! Sessions and what they have used.
+//! Sessions.
 
 use jiff::Timestamp;
 use lockkeeper_policy::{OrgId, SessionId, SessionSpec, SessionState};
 
 use crate::{
-    Change, OrgStore, Result, Store, TokenHash, Window,
+    Change, OrgStore, Result, Store, TokenHash, Usage, Window,
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -23,25 +23,6 @@ pub struct SessionRow {
     pub usage: Usage,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub requests: u64,
-    pub calls: u64,
-    pub bytes_up: u64,
-    pub bytes_down: u64,
-}
-
-impl Usage {
-    pub fn plus(self, more: Self) -> Self {
-        Self {
-            requests: self.requests + more.requests,
-            calls: self.calls + more.calls,
-            bytes_up: self.bytes_up + more.bytes_up,
-            bytes_down: self.bytes_down + more.bytes_down,
-        }
-    }
-}
-
 impl Store {
     /// Every organisation's sessions in order of id, less those that ended before `ended_since`.
     pub async fn current_sessions(
@@ -56,22 +37,6 @@ impl Store {
     /// The operator's way to a session, since an address is bound without naming the organisation.
     pub async fn find_session(&self, id: &str) -> Result<Option<SessionRow>> {
         self.main.read().await?.optional("SELECT * FROM sessions WHERE id = $1", args![id]).await
-    }
-
-    /// Adds to each session's totals. This is no change: replicas do not follow it.
-    pub async fn add_usage(&self, used: &[(SessionId, Usage, Timestamp)]) -> Result<()> {
-        const SQL: &str = "UPDATE sessions SET requests = requests + $2, calls = calls + $6, bytes_up = bytes_up + $3,
-                           bytes_down = bytes_down + $4, active_at = CASE WHEN active_at < $5 THEN $5 ELSE active_at END
-                           WHERE id = $1";
-        let mut conn = self.main.write().await?;
-        for (id, usage, at) in used {
-            conn.execute(
-                SQL,
-                args![id.as_str(), usage.requests, usage.bytes_up, usage.bytes_down, *at, usage.calls],
-            )
-            .await?;
-        }
-        conn.commit().await
     }
 
     pub async fn prune_sessions(&self, ended_before: Timestamp) -> Result<()> {
@@ -142,12 +107,7 @@ impl FromRow for SessionRow {
             created_at: row.time("created_at")?,
             active_at: row.time("active_at")?,
             ended_at: row.optional_time("ended_at")?,
-            usage: Usage {
-                requests: row.count("requests")?,
-                calls: row.count("calls")?,
-                bytes_up: row.count("bytes_up")?,
-                bytes_down: row.count("bytes_down")?,
-            },
+            usage: Usage::from_row(row)?,
         })
     }
 }

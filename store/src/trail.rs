@@ -1,16 +1,15 @@
 //! Appending batches to the trail, and finding them again.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
-use lockkeeper_policy::OrgId;
-use sqlx::AssertSqlSafe;
+use lockkeeper_policy::{OrgId, Record};
 
 use crate::{
     Batch, Result, Store, Term,
-    db::{Arg, FORMAT, FromRow, Row, args},
+    db::{Conn, FORMAT, FromRow, Row, args},
+    hour_of,
 };
-
-/// Rows in one insert. Few sizes, so that the engines' statement caches hold them all.
-const TERMS_AT_ONCE: usize = 32;
 
 #[derive(Debug)]
 pub struct StoredBatch {
@@ -20,7 +19,7 @@ pub struct StoredBatch {
 
 #[derive(Debug, Clone, Copy)]
 pub struct BatchQuery<'a> {
-    pub term: Option<Term<'a>>,
+    pub term: Term<'a>,
     /// The lowest and highest batch number, both included.
     pub numbers: (i64, i64),
     pub since: Timestamp,
@@ -29,34 +28,31 @@ pub struct BatchQuery<'a> {
     pub limit: u32,
 }
 
+/// All that is kept beside one organisation's trail, open for writing. Nothing else writes there until this is
+/// committed or dropped.
+#[must_use]
+pub struct TrailChange {
+    pub(crate) conn: Conn,
+    pub(crate) org: OrgId,
+}
+
 impl Store {
     /// Commits all of `batches` or none. Safe to repeat.
     pub async fn append(&self, batches: &[Batch]) -> Result<()> {
-        const INSERT: &str =
-            "INSERT INTO batches (org, number, id, format, first_at, last_at, records, lines)
-                              VALUES ($1, (SELECT COALESCE(MAX(number), 0) + 1 FROM batches WHERE org = $1),
-                                      $2, $3, $4, $5, $6, $7)
-                              ON CONFLICT (id) DO NOTHING RETURNING number AS value";
+        // In order, so that no two replicas each wait for a row that the other has locked.
+        let mut by_org = BTreeMap::<_, Vec<_>>::new();
+        batches.iter().for_each(|batch| by_org.entry(&batch.org).or_default().push(batch));
         let mut conn = self.trail.write().await?;
-        conn.execute("UPDATE trail SET appends = appends + 1", &[]).await?;
-        let mut terms = Vec::new();
-        for batch in batches {
-            let Batch { org, id, first_at, last_at, records, lines, .. } = batch;
-            let values = args![org, id, FORMAT, *first_at, *last_at, *records, lines.as_slice()];
-            if let Some(number) = conn.optional::<i64>(INSERT, values).await? {
-                terms.extend(batch.terms().map(|term| (org, term.key(), number)));
-            }
-        }
-        for chunk in terms.chunks(TERMS_AT_ONCE) {
-            let rows: Vec<_> = (0..chunk.len())
-                .map(|at| format!("(${}, ${}, ${})", 3 * at + 1, 3 * at + 2, 3 * at + 3))
-                .collect();
-            let sql = format!("INSERT INTO batch_terms (org, term, number) VALUES {}", rows.join(", "));
-            let values: Vec<Arg<'_>> =
-                chunk.iter().flat_map(|(org, term, number)| *args![*org, term, *number]).collect();
-            conn.rows(AssertSqlSafe(sql), &values).await?;
+        for (org, batches) in by_org {
+            append(&mut conn, org, &batches).await?;
         }
         conn.commit().await
+    }
+
+    pub async fn change_trail(&self, org: &OrgId) -> Result<TrailChange> {
+        let mut conn = self.trail.write().await?;
+        grow(&mut conn, org, 0, 0).await?;
+        Ok(TrailChange { conn, org: org.clone() })
     }
 
     /// Moves changes' records from the outbox to the trail, where most of them already are.
@@ -77,37 +73,93 @@ impl Store {
         }
     }
 
-    pub async fn last_batch(&self, org: &OrgId) -> Result<i64> {
-        const SQL: &str = "SELECT COALESCE(MAX(number), 0) AS value FROM batches WHERE org = $1";
-        self.trail.read().await?.one(SQL, args![org]).await
+    /// The batches of `org` from the number `lowest` to `highest`, in order. No index has a say in which they are.
+    pub async fn batches(
+        &self,
+        org: &OrgId,
+        (lowest, highest): (i64, i64),
+        limit: u32,
+    ) -> Result<Vec<StoredBatch>> {
+        const SQL: &str = "SELECT number, format, lines FROM batches WHERE org = $1 AND number BETWEEN $2 AND $3 ORDER BY number LIMIT $4";
+        self.trail.read().await?.all(SQL, args![org, lowest, highest, limit]).await
     }
 
     /// The batches of `org` that may hold a match.
-    pub async fn batches(&self, org: &OrgId, query: BatchQuery<'_>) -> Result<Vec<StoredBatch>> {
-        let (from, term) = match query.term.map(Term::key) {
-            Some(term) => {
-                ("batch_terms AS i JOIN batches USING (org, number) WHERE term = $7 AND", Some(term))
-            }
-            None => ("batches AS i WHERE", None),
-        };
-        let order = if query.newest_first { "DESC" } else { "ASC" };
-        let sql = format!(
-            "SELECT i.number, format, lines FROM {from} i.org = $1 AND i.number BETWEEN $2 AND $3
-             AND last_at + 0 >= $4 AND first_at <= $5 ORDER BY i.number {order} LIMIT $6"
-        );
-        let mut values =
-            args![org, query.numbers.0, query.numbers.1, query.since, query.until, query.limit].to_vec();
-        values.extend(term.as_ref().map(Arg::from));
-        let rows = self.trail.read().await?.rows(AssertSqlSafe(sql), &values).await?;
-        rows.iter().map(StoredBatch::from_row).collect()
+    pub async fn find_batches(&self, org: &OrgId, query: BatchQuery<'_>) -> Result<Vec<StoredBatch>> {
+        macro_rules! find {
+            ($order:literal) => {
+                concat!(
+                    "SELECT number, format, lines FROM batches WHERE org = $1 AND number IN (
+                         SELECT number FROM batch_terms WHERE org = $1 AND term = $2 AND number BETWEEN $3 AND $4
+                         AND last_at >= $5 AND first_at <= $6 ORDER BY number ", $order, " LIMIT $7
+                     ) ORDER BY number ", $order
+                )
+            };
+        }
+        let (BatchQuery { numbers, since, until, limit, .. }, mut term) = (query, String::new());
+        query.term.write_key(&mut term);
+        let sql = if query.newest_first { find!("DESC") } else { find!("ASC") };
+        self.trail.read().await?.all(sql, args![org, &term, numbers.0, numbers.1, since, until, limit]).await
     }
 
-    /// The lowest number of a batch with a record from `since` or later.
-    pub async fn first_batch_since(&self, org: &OrgId, since: Timestamp) -> Result<i64> {
-        const SQL: &str =
-            "SELECT COALESCE(MIN(number + 0), $3) AS value FROM batches WHERE org = $1 AND last_at >= $2";
-        self.trail.read().await?.one(SQL, args![org, since, i64::MAX]).await
+    /// The lowest and highest number of a batch that may have a record from between these times.
+    pub async fn batches_between(
+        &self,
+        org: &OrgId,
+        since: Timestamp,
+        until: Timestamp,
+    ) -> Result<Option<(i64, i64)>> {
+        const SQL: &str = "SELECT MIN(lowest) AS lowest, MAX(highest) AS highest FROM hours WHERE org = $1 AND hour BETWEEN $2 AND $3";
+        let rows = self.trail.read().await?.rows(SQL, args![org, hour_of(since), hour_of(until)]).await?;
+        rows.first().map_or(Ok(None), |row| Ok(row.get::<Option<i64>>("lowest")?.zip(row.get("highest")?)))
     }
+}
+
+impl TrailChange {
+    pub async fn record(&mut self, record: &Record<'_>) -> Result<()> {
+        append(&mut self.conn, &self.org, &[&Batch::new(self.org.clone()).with(record)]).await
+    }
+
+    pub async fn commit(self) -> Result<()> {
+        self.conn.commit().await
+    }
+}
+
+async fn append(conn: &mut Conn, org: &OrgId, batches: &[&Batch]) -> Result<()> {
+    const INSERT: &str =
+        "INSERT INTO batches (org, number, id, format, terms, lines) VALUES ($1, $2, $3, $4, $5, $6)
+                          ON CONFLICT (id) DO NOTHING RETURNING number AS value";
+    const HOURS: &str = "INSERT INTO hours (org, hour, lowest, highest) VALUES {}
+                         ON CONFLICT (org, hour) DO UPDATE SET highest = excluded.highest";
+    let (count, bytes) = (batches.len() as i64, batches.iter().map(|batch| batch.bytes() as i64).sum());
+    let last = grow(conn, org, count, bytes).await?;
+    let (mut number, mut repeated_bytes, mut terms, mut hours) =
+        (last - count, 0, Vec::new(), BTreeMap::new());
+    for batch in batches {
+        let listed = batch.terms_as_text();
+        let values = args![org, number + 1, &batch.id, FORMAT, &listed, batch.lines.as_slice()];
+        if conn.optional::<i64>(INSERT, values).await?.is_none() {
+            repeated_bytes += batch.bytes() as i64;
+            continue;
+        }
+        number += 1;
+        terms.extend(batch.terms.iter().map(|term| *args![org, term, number, batch.first_at, batch.last_at]));
+        batch.hours.iter().for_each(|hour| hours.entry(*hour).or_insert((number, number)).1 = number);
+    }
+    if number < last {
+        grow(conn, org, number - last, -repeated_bytes).await?;
+    }
+    conn.insert("INSERT INTO batch_terms (org, term, number, first_at, last_at) VALUES {}", &terms).await?;
+    let hours =
+        Vec::from_iter(hours.into_iter().map(|(hour, (lowest, highest))| *args![org, hour, lowest, highest]));
+    conn.insert(HOURS, &hours).await
+}
+
+/// Locks the organisation's trail, and gives the number of its last batch.
+pub(crate) async fn grow(conn: &mut Conn, org: &OrgId, batches: i64, bytes: i64) -> Result<i64> {
+    const SQL: &str = "INSERT INTO chains (org, last, bytes) VALUES ($1, $2, $3)
+        ON CONFLICT (org) DO UPDATE SET last = chains.last + $2, bytes = chains.bytes + $3 RETURNING last AS value";
+    conn.one(SQL, args![org, batches, bytes]).await
 }
 
 impl FromRow for StoredBatch {

@@ -73,6 +73,15 @@ pub enum Place<'a> {
         handle: &'a str,
         number: &'a str,
     },
+    Chain,
+    Webhook {
+        id: &'a str,
+        url: &'a str,
+    },
+    Delivery {
+        id: &'a str,
+        endpoint: &'a str,
+    },
     /// Handed to a worker, and never stored.
     Cursor {
         connection: &'a str,
@@ -202,6 +211,9 @@ impl Vault {
             Place::Request { key, session } => ("calls.request_hash", key, session),
             Place::File { handle, session } => ("files.sealed", handle, session),
             Place::FileChunk { handle, number } => ("file_chunks.sealed", handle, number),
+            Place::Chain => ("chains.sealed", "", ""),
+            Place::Webhook { id, url } => ("webhooks.sealed", id, url),
+            Place::Delivery { id, endpoint } => ("deliveries.sealed", id, endpoint),
             Place::Cursor { connection, tool } => ("cursor", connection, tool),
         };
         // No part can hold a NUL, so no two places give the same bytes.

@@ -187,13 +187,15 @@ async fn lists_page_without_gaps_or_repeats(engine: Engine) {
         world.put_secret(name, json!({"hosts": ["a.test"]})).await;
         world.sandbox().await;
     }
+    // Its first read adds a record, and the same again adds none.
+    world.records("").await;
     for (caller, path, count) in [
         (&world.operator(), "/v1/orgs", 7),
         (&world.operator(), "/v1/orgs/acme/keys", 7),
         (&world.admin, "/v1/keys", 7),
         (&world.admin, "/v1/secrets", 5),
         (&world.admin, "/v1/sessions", 5),
-        (&world.admin, "/v1/audit", 18),
+        (&world.admin, "/v1/audit", 20),
     ] {
         let whole = caller.get(path).await.ok();
         assert_eq!(

@@ -83,7 +83,11 @@ async fn records_stand_in_the_order_of_events_over_many_batches() {
         .map(|record| record["path"].as_str().unwrap_or("change").to_owned())
         .collect();
     assert_eq!(story, (0..20).flat_map(|round| [format!("/{round}"), "change".into()]).collect::<Vec<_>>());
-    assert_eq!(world.admin.list("/v1/audit?limit=1000").await, oldest.into_iter().rev().collect::<Vec<_>>());
+    let newest = world.admin.list("/v1/audit?limit=1000").await;
+    assert_eq!(
+        (&newest[0]["kind"], &newest[1..]),
+        (&json!("trail_read"), &Vec::from_iter(oldest.into_iter().rev())[..])
+    );
 }
 
 #[tokio::test]

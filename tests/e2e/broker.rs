@@ -6,6 +6,7 @@ mod office;
 mod agents;
 mod approvals;
 mod calendar;
+mod callbacks;
 mod commands;
 mod connections;
 mod direct;

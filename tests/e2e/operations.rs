@@ -10,6 +10,22 @@ pub async fn sqlite(world: &World, file: &str) -> SqliteConnection {
     SqliteConnection::connect(world.server.launch.path("data").join(file).to_str().unwrap()).await.unwrap()
 }
 
+/// Stops a replica at a moment when it holds no lock of SQLite's, which would stop the others too.
+pub async fn freeze(world: &World, replica: &Server) {
+    let mut locks = Vec::new();
+    for file in ["lockkeeper.db", "trail.db"]
+        .into_iter()
+        .filter(|_| world.server.launch.settings["database_url"].is_null())
+    {
+        locks.push(sqlite(world, file).await);
+        sqlx::query("BEGIN IMMEDIATE").execute(locks.last_mut().unwrap()).await.unwrap();
+    }
+    replica.set_frozen(true);
+    for mut lock in locks {
+        sqlx::query("ROLLBACK").execute(&mut lock).await.unwrap();
+    }
+}
+
 on_both_engines!(
     everything_outlives_a_restart,
     a_wrong_or_missing_master_key_stops_the_start_and_damages_nothing

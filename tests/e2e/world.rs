@@ -178,8 +178,14 @@ impl Org {
         if way.is_intercepted() { self.sandbox_with_secret(origin).await } else { self.sandbox().await }
     }
 
-    /// Oldest first.
+    /// Oldest first, less those that this leaves itself.
     pub async fn records(&self, filter: &str) -> Vec<Value> {
+        let mut records = self.all_records(filter).await;
+        records.retain(|record| record["kind"] != "trail_read");
+        records
+    }
+
+    pub async fn all_records(&self, filter: &str) -> Vec<Value> {
         self.admin.list(&format!("/v1/audit?order=oldest&{filter}")).await
     }
 

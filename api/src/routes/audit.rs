@@ -1,49 +1,64 @@
-use std::fmt::Display;
+mod filter;
 
-use axum::Json;
-use lockkeeper_audit::{Found, Order, Search, Trail};
-use lockkeeper_control::{Auditor, Error, Paging};
-use lockkeeper_policy::{Decision, Host, Kind, OrgId, Record};
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use http::header;
+use lockkeeper_audit::{Export, Format, Found, Notary, Order, Search, Signature};
+use lockkeeper_control::{Auditor, Paging, Reader, TotalsPage};
+use lockkeeper_policy::Record;
+use lockkeeper_store::Dimension;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
+use self::filter::{Filter, Filtered, read};
 use super::Routes;
 use crate::{
-    extract::{As, Query},
+    extract::As,
     problem::{Problem, Result},
 };
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(search_audit))
+    Routes::new()
+        .routes(routes!(search_audit))
+        .routes(routes!(total_audit))
+        .routes(routes!(export_audit))
+        .routes(routes!(sign_audit))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct Filter {
-    session: Option<String>,
-    host: Option<String>,
-    decision: Option<Decision>,
-    kind: Option<Kind>,
-    code: Option<String>,
-    /// An actor's id.
-    actor: Option<String>,
-    tool: Option<String>,
-    /// A call's id.
-    call: Option<String>,
-    /// `KEY=VALUE`.
-    label: Option<String>,
-    /// RFC 3339; that moment is included.
-    since: Option<String>,
-    /// RFC 3339; that moment is not included.
-    until: Option<String>,
+struct Listing {
     /// Which records come first; `newest` if omitted.
     order: Option<Order>,
     limit: Option<u32>,
     /// The `next` or `end` of an earlier page, or a record's `id`.
     cursor: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Grouping {
+    /// `host` if omitted.
+    by: Option<Dimension>,
+    limit: Option<u32>,
+    cursor: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Exporting {
+    /// `jsonl` if omitted.
+    format: Option<Format>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -58,63 +73,93 @@ struct RecordPage {
 }
 
 /// Search the audit trail
-#[utoipa::path(get, path = "/v1/audit", tags = ["auditor", "admin"], params(Filter), responses((status = 200, body = RecordPage)))]
+#[utoipa::path(get, path = "/v1/audit", tags = ["auditor", "admin"], params(Filter, Listing), responses((status = 200, body = RecordPage)))]
 async fn search_audit(
     As(auditor, control): As<Auditor>,
-    Query(filter): Query<Filter>,
+    query: Filtered<Listing>,
 ) -> Result<Json<RecordPage>> {
-    Ok(Json(control.search_trail(&auditor, &filter.try_into()?).await?.into()))
+    search(&control.reader(auditor), query).await.map(Json)
 }
 
-/// What `GET /v1/audit?QUERY` answers, for whoever has opened the store themselves.
-pub async fn search_trail(trail: &Trail, org: &OrgId, query: &str) -> std::result::Result<Value, String> {
-    let search = async {
-        let Query::<Filter>(filter) = Query::read(query)?;
-        Ok(RecordPage::from(trail.search(org, &filter.try_into()?).await.map_err(Error::from)?))
+/// Add up requests, calls, refusals and bytes by host, actor or hour
+#[utoipa::path(get, path = "/v1/audit/totals", tags = ["auditor", "admin"], params(Filter, Grouping), responses((status = 200, body = TotalsPage)))]
+async fn total_audit(
+    As(auditor, control): As<Auditor>,
+    query: Filtered<Grouping>,
+) -> Result<Json<TotalsPage>> {
+    totals(&control.reader(auditor), query).await.map(Json)
+}
+
+/// Export the trail, oldest first. JSON Lines are signed, unless there is a filter beside `since` and `until`
+#[utoipa::path(
+    get, path = "/v1/audit/export", tags = ["auditor", "admin"], params(Filter, Exporting),
+    responses((status = 200, content((String = "application/x-ndjson"), (String = "text/csv")))),
+)]
+async fn export_audit(
+    As(auditor, control): As<Auditor>,
+    Filtered(search, Exporting { format }): Filtered<Exporting>,
+) -> Result<Response> {
+    let export = control.reader(auditor).export(&control.notary, search, format.unwrap_or_default()).await?;
+    let (kind, disposition) = match format {
+        Some(Format::Csv) => ("text/csv; charset=utf-8", "attachment; filename=audit.csv"),
+        _ => ("application/x-ndjson", "attachment; filename=audit.jsonl"),
     };
-    search.await.map(|page| serde_json::json!(page)).map_err(|problem: Problem| problem.detail)
+    // One that fails midway has no last chunk, so no client takes it for whole.
+    let pieces = futures_util::stream::try_unfold(export, async |mut export| {
+        let piece =
+            export.next().await.inspect_err(|error| tracing::error!(%error, "an export was cut short"));
+        piece.map(|piece| piece.map(|piece| (piece, export)))
+    });
+    Ok((
+        [(header::CONTENT_TYPE, kind), (header::CONTENT_DISPOSITION, disposition)],
+        Body::from_stream(pieces),
+    )
+        .into_response())
 }
 
-impl TryFrom<Filter> for Search {
-    type Error = Problem;
+/// Sign the trail up to now. Keep the reply: it has the key to pin, and a later export must extend it
+#[utoipa::path(get, path = "/v1/audit/signature", tags = ["auditor", "admin"], responses((status = 200, body = Signature)))]
+async fn sign_audit(As(auditor, control): As<Auditor>) -> Result<Json<Signature>> {
+    Ok(Json(control.reader(auditor).signature(&control.notary).await?))
+}
 
-    fn try_from(filter: Filter) -> Result<Self> {
-        let time = |text: &str| text.parse().map_err(|_| "write a time such as 2030-01-31T09:00:00Z");
-        let label = |text: &str| {
-            text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
-        };
-        let host = |text: &str| {
-            text.parse::<std::net::IpAddr>().map(Host::from).or_else(|_| Host::parse_typed(text))
-        };
-        Ok(Self {
-            session: filter.session,
-            host: read("host", filter.host, host)?,
-            decision: filter.decision,
-            kind: filter.kind,
-            code: filter.code,
-            actor: filter.actor,
-            tool: filter.tool,
-            call: filter.call,
-            label: read("label", filter.label, label)?,
-            since: read("since", filter.since, time)?,
-            until: read("until", filter.until, time)?,
-            order: filter.order.unwrap_or_default(),
-            after: read("cursor", filter.cursor, str::parse)?,
-            limit: Paging { limit: filter.limit, cursor: None }.limit()?,
-        })
+/// What these routes answer to a query, for whoever has opened the store themselves.
+pub struct Unserved(pub Reader);
+
+impl Unserved {
+    pub async fn search(&self, query: &str) -> std::result::Result<Value, String> {
+        Ok(json!(search(&self.0, Filtered::read(query)?).await?))
+    }
+
+    pub async fn totals(&self, query: &str) -> std::result::Result<Value, String> {
+        Ok(json!(totals(&self.0, Filtered::read(query)?).await?))
+    }
+
+    pub async fn export(&self, notary: &Arc<Notary>, query: &str) -> std::result::Result<Export, String> {
+        let Filtered(search, Exporting { format }) = Filtered::read(query)?;
+        self.0.export(notary, search, format.unwrap_or_default()).await.map_err(|error| error.to_string())
     }
 }
 
-impl From<Found> for RecordPage {
-    fn from(Found { records, next, end }: Found) -> Self {
-        Self { items: records, next: next.map(|next| next.to_string()), end: end.to_string() }
+impl From<Problem> for String {
+    fn from(problem: Problem) -> Self {
+        problem.detail
     }
 }
 
-fn read<T, E: Display>(
-    field: &str,
-    text: Option<String>,
-    parse: impl Fn(&str) -> std::result::Result<T, E>,
-) -> Result<Option<T>> {
-    Ok(text.as_deref().map(parse).transpose().map_err(|advice| Error::in_field(field, advice))?)
+async fn search(
+    reader: &Reader,
+    Filtered(filter, Listing { order, limit, cursor }): Filtered<Listing>,
+) -> Result<RecordPage> {
+    let (after, limit) = (read("cursor", cursor, str::parse)?, Paging { limit, cursor: None }.limit()?);
+    let Found { records, next, end } =
+        reader.search(&Search { order: order.unwrap_or_default(), after, limit, ..filter }).await?;
+    Ok(RecordPage { items: records, next: next.map(|next| next.to_string()), end: end.to_string() })
+}
+
+async fn totals(
+    reader: &Reader,
+    Filtered(filter, Grouping { by, limit, cursor }): Filtered<Grouping>,
+) -> Result<TotalsPage> {
+    Ok(reader.totals(by.unwrap_or(Dimension::Host), &filter, &Paging { limit, cursor }).await?)
 }

@@ -64,6 +64,8 @@ pub(super) enum Work {
         arguments: Value,
         definition: String,
     },
+    /// A callback's arguments.
+    Callback(Value),
 }
 
 impl Frozen {

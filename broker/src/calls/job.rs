@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use lockkeeper_audit::Slot;
 use lockkeeper_live::{CallSeat, Session};
 use lockkeeper_policy::{
-    Action, ActorKind, CallCode, CallFacts, CallId, CallStatus, Effect, Kind, ToolVerdict,
+    Action, ActorKind, CallCode, CallFacts, CallId, CallStatus, Effect, Kind, ToolTerms, ToolVerdict,
 };
 use lockkeeper_store::{CallContent, CallRow, Change, Progress, Sealed, TokenHash, Waiting, random_id};
 use parking_lot::Mutex;
@@ -26,7 +26,8 @@ use super::{
     CallView, Ending, LEASE, Lease, Offer,
     approval::{Frozen, Work},
     attend::{Attendance, REPEATS_FOR},
-    offer::{OfferKind, refuse_off},
+    callback::Callback,
+    offer::refuse_off,
     record::record,
 };
 use crate::{
@@ -49,6 +50,8 @@ pub(super) struct Job {
     admitted: Option<(CallSeat, Slot)>,
     /// For a call that came over MCP.
     pub attendance: Attendance,
+    /// It was decided on before its session held private data, so its arguments cannot hold any.
+    is_before_mark: bool,
     /// These three are for a tool of an MCP server.
     turn: Option<Turn>,
     is_changed: bool,
@@ -60,6 +63,7 @@ pub(super) struct Job {
 enum Accepted {
     Own(&'static Tool, Line, Op),
     Remote(Server),
+    Callback(Callback),
 }
 
 /// Made only by the committed move of a call to `running` and claimed. Not `Clone`.
@@ -112,6 +116,7 @@ impl Job {
             own_files: Mutex::default(),
             admitted: None,
             attendance: Attendance::default(),
+            is_before_mark: false,
             turn: None,
             is_changed: false,
             has_echoed: AtomicBool::new(false),
@@ -129,6 +134,10 @@ impl Job {
         let work = async {
             let outcome = match accepted {
                 Accepted::Own(tool, line, op) => self.carry_out_own(tool, line, op, arguments).await,
+                Accepted::Callback(callback) => {
+                    self.row.progress.facts.recipients = vec![callback.recipient()];
+                    Box::pin(self.decide_on(callback.card(&arguments), Work::Callback(arguments))).await
+                }
                 Accepted::Remote(server) => Box::pin(self.carry_out_remote(server, arguments)).await,
             };
             match outcome.transpose() {
@@ -206,6 +215,8 @@ impl Job {
     }
 
     fn decide(&mut self, effect: Effect) -> Result<Action> {
+        self.session.check_guard()?;
+        self.is_before_mark |= !self.session.is_private();
         let (verdict, progress) = (self.verdict(effect), &mut self.row.progress);
         (progress.facts.effect, progress.rule) = (Some(effect), Some(verdict.rule.clone()));
         refuse_off(&verdict, &progress.facts.tool).map(|()| verdict.action)
@@ -213,10 +224,20 @@ impl Job {
 
     fn verdict(&self, effect: Effect) -> ToolVerdict {
         let (terms, Progress { facts, server, .. }) = (self.session.terms(), &self.row.progress);
+        let tools = ToolTerms {
+            asks_when_private: terms.tools().asks_when_private && !self.is_before_mark,
+            ..terms.tools()
+        };
         match server {
-            Some(_) => terms.tools().decide_remote(&facts.tool, effect, self.is_changed),
-            None => terms.tools().decide(&facts.tool, effect, &facts.recipients),
+            Some(_) => tools.decide_remote(&facts.tool, effect, self.is_changed),
+            None => tools.decide(&facts.tool, effect, &facts.recipients),
         }
+    }
+
+    async fn mark_private(&self) -> Result<()> {
+        self.broker
+            .mark_private(&self.session, self.row.progress.connector.as_deref().unwrap_or_default())
+            .await
     }
 
     fn person(&self) -> Result<String> {
@@ -275,7 +296,8 @@ impl Job {
             .await?
             .iter()
             .any(|connection| connection.id == own)
-            || change.connector_by_id(&own.to_string().into()).await?.is_some();
+            || change.connector_by_id(&own.to_string().into()).await?.is_some()
+            || change.webhooks().await?.iter().any(|webhook| webhook.id == own.as_str());
         match stands {
             true => Ok(change),
             false => Err(Fault::new(CallCode::NotConnected, "the connection has been removed")),
@@ -306,17 +328,30 @@ impl Job {
     }
 
     async fn perform(&mut self, claim: Claim, offer: Offer, work: Work) -> Ending {
-        let site = self.broker.site(&self.session.org, offer.connector);
-        match (offer.kind, work) {
-            (OfferKind::Remote(connection), Work::Remote { arguments, definition }) => {
-                Box::pin(self.perform_remote(claim, site.server(connection)?, &arguments, &definition)).await
+        let (broker, org) = (self.broker.clone(), self.session.org.clone());
+        let site = |connector| broker.site(&org, connector);
+        match (offer, work) {
+            (Offer::Remote(connector, connection), Work::Remote { arguments, definition }) => {
+                Box::pin(self.perform_remote(
+                    claim,
+                    site(connector).server(connection)?,
+                    &arguments,
+                    &definition,
+                ))
+                .await
             }
-            (OfferKind::Own(tool, connection), Work::Read(arguments)) => match tool.check(&arguments)? {
-                Op::Read(read) => self.read(tool, site.exchange()?.line(connection), &read).await,
+            (Offer::Own(connector, tool, connection), Work::Read(arguments)) => match tool
+                .check(&arguments)?
+            {
+                Op::Read(read) => self.read(tool, site(connector).exchange()?.line(connection), &read).await,
                 Op::Change(_) => Err(Fault::tool_changed()),
             },
-            (OfferKind::Own(_, connection), Work::Plan(plan)) => {
-                self.send_plan(claim, site.exchange()?.line(connection), &plan).await
+            (Offer::Own(connector, _, connection), Work::Plan(plan)) => {
+                self.send_plan(claim, site(connector).exchange()?.line(connection), &plan).await
+            }
+            (Offer::Callback(callback), Work::Callback(arguments)) => {
+                self.attempt().confirm().await?;
+                Box::pin(callback.send(claim, &broker, &self.session, &self.row.id, &arguments)).await
             }
             _ => Err(Fault::tool_changed()),
         }

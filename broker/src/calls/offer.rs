@@ -5,12 +5,15 @@ use std::{borrow::Cow, sync::Arc, time::Instant};
 use futures_util::future::join_all;
 use http::Method;
 use lockkeeper_live::Session;
-use lockkeeper_policy::{Action, ActorKind, CallCode, ConnectionId, Effect, Entitlement, ToolVerdict};
+use lockkeeper_policy::{
+    Action, ActorKind, CALLBACK_CONNECTOR, CallCode, ConnectionId, Effect, Entitlement, ToolVerdict,
+};
 use lockkeeper_store::{ConnectionRow, ConnectorRow};
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::callback::Callback;
 use crate::{
     Broker,
     fault::{Fault, Result},
@@ -38,15 +41,11 @@ pub struct ToolView {
 }
 
 /// A tool that is not off, and the credential that this actor has for it.
-pub(crate) struct Offer {
-    pub connector: Arc<ConnectorRow>,
-    pub kind: OfferKind,
-}
-
-pub(crate) enum OfferKind {
-    Own(&'static Tool, Arc<ConnectionRow>),
+pub(crate) enum Offer {
+    Own(Arc<ConnectorRow>, &'static Tool, Arc<ConnectionRow>),
     /// Whether the server has the tool, and whether that is reviewed, is yet to be seen.
-    Remote(Option<Arc<ConnectionRow>>),
+    Remote(Arc<ConnectorRow>, Option<Arc<ConnectionRow>>),
+    Callback(Callback),
 }
 
 impl Broker {
@@ -60,6 +59,9 @@ impl Broker {
         };
         let mut tools: Vec<_> =
             join_all(connectors.into_iter().map(of_connector)).await.into_iter().flatten().collect();
+        if self.check_standing(session).is_ok() {
+            tools.extend(Callback::all(session).filter_map(|callback| callback.view(session)));
+        }
         tools.sort_by(|one, other| one.name.cmp(&other.name));
         tools
     }
@@ -81,17 +83,22 @@ impl Broker {
         self.check_standing(session)?;
         let (terms, (connector, tool)) =
             (session.terms(), name.split_once('_').ok_or_else(Fault::unknown_tool)?);
-        let connector = terms.connector(connector).ok_or_else(Fault::unknown_tool)?.clone();
         let mut refuse_if_off = |effects| {
             let verdict = terms.tools().at_best(name, effects);
             refuse_off(&verdict, name).inspect_err(|_| *rule = Some(verdict.rule.clone()))
         };
+        if connector == CALLBACK_CONNECTOR {
+            let callback = Callback::all(session)
+                .find(|callback| callback.0.name == tool)
+                .ok_or_else(Fault::unknown_tool)?;
+            return refuse_if_off(&[Effect::Outward]).map(|()| Offer::Callback(callback));
+        }
+        let connector = terms.connector(connector).ok_or_else(Fault::unknown_tool)?.clone();
         if connector.spec.server.is_some() {
             refuse_if_off(Effect::ALL)?;
-            return Ok(Offer {
-                kind: OfferKind::Remote(self.remote_connection(session, &connector)?),
-                connector,
-            });
+            return self
+                .remote_connection(session, &connector)
+                .map(|connection| Offer::Remote(connector, connection));
         }
         let tool = Tool::named(tool)
             .filter(|tool| tool.is_offered_by(&connector))
@@ -105,13 +112,13 @@ impl Broker {
             );
             return Err(Fault::new(CallCode::ScopeMissing, advice));
         }
-        Ok(Offer { kind: OfferKind::Own(tool, connection), connector })
+        Ok(Offer::Own(connector, tool, connection))
     }
 
     fn check_standing(&self, session: &Session) -> Result<()> {
         let terms = session.terms();
         terms.check_not_ended().and(terms.check_entitled(Entitlement::Connectors))?;
-        Ok(self.live.check_trusted(Instant::now(), false)?)
+        Ok(self.live.check_trusted(Instant::now(), session.org.is_guarded())?)
     }
 
     /// The actor's own if they have one, and otherwise none unless the server needs their headers.
@@ -198,11 +205,19 @@ pub(crate) fn own_connection(session: &Session, connector: &ConnectorRow) -> Res
 }
 
 impl Offer {
-    /// Where the credential is the organisation's, the connector's id stands for it.
+    /// Where the credential is the organisation's, the connector's or the webhook's id stands for it.
     pub fn connection_id(&self) -> ConnectionId {
-        match &self.kind {
-            OfferKind::Own(_, connection) | OfferKind::Remote(Some(connection)) => connection.id.clone(),
-            OfferKind::Remote(None) => self.connector.id.to_string().into(),
+        match self {
+            Self::Own(.., connection) | Self::Remote(_, Some(connection)) => connection.id.clone(),
+            Self::Remote(connector, None) => connector.id.to_string().into(),
+            Self::Callback(callback) => callback.0.id.clone().into(),
+        }
+    }
+
+    pub fn connector_name(&self) -> &str {
+        match self {
+            Self::Own(connector, ..) | Self::Remote(connector, _) => &connector.name,
+            Self::Callback(_) => CALLBACK_CONNECTOR,
         }
     }
 
@@ -219,7 +234,7 @@ impl Offer {
 }
 
 impl Tool {
-    fn is_offered_by(&self, connector: &ConnectorRow) -> bool {
+    pub(super) fn is_offered_by(&self, connector: &ConnectorRow) -> bool {
         self.needs.iter().all(|group| connector.spec.groups.contains(group))
     }
 }

@@ -62,6 +62,7 @@ pub(super) fn record<'a>(
         reason: fault
             .filter(|fault| fault.code != CallCode::InvalidArguments)
             .map(|fault| fault.message.as_str()),
+        limit: fault.and_then(|fault| fault.quota).map(|quota| quota.as_str()),
         rule: progress.rule.as_deref(),
         connector: progress.connector.as_deref(),
         call: Some(&progress.facts),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use jiff::Timestamp;
 use lockkeeper_config::ListKind;
 use lockkeeper_policy::{Actor, Grant, Restriction, SessionId, SessionSpec, SessionState, check_text};
-use lockkeeper_store::{SessionRow, Token};
+use lockkeeper_store::{SessionRow, Token, Usage};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -66,12 +66,8 @@ pub struct SessionView {
 
 #[derive(Debug, Serialize, ToSchema)]
 pub struct UsageView {
-    /// Requests and tunnels that were admitted.
-    pub requests: u64,
-    /// Tool calls that were admitted.
-    pub calls: u64,
-    pub bytes_up: u64,
-    pub bytes_down: u64,
+    #[serde(flatten)]
+    pub used: Usage,
     /// Open now, on the replica that answers.
     pub connections: usize,
 }
@@ -138,13 +134,7 @@ impl NewSession {
 impl SessionView {
     pub(super) fn new(row: SessionRow, addresses: Vec<IpAddr>, connections: usize) -> Self {
         let SessionRow { id, state, spec, usage, created_at, active_at, ended_at, .. } = row;
-        let usage = UsageView {
-            requests: usage.requests,
-            calls: usage.calls,
-            bytes_up: usage.bytes_up,
-            bytes_down: usage.bytes_down,
-            connections,
-        };
+        let usage = UsageView { used: usage, connections };
         Self { id, state, spec, addresses, usage, created_at, active_at, ended_at }
     }
 }

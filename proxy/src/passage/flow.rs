@@ -4,7 +4,7 @@ use std::{
     net::IpAddr,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Instant,
 };
@@ -12,9 +12,14 @@ use std::{
 use jiff::Timestamp;
 use lockkeeper_broker::{Broker, DirectRead, Scrubber};
 use lockkeeper_live::{Direction, SecretRow, Session, Terms};
-use lockkeeper_policy::{Allowed, Ask, Denial, Limits, Refused, Request, Size, TOOLS_HOST, Target};
+use lockkeeper_policy::{
+    Allowed, Ask, Denial, Limits, Refused, Request, Size, TOOLS_HOST, Target, net_upload,
+};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
+
+/// An open flow is recorded each time that it has uploaded this much more.
+pub(super) const NOTED_EVERY: u64 = 16 << 20;
 
 pub(crate) struct Flow {
     pub(super) session: Arc<Session>,
@@ -29,6 +34,8 @@ pub(crate) struct Flow {
     pub(super) time: Timestamp,
     up: Meter,
     down: Meter,
+    /// It has been decided on as one of a session that holds private data.
+    is_private: AtomicBool,
     cut: OnceLock<Box<Refused>>,
     on_cut: Notify,
     notes: Mutex<Notes>,
@@ -53,6 +60,7 @@ pub(crate) struct Notes {
     /// It is to be recorded as opened if it lasts.
     pub awaits_opening_record: bool,
     pub has_opening_record: bool,
+    pub(super) noted_up: u64,
     pub(super) allowed: Option<Allowed>,
     carried: Option<Ask<'static>>,
 }
@@ -76,6 +84,7 @@ impl Flow {
             time: Timestamp::now(),
             up: Meter::default(),
             down: Meter::default(),
+            is_private: terms.spec().private.into(),
             cut: OnceLock::new(),
             on_cut: Notify::new(),
             notes: Mutex::default(),
@@ -103,7 +112,10 @@ impl Flow {
     pub fn decide(&self, terms: &Terms) -> Result<Allowed, Refused> {
         let mut notes = self.notes();
         let ask = self.request.as_deref().map(Ask::Request).or(notes.carried).unwrap_or(Ask::Tunnel);
-        let allowed = terms.decide(&self.target, ask)?;
+        let allowed = match self.is_for_connector {
+            true => terms.decide_on_provider(&self.target, ask)?,
+            false => terms.decide(&self.target, ask)?,
+        };
         // The record keeps the rule that let it in, unless there is a waived refusal to report.
         if notes.allowed.as_ref().is_none_or(|first| first.waived().is_none() && allowed.waived().is_some()) {
             notes.allowed = Some(allowed.clone());
@@ -130,6 +142,7 @@ impl Flow {
 
     /// Refuses a session that has nothing left in either direction.
     pub fn check_budget(&self) -> Result<(), Denial> {
+        self.session.org.allowances.check(&[Direction::Up.allowance(), Direction::Down.allowance()])?;
         self.check_room(Direction::Up, 1).and(self.check_room(Direction::Down, 1))
     }
 
@@ -145,17 +158,29 @@ impl Flow {
 
     /// Counts up to `wanted` bytes, and says how many may pass. If that is fewer, the flow is cut.
     pub fn charge(&self, direction: Direction, wanted: usize) -> usize {
+        if direction == Direction::Up
+            && let Err(refused) = self.check_guard()
+        {
+            self.cut(refused);
+        }
         if self.cut.get().is_some() {
             return 0;
         }
         let (wanted, [own_cap, session_cap]) = (wanted as u64, self.caps(direction));
         let within_own = wanted.min(own_cap.saturating_sub(self.moved(direction)));
         let granted = self.session.spend(direction, within_own, session_cap);
-        self.meter(direction).moved.fetch_add(granted, Relaxed);
+        let before = self.meter(direction).moved.fetch_add(granted, Relaxed);
         if granted < wanted {
             let [own, of_session] = direction.caps();
-            let (cap, size) = if granted < within_own { (of_session, session_cap) } else { (own, own_cap) };
-            self.cut(Denial::TooLarge(cap, Size(size)).into());
+            let denial = match granted < within_own {
+                true if self.session.used(direction) < session_cap => Denial::UsedUp(direction.allowance()),
+                true => Denial::TooLarge(of_session, Size(session_cap)),
+                false => Denial::TooLarge(own, Size(own_cap)),
+            };
+            self.cut(denial.into());
+        } else if direction == Direction::Up && before / NOTED_EVERY < (before + granted) / NOTED_EVERY {
+            // The watch writes the record.
+            self.session.wake();
         }
         granted as usize
     }
@@ -210,6 +235,22 @@ impl Flow {
                 Denial::UpstreamFailed("sent a reply that is too like a secret to be checked in time").into(),
             );
         }
+    }
+
+    /// What it has uploaded that no record tells of yet.
+    pub(super) fn unnoted_upload(&self) -> u64 {
+        net_upload(self.moved(Direction::Up), self.moved(Direction::Down))
+            .saturating_sub(self.notes().noted_up)
+    }
+
+    /// The watch would cut it too, but the private data could be on its way before the watch has run.
+    fn check_guard(&self) -> Result<(), Refused> {
+        self.session.check_guard()?;
+        if !self.is_private.load(Relaxed) && self.session.is_private() {
+            self.decide(&self.session.terms())?;
+            self.is_private.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     fn set_caps(&self, limits: &Limits) {

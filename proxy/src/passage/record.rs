@@ -8,7 +8,7 @@ use lockkeeper_audit::Slot;
 use lockkeeper_live::{Direction, Peer, Session};
 use lockkeeper_policy::{Decision, Denial, End, Host, Kind, Record, Refused, Target};
 
-use super::Flow;
+use super::{Flow, flow::NOTED_EVERY};
 use crate::{Proxy, visit::Visit};
 
 /// What was asked for, as far as it could be read.
@@ -100,6 +100,26 @@ impl Flow {
         }
     }
 
+    /// So that a long upload can raise an alert before it is over.
+    pub fn record_progress(&self, visit: &Visit) {
+        let more = self.unnoted_upload();
+        if more >= NOTED_EVERY / 2
+            && let Ok(slot) = visit.lane.reserve()
+        {
+            self.notes().noted_up += more;
+            let duration_ms = self.started.elapsed().as_millis().try_into().ok();
+            self.describe(visit, None, |record, _| {
+                slot.write(&Record {
+                    kind: Kind::Uploading,
+                    noted_up: Some(more),
+                    duration_ms,
+                    code: None,
+                    ..record
+                })
+            });
+        }
+    }
+
     pub(super) fn record_end(&self, visit: &Visit, slot: &Slot, end: End) {
         let cut = self.cut_for().filter(|_| end != End::Complete);
         let end = if cut.is_some() && end == End::ClientClosed { End::Cut } else { end };
@@ -148,6 +168,7 @@ impl Flow {
             connector: notes.direct.as_deref().map(|read| read.connector()),
             echoed: &echoed,
             guessed_at: notes.was_guessed_at,
+            noted_up: Some(notes.noted_up).filter(|noted| *noted > 0),
             ..about(self.time, visit.peer, Some(&self.target), request).of_session(&self.session.id, &spec)
         };
         let record = match refused {
@@ -170,7 +191,7 @@ fn about<'a>(
         host: target.map(|target| target.host.as_str()),
         port: target.map(|target| target.port),
         method: request.and_then(|(method, _)| first(method.as_str(), 32)),
-        path: request.and_then(|(_, path)| first(path, 512)),
+        path: request.map(|(_, path)| path),
         ..Record::new(time, if request.is_some() { Kind::Request } else { Kind::Tunnel })
     }
 }

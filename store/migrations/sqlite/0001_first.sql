@@ -23,7 +23,7 @@ CREATE TABLE outbox (
     number BIGINT PRIMARY KEY,
     id TEXT NOT NULL,
     org TEXT NOT NULL,
-    session TEXT,
+    terms TEXT NOT NULL,
     at BIGINT NOT NULL,
     format BIGINT NOT NULL,
     line BLOB NOT NULL
@@ -233,4 +233,28 @@ CREATE TABLE file_chunks (
 CREATE TABLE stored_data (
     org TEXT PRIMARY KEY REFERENCES orgs ON DELETE CASCADE,
     bytes BIGINT NOT NULL
+);
+
+CREATE TABLE webhooks (
+    -- One whose URL changes gets a new id and secret, and so none of what was meant for the old.
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL REFERENCES orgs ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    format BIGINT NOT NULL,
+    spec TEXT NOT NULL,
+    sealed BLOB NOT NULL,
+    updated_at BIGINT NOT NULL,
+    UNIQUE (org, name)
+);
+
+-- What each actor has used on each day since 1970, in UTC.
+CREATE TABLE daily_usage (
+    org TEXT NOT NULL REFERENCES orgs ON DELETE CASCADE,
+    day BIGINT NOT NULL,
+    actor TEXT NOT NULL,
+    requests BIGINT NOT NULL,
+    calls BIGINT NOT NULL,
+    bytes_up BIGINT NOT NULL,
+    bytes_down BIGINT NOT NULL,
+    PRIMARY KEY (org, day, actor)
 );

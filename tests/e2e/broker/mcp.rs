@@ -11,6 +11,8 @@ mod guard;
 mod limits;
 mod oauth;
 mod peers;
+mod report;
 mod review;
 mod sandbox;
 mod servers;
+mod trifecta;

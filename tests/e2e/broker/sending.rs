@@ -191,7 +191,7 @@ async fn a_send_that_has_been_given_up_as_unknown_does_not_go_out_later() {
     let stall = async {
         eventually("the first try", async || (office.provider.count("/sendMail") == 1).then_some(())).await;
         tokio::time::sleep(Duration::from_millis(300)).await;
-        office.server.set_frozen(true);
+        crate::operations::freeze(&office, &office.server).await;
         let seen = far.keyed("k", "mail_send", letter()).await.ok();
         office.server.set_frozen(false);
         seen

@@ -147,3 +147,50 @@ async fn the_machines_unix_sockets_are_out_of_reach_and_its_own_loopback_works()
     caller.run(&["--unix-sockets", "shown"], script).await.ok();
     assert_eq!(reached(), [true, false, false, true]);
 }
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn no_link_or_rename_gives_the_next_command_more() {
+    in_namespace!();
+    let (caller, _dns) = Caller::alone().await;
+    furnish(&caller.launch.path(""));
+    prepare(&caller.path(""), "mkdir -p out/cache; echo a.test > real.yaml; ln -s real.yaml policy.yaml");
+    let script = "mv out moved; rm -f policy.yaml; echo b.test > new; mv new policy.yaml; cat policy.yaml; ln -s ../.ssh planted";
+
+    assert_eq!(
+        caller.run(&["--policy", "policy.yaml", "--mount", "out/cache"], script).await.ok(),
+        "a.test\n"
+    );
+
+    assert!(caller.path("policy.yaml").is_symlink() && caller.path("out/cache").is_dir());
+    let next = caller.run(&["--mount", "planted"], "cat planted/*").await;
+    assert!(
+        next.code == 125 && next.out.is_empty() && next.err.contains("a link that an earlier command"),
+        "{}",
+        next.err
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn settings_that_the_home_only_links_to_are_hidden_too() {
+    in_namespace!();
+    let (mut caller, _dns) = Caller::alone().await;
+    let home = caller.launch.path("");
+    furnish(&home);
+    prepare(
+        &home,
+        "mkdir kept; for name in local config netrc; do mv .$name kept/$name; ln -s kept/$name .$name; done",
+    );
+    caller.launch.env.push(("PATH", format!("{}/.local/bin:/usr/bin:/bin", home.display())));
+    let script = format!("two; grep -rl marker {0} 2>&-; rm -f {0}/.netrc; true", home.display());
+
+    for folder in [caller.path(""), home.clone()] {
+        let mut command = caller.command(&[], &script);
+        command.current_dir(&folder);
+        let ran = run(command, "").await;
+        assert_eq!(ran.err.contains("warning: the command can write to your home"), folder == home);
+        assert_eq!(ran.ok(), "two\n");
+    }
+    assert!(home.join(".netrc").is_symlink());
+}

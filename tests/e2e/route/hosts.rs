@@ -131,7 +131,6 @@ impl Drop for Host {
 }
 
 /// Once it has printed a line.
-#[expect(clippy::zombie_processes, reason = "its host waits for it")]
 fn started(command: &mut Command) -> Child {
     let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
     assert!(BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap() > 0);

@@ -19,6 +19,9 @@ async fn streams_and_the_status_pass_through_and_nothing_is_added() {
 
     assert_eq!((ran.code, ran.out.as_str(), ran.err.as_str()), (7, "typed\n", "aside\n"));
     assert_eq!(fs::read_to_string(caller.path("file")).unwrap(), "kept\n");
+    let mut ignoring = Caller::of(&caller.launch);
+    ignoring.launch.through = ["env", "--ignore-signal=CHLD"].map(String::from).into();
+    assert_eq!(ignoring.run(&[], "exit 7").await.code, 7);
     assert_eq!(caller.run(&[], "kill -KILL $$").await.code, 137);
     for (program, code) in [("no-such-program", 127), ("./file", 126)] {
         let mut command = caller.launch.command();
@@ -55,6 +58,59 @@ async fn a_signal_arrives_once_and_nothing_outlives_the_caller() {
         assert_eq!(next().await, None);
         assert_eq!(child.wait().await.unwrap().code(), (last == Signal::TERM).then_some(9));
     }
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn an_interrupt_that_ends_the_command_ends_run_the_same_way() {
+    in_namespace!();
+    let (caller, _dns) = Caller::alone().await;
+    let mut command = caller.command(&[], "echo ready; exec sleep 60");
+    command.process_group(0).stdout(Stdio::piped());
+    let mut child = tokio::process::Command::from(command).kill_on_drop(true).spawn().unwrap();
+    patiently("a line", BufReader::new(child.stdout.take().unwrap()).lines().next_line()).await.unwrap();
+
+    kill_process_group(Pid::from_raw(child.id().unwrap() as i32).unwrap(), Signal::INT).unwrap();
+
+    let ended = patiently("its end", child.wait()).await.unwrap();
+    assert_eq!(std::os::unix::process::ExitStatusExt::signal(&ended), Some(Signal::INT.as_raw()));
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and Python"]
+async fn a_command_that_suspends_itself_gives_the_shell_its_prompt_back() {
+    in_namespace!();
+    let (mut caller, _dns) = Caller::alone().await;
+    fs::write(caller.path("terminal.py"), peer("terminal.py")).unwrap();
+    let shell = r#"set -m; "$@"; echo "suspended $?"; fg > /dev/null"#;
+    caller.launch.through =
+        ["python3", "terminal.py", "outside", "/bin/bash", "-c", shell, "bash"].map(String::from).into();
+
+    let said = caller.run(&[], "kill -TSTP 0; echo resumed").await.ok();
+
+    assert!(said.ends_with("suspended 148\r\nresumed\r\n"), "{said}");
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and curl"]
+async fn a_secret_does_not_undo_a_rule_that_restricts_its_host() {
+    in_namespace!();
+    let (mut caller, _dns) = Caller::alone().await;
+    caller.launch.env.push(("TOKEN", SECRET.into()));
+    let origin = public_origin(443).await;
+    fs::write(
+        caller.path("policy.yaml"),
+        format!("egress: {{mode: allowlist, allow: [{{host: {ORIGIN}, download_only: true}}]}}"),
+    )
+    .unwrap();
+    let script = format!(
+        r#"curl -fs -H "X-Key: $TOKEN" -d up https://{ORIGIN}; curl -fs -H "X-Key: $TOKEN" https://{ORIGIN}"#
+    );
+
+    caller.run(&["--policy", "policy.yaml", "--secret", &format!("TOKEN={ORIGIN}")], &script).await.ok();
+
+    let seen = origin.only();
+    assert_eq!((seen.method.as_str(), seen.header("x-key")), ("GET", Some(SECRET)));
 }
 
 #[tokio::test]
@@ -138,6 +194,7 @@ async fn learning_writes_the_smallest_policy_and_opens_no_private_address() {
         inside.at("inside.example.org")
     );
 
+    assert_eq!(caller.run(&["--learn"], "exec no-such-program").await.code, 127);
     assert_eq!(caller.run(&["--learn"], &script).await.ok(), "ok\n".repeat(4));
 
     let policy = lockkeeper(&caller.launch, "policy lint --json work/lockkeeper-policy.yaml").await.json();
@@ -217,7 +274,10 @@ async fn many_first_runs_share_one_new_data_folder_which_a_server_then_opens() {
     let all = futures_util::future::join_all((0..6).map(|_| caller.run(&["--allow", ORIGIN], &script))).await;
 
     assert!(all.into_iter().all(|ran| ran.ok() == "ok\n"));
+    lockkeeper(&caller.launch, "audit export -o unserved.jsonl").await.ok();
     let _server = caller.launch.start().await;
+    lockkeeper(&caller.launch, "audit export -o served.jsonl").await.ok();
+    lockkeeper(&caller.launch, "audit verify served.jsonl --extends unserved.jsonl").await.ok();
     caller.run(&["--allow", ORIGIN], &script).await.ok();
     assert_eq!(caller.records("--kind tunnel").await.len(), 7);
     assert_eq!(caller.records("--kind org_created").await.len(), 1);
@@ -252,7 +312,8 @@ async fn bad_flags_are_named_before_anything_runs() {
     for (flags, cause) in [
         ("--allow a.test/path", "this has a path"),
         ("--secret TOKEN", "ENV=HOST"),
-        ("--secret TOKEN=", "holds no rule"),
+        ("--secret TOKEN=", "ENV=HOST"),
+        ("--secret PATH=a.test", "ENV=HOST"),
         ("--secret ABSENT=a.test", "no such variable"),
         ("--secret https_proxy=a.test", "choose another name"),
         ("--secret TOKEN=a.test --env TOKEN", "placeholder"),

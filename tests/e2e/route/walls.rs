@@ -34,6 +34,21 @@ async fn a_device_that_is_walled_again_keeps_nothing_of_its_last_sandbox() {
 }
 
 #[tokio::test]
+#[ignore = "needs namespaces"]
+async fn a_port_of_a_bridge_gets_no_rules_that_would_leave_it_open() {
+    in_namespace!();
+    let (_sandbox, (mut caller, _dns)) =
+        (Host::own().await.add(1, Link::Bridge).await, Caller::alone().await);
+    let with_own_devices = r#"mount -t sysfs sysfs /sys && exec "$@""#;
+    caller.launch.through =
+        ["unshare", "--mount", "sh", "-c", with_own_devices, "sh"].map(String::from).into();
+
+    let ran = lockkeeper(&caller.launch, "wall --device to1 --address 10.9.16.2").await;
+
+    assert!(ran.code == 2 && ran.out.is_empty() && ran.err.contains("--bridge"), "{}", ran.err);
+}
+
+#[tokio::test]
 async fn what_cannot_make_a_sound_wall_is_refused_with_its_cause() {
     let dns = Dns::start().await;
     let mut launch = Launch::new(env!("CARGO_BIN_EXE_lockkeeper"), dns.address);

@@ -73,7 +73,10 @@ impl Launch {
         command.args(words).current_dir(self.folder.path()).stdin(Stdio::null());
         command.env_clear().env("PATH", env::var_os("PATH").unwrap()).env("HOME", self.folder.path());
         if !self.settings.is_null() {
-            fs::write(self.path("settings.yaml"), format!("{:#}", self.settings)).unwrap();
+            // By a move, since a process that is starting would take an empty file for the defaults.
+            let new = tempfile::NamedTempFile::new_in(self.folder.path()).unwrap();
+            fs::write(&new, format!("{:#}", self.settings)).unwrap();
+            new.persist(self.path("settings.yaml")).unwrap();
             command.env("LOCKKEEPER_CONFIG", self.path("settings.yaml"));
         }
         command.envs(self.env.iter().cloned());

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{Accepted, Job};
 use crate::{
-    calls::{LEASE, offer::OfferKind},
+    calls::{LEASE, Offer, callback::Callback},
     fault::{Fault, Result},
     files, now,
     tools::Op,
@@ -67,10 +67,13 @@ impl Job {
         self.row.progress.rule = rule;
         let offer = offer?;
         (self.row.connection, self.row.progress.connector) =
-            (Some(offer.connection_id()), Some(offer.connector.name.clone()));
-        let site = self.broker.site(&self.session.org, offer.connector);
-        Ok(match offer.kind {
-            OfferKind::Own(tool, connection) => {
+            (Some(offer.connection_id()), Some(offer.connector_name().to_owned()));
+        Ok(match offer {
+            Offer::Callback(callback) => {
+                Callback::check(arguments).map(|()| (Accepted::Callback(callback), false, false))?
+            }
+            Offer::Own(connector, tool, connection) => {
+                let site = self.broker.site(&self.session.org, connector);
                 let op = tool.check(arguments)?;
                 let at_best =
                     self.session.terms().tools().at_best(&self.row.progress.facts.tool, tool.effects);
@@ -85,8 +88,8 @@ impl Job {
                     is_read && at_best.action == Action::Allow,
                 )
             }
-            OfferKind::Remote(connection) => {
-                let server = site.server(connection)?;
+            Offer::Remote(connector, connection) => {
+                let server = self.broker.site(&self.session.org, connector).server(connection)?;
                 let is_plain_read = Box::pin(self.accept_remote(&server)).await?;
                 (Accepted::Remote(server), is_plain_read, is_plain_read)
             }
@@ -120,7 +123,7 @@ impl Job {
             }
         }
         self.admit()?;
-        if !session.count_call(limit) {
+        if !session.count_call(limit).inspect_err(|_| self.admitted = None)? {
             self.admitted = None;
             return Err(Fault::new(
                 CallCode::BudgetExhausted,

@@ -49,6 +49,7 @@ impl Job {
     }
 
     pub(super) async fn read(&self, tool: &'static Tool, line: Line, read: &Read) -> Ending {
+        self.mark_private().await?;
         let reach = Reach { line, attempt: self.attempt() };
         self.watched(&reach.attempt, read.run(&self.desk(&reach, tool))).await.and_then(finished)
     }

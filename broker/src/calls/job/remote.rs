@@ -104,6 +104,7 @@ impl Job {
         arguments: &Value,
         claim: Option<Claim>,
     ) -> Ending {
+        self.mark_private().await?;
         let attempt = self.attempt();
         let calling = Calling::new(&attempt, self.attendance.progress.as_ref(), &self.has_echoed);
         let result = self.watched(&attempt, server.call(tool, arguments, claim, calling)).await?;

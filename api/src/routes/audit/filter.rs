@@ -1,0 +1,91 @@
+//! The query of the trail's routes: the filter that they share, and what each adds to it.
+
+use std::fmt::Display;
+
+use axum::extract::FromRequestParts;
+use http::request::Parts;
+use lockkeeper_audit::Search;
+use lockkeeper_control::Error;
+use lockkeeper_policy::{Decision, Host, Kind};
+use serde::{Deserialize, de::DeserializeOwned};
+use utoipa::IntoParams;
+
+use crate::{
+    extract::Query,
+    problem::{Problem, Result},
+};
+
+const NAMES: [&str; 11] =
+    ["session", "host", "decision", "kind", "code", "actor", "tool", "call", "label", "since", "until"];
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Filter {
+    session: Option<String>,
+    host: Option<String>,
+    decision: Option<Decision>,
+    kind: Option<Kind>,
+    code: Option<String>,
+    /// An actor's id.
+    actor: Option<String>,
+    tool: Option<String>,
+    /// A call's id.
+    call: Option<String>,
+    /// `KEY=VALUE`.
+    label: Option<String>,
+    /// RFC 3339; that moment is included.
+    since: Option<String>,
+    /// RFC 3339; that moment is not included.
+    until: Option<String>,
+}
+
+/// `T` has all the other parameters, and refuses those that it does not know.
+pub(super) struct Filtered<T>(pub Search, pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Filtered<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self> {
+        Self::read(request.uri.query().unwrap_or_default())
+    }
+}
+
+impl<T: DeserializeOwned> Filtered<T> {
+    pub fn read(query: &str) -> Result<Self> {
+        let rest = query
+            .split('&')
+            .filter(|pair| pair.split_once('=').is_none_or(|(name, _)| !NAMES.contains(&name)));
+        let (Query::<Filter>(filter), Query(rest)) =
+            (Query::read(query)?, Query::read(&Vec::from_iter(rest).join("&"))?);
+        let time = |text: &str| text.parse().map_err(|_| "write a time such as 2030-01-31T09:00:00Z");
+        let label = |text: &str| {
+            text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+        };
+        let host = |text: &str| {
+            text.parse::<std::net::IpAddr>().map(Host::from).or_else(|_| Host::parse_typed(text))
+        };
+        let search = Search {
+            session: filter.session,
+            host: read("host", filter.host, host)?,
+            decision: filter.decision,
+            kind: filter.kind,
+            code: filter.code,
+            actor: filter.actor,
+            tool: filter.tool,
+            call: filter.call,
+            label: read("label", filter.label, label)?,
+            since: read("since", filter.since, time)?,
+            until: read("until", filter.until, time)?,
+            ..Search::default()
+        };
+        Ok(Self(search, rest))
+    }
+}
+
+pub(super) fn read<T, E: Display>(
+    field: &str,
+    text: Option<String>,
+    parse: impl Fn(&str) -> std::result::Result<T, E>,
+) -> Result<Option<T>> {
+    Ok(text.as_deref().map(parse).transpose().map_err(|advice| Error::in_field(field, advice))?)
+}

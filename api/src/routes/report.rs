@@ -1,0 +1,31 @@
+use axum::Json;
+use lockkeeper_control::{Accountant, Auditor, Report, UsageFilter, UsagePage};
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::{
+    extract::{As, Query},
+    problem::Result,
+};
+
+pub(super) fn routes() -> Routes {
+    Routes::new().routes(routes!(get_report)).routes(routes!(get_usage))
+}
+
+/// Answer a security questionnaire from the live configuration, and verify the trail
+#[utoipa::path(get, path = "/v1/report", tags = ["auditor", "admin"], responses((status = 200, body = Report)))]
+async fn get_report(As(auditor, control): As<Auditor>) -> Result<Json<Report>> {
+    Ok(Json(control.report(&auditor).await?))
+}
+
+/// Read what the organisation has used, by day or by actor, beside its quotas
+#[utoipa::path(
+    get, path = "/v1/usage", tags = ["auditor", "admin", "service"], params(UsageFilter),
+    responses((status = 200, body = UsagePage)),
+)]
+async fn get_usage(
+    As(accountant, control): As<Accountant>,
+    Query(filter): Query<UsageFilter>,
+) -> Result<Json<UsagePage>> {
+    Ok(Json(control.usage(&accountant, filter).await?))
+}

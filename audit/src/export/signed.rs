@@ -1,0 +1,83 @@
+//! A stretch of the chain, between a signed start and a signed end.
+//!
+//! The records' hashes are worked out from what is stored now. The signatures are of what was stored when it was
+//! signed, so a record that has been altered in the database gives an export that does not verify.
+
+use std::sync::Arc;
+
+use lockkeeper_policy::OrgId;
+use lockkeeper_store::{Result, StoreError, random_id};
+
+use crate::{
+    Cause, Notary, Stage,
+    chain::Link,
+    line::{BATCHES_AT_ONCE, lines},
+};
+
+pub(super) struct Signed {
+    notary: Arc<Notary>,
+    org: OrgId,
+    link: Link,
+    /// The next batch and the last.
+    numbers: (i64, i64),
+    /// Each is taken when it is written.
+    start: Option<String>,
+    end: Option<String>,
+}
+
+impl Signed {
+    /// From the last checkpoint before the batch `lowest` to the first that covers `highest`.
+    pub async fn begin(notary: Arc<Notary>, org: &OrgId, (lowest, highest): (i64, i64)) -> Result<Self> {
+        let (pen, store) = (notary.sign_all(org).await?, &notary.trail.store);
+        let start = match store.checkpoint_before(org, lowest.min(pen.head.batch + 1)).await? {
+            Some(checkpoint) if checkpoint.batch > pen.start.batch => {
+                (pen.recognise(&checkpoint)?.0, Cause::Range)
+            }
+            _ => (pen.start.clone(), if pen.start.batch == 0 { Cause::Beginning } else { Cause::Retention }),
+        };
+        let end = match store.checkpoints_from(org, highest, 1).await?.first() {
+            Some(checkpoint) if checkpoint.batch < pen.head.batch => {
+                (pen.recognise(checkpoint)?.0, Cause::Range)
+            }
+            _ => (pen.head.clone(), Cause::Latest),
+        };
+        let id: String = random_id("exp_");
+        Ok(Self {
+            org: org.clone(),
+            numbers: (start.0.batch + 1, end.0.batch),
+            start: Some(pen.sign(Stage::Start, &start.0, Some((&id, start.1))).line()),
+            end: Some(pen.sign(Stage::End, &end.0, Some((&id, end.1))).line()),
+            link: start.0.link,
+            notary,
+        })
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        let line = |text: String| (text + "\n").into_bytes();
+        if let Some(start) = self.start.take() {
+            return Ok(Some(line(start)));
+        }
+        let (store, (next, last)) = (&self.notary.trail.store, self.numbers);
+        let checkpoints = store.checkpoints_from(&self.org, next, BATCHES_AT_ONCE).await?;
+        let batches = store.batches(&self.org, self.numbers, BATCHES_AT_ONCE).await?;
+        let has_gap = next <= last && batches.first().is_none_or(|first| first.number > next);
+        if has_gap && self.notary.open(&self.org).await?.1.start.batch >= next {
+            return Err(StoreError::Unreadable(
+                "retention has pruned records while they were being exported".into(),
+            ));
+        }
+        let Some(reached) = batches.last().map(|batch| batch.number) else {
+            return Ok(self.end.take().map(line));
+        };
+
+        let (mut out, mut checkpoints) = (Vec::new(), checkpoints.into_iter().peekable());
+        for batch in &batches {
+            lines(batch).for_each(|(position, text)| self.link.append(&mut out, position, text));
+            while let Some(checkpoint) = checkpoints.next_if(|checkpoint| checkpoint.batch <= batch.number) {
+                out.extend(line(checkpoint.line));
+            }
+        }
+        self.numbers.0 = reached + 1;
+        Ok(Some(out))
+    }
+}

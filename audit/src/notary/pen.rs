@@ -1,0 +1,90 @@
+//! An organisation's signing key, and the two ends of its chain.
+//!
+//! They are sealed together. Whoever can write the database but lacks the master key can therefore not have
+//! an altered chain signed again with the same key.
+
+use jiff::Timestamp;
+use lockkeeper_policy::OrgId;
+use lockkeeper_store::{Checkpoint, Place, Result, Sealed, StoreError, Vault, VaultError, random};
+use ring::signature::Ed25519KeyPair;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Cause, Signature, Stage,
+    chain::{Link, VERSION, public_key},
+    now,
+};
+
+pub(crate) struct Pen {
+    pub org: OrgId,
+    /// What stands before this has been pruned.
+    pub start: Mark,
+    pub head: Mark,
+    seed: [u8; 32],
+    pair: Ed25519KeyPair,
+}
+
+/// The chain at the end of a batch.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    pub batch: i64,
+    pub checkpoint: u64,
+    pub link: Link,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Stored {
+    seed: [u8; 32],
+    start: Mark,
+    head: Mark,
+}
+
+impl Pen {
+    pub fn new(org: &OrgId) -> Result<Self> {
+        let start = Mark { batch: 0, checkpoint: 0, link: Link::first(org) };
+        Self::of(org, Stored { seed: random(), head: start.clone(), start })
+    }
+
+    pub fn of(org: &OrgId, Stored { seed, start, head }: Stored) -> Result<Self> {
+        let pair = Ed25519KeyPair::from_seed_unchecked(&seed).map_err(|_| VaultError::Damaged)?;
+        Ok(Self { org: org.clone(), start, head, seed, pair })
+    }
+
+    pub fn seal(&self, vault: &Vault) -> Result<Sealed> {
+        let stored = Stored { seed: self.seed, start: self.start.clone(), head: self.head.clone() };
+        Ok(vault.seal_json(&stored, &self.org, Place::Chain)?)
+    }
+
+    /// `of_export` is the export's id, and why it starts or ends at `mark`.
+    pub fn sign(&self, signed: Stage, mark: &Mark, of_export: Option<(&str, Cause)>) -> Signature {
+        let unsigned = Signature {
+            signed,
+            version: VERSION,
+            org: self.org.clone(),
+            seq: mark.link.seq,
+            hash: mark.link.hash.clone(),
+            checkpoint: mark.checkpoint,
+            at: format!("{:.3}", now()),
+            export: of_export.map(|(id, _)| id.to_owned()),
+            cause: of_export.map(|(_, cause)| cause),
+            key: String::new(),
+            signature: String::new(),
+        };
+        unsigned.signed_with(&self.pair)
+    }
+
+    /// Where a stored checkpoint stands and when it was signed. Nothing is signed anew on the database's word alone.
+    pub fn recognise(&self, stored: &Checkpoint) -> Result<(Mark, Timestamp)> {
+        let own = serde_json::from_str::<Signature>(&stored.line)
+            .ok()
+            .filter(|signature| signature.key == public_key(&self.pair) && signature.holds());
+        let read = |own: Signature| {
+            Some((
+                Mark { batch: stored.batch, checkpoint: own.checkpoint, link: own.link() },
+                own.at.parse().ok()?,
+            ))
+        };
+        own.and_then(read)
+            .ok_or_else(|| StoreError::Unreadable("a checkpoint of the trail has been altered".into()))
+    }
+}

@@ -1,0 +1,107 @@
+//! Totals by host, actor and hour: those that the watcher has stored, and those of the records that it has not reached.
+
+use std::{cmp::Reverse, collections::HashMap};
+
+use jiff::Timestamp;
+use lockkeeper_policy::{Kind, OrgId};
+use lockkeeper_store::{Dimension, Result, Totals, hour_of};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::{Order, Position, Search, Trail, line::Line};
+
+const MOST_NAMES: usize = 20_000;
+/// Of records that have to be read, since a filter has no stored totals.
+const MOST_BYTES: usize = 1 << 30;
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct Total {
+    /// A host, an actor as `person:ID` or `agent:ID`, or the start of an hour. Null for records that name none.
+    pub name: Option<String>,
+    #[serde(flatten)]
+    pub totals: Totals,
+}
+
+pub struct TotalsFound {
+    /// Hours in order. Hosts and actors by what they sent, the most first.
+    pub totals: Vec<Total>,
+    /// The range, widened to whole hours.
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    /// False if there were too many names or records to count them all.
+    pub is_complete: bool,
+}
+
+impl Line<'_> {
+    /// `None` for a record that is of no request, tunnel, call or refusal.
+    pub(crate) fn totals(&self) -> Option<Totals> {
+        let counted = match self.is_refusal() {
+            true => Totals { refusals: self.count.unwrap_or(1), ..Totals::default() },
+            false if self.is_passage() => Totals { requests: 1, ..Totals::default() },
+            false if self.is(Kind::Call) => Totals { calls: 1, ..Totals::default() },
+            false => return None,
+        };
+        Some(Totals { bytes_up: self.bytes_up, bytes_down: self.bytes_down, ..counted })
+    }
+
+    /// As stored totals have it.
+    pub(crate) fn name(&self, by: Dimension) -> String {
+        match by {
+            Dimension::Host => self.host.unwrap_or_default().to_owned(),
+            Dimension::Actor => {
+                self.actor.as_ref().map(|actor| [actor.kind, ":", &actor.id].concat()).unwrap_or_default()
+            }
+            Dimension::Hour => hour_of(self.time).to_string(),
+        }
+    }
+}
+
+impl Trail {
+    pub async fn totals(&self, org: &OrgId, by: Dimension, search: &Search) -> Result<TotalsFound> {
+        self.commit_for_reader().await;
+        let last_moment =
+            search.until().checked_sub(std::time::Duration::from_nanos(1)).unwrap_or(Timestamp::MIN);
+        let hours = hour_of(search.since())..=hour_of(last_moment);
+        let (since, until) =
+            (search.since.and(start_of(*hours.start())), search.until.and(start_of(hours.end() + 1)));
+        let (stored, watched) = match search.is_narrowed() {
+            true => (Vec::new(), 0),
+            false => self.store.totals(org, by, hours, MOST_NAMES as u32).await?,
+        };
+        let (mut by_name, after) =
+            (HashMap::<_, _>::from_iter(stored), Some(Position { batch: watched, line: u32::MAX }));
+        let mut scan =
+            self.scan(org, Search { since, until, after, order: Order::Oldest, ..search.clone() }).await?;
+        while scan.bytes_read < MOST_BYTES
+            && by_name.len() < MOST_NAMES
+            && let Some(batches) = scan.next().await?
+        {
+            for batch in &batches {
+                for (.., line) in scan.matches(batch)? {
+                    line.totals()
+                        .into_iter()
+                        .for_each(|more| *by_name.entry(line.name(by)).or_default() += more);
+                }
+            }
+        }
+
+        let is_complete = scan.bytes_read < MOST_BYTES && by_name.len() < MOST_NAMES;
+        let shown = |name: String| match by {
+            Dimension::Hour => name.parse().ok().and_then(start_of).map(|hour| hour.to_string()),
+            _ => Some(name).filter(|name| !name.is_empty()),
+        };
+        let mut totals =
+            Vec::from_iter(by_name.into_iter().map(|(name, totals)| Total { name: shown(name), totals }));
+        totals.sort_by(|one, other| one.name.cmp(&other.name));
+        if by != Dimension::Hour {
+            totals.sort_by_key(|Total { totals, .. }| {
+                Reverse((totals.bytes_up, totals.requests, totals.refusals))
+            });
+        }
+        Ok(TotalsFound { totals, since, until, is_complete })
+    }
+}
+
+fn start_of(hour: i64) -> Option<Timestamp> {
+    Timestamp::from_second(hour.checked_mul(3600)?).ok()
+}

@@ -1,0 +1,219 @@
+//! Follows each organisation's trail: adds it up, raises alerts, and queues deliveries.
+//!
+//! All that one round finds is committed together with how far it has read, so nothing is counted or sent twice.
+
+mod detect;
+mod uploads;
+
+use std::{
+    collections::{BTreeMap, HashMap, btree_map::Entry},
+    sync::Arc,
+    time::Duration,
+};
+
+use lockkeeper_live::Live;
+use lockkeeper_policy::{
+    Alert, AlertKind, Author, CallCode, Event, Evidence, Kind, OrgId, Record, SessionId,
+};
+use lockkeeper_store::{Dimension, Result, Store, Totals, TrailChange, hour_of};
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family},
+    registry::Registry,
+};
+use serde_json::{Map, Value, json};
+
+use self::detect::{Detector, Finding};
+use crate::{
+    Courier, Position,
+    line::{Line, lines, read_on},
+    now,
+};
+
+const BYTES_PER_ROUND: usize = 4 << 20;
+/// An open alert that has been quiet for this long no longer stands for the same thing happening again.
+const SAME_ALERT: Duration = Duration::from_secs(86_400);
+/// Past this, all further alerts of one kind are one.
+const MOST_OPEN_ALERTS: i64 = 1000;
+
+pub struct Watcher {
+    store: Arc<Store>,
+    live: Arc<Live>,
+    courier: Arc<Courier>,
+    /// Each with the last batch that it has seen.
+    detectors: HashMap<OrgId, (i64, Detector)>,
+    raised: Family<[(&'static str, &'static str); 2], Counter>,
+}
+
+/// What has been found in some batches, and is yet to be committed.
+pub struct Round {
+    org: OrgId,
+    /// After the first number, and up to the second.
+    batches: (i64, i64),
+    has_more: bool,
+    detector: Detector,
+    totals: BTreeMap<(Dimension, i64, String), Totals>,
+    /// By subject.
+    alerts: BTreeMap<String, Alert>,
+    approvals: Vec<(&'static str, Map<String, Value>)>,
+    /// The sessions that the policy wants ended, each with its alert's kind and subject.
+    offenders: BTreeMap<SessionId, (AlertKind, String)>,
+}
+
+impl Watcher {
+    pub fn new(store: Arc<Store>, live: Arc<Live>, courier: Arc<Courier>, registry: &mut Registry) -> Self {
+        let raised = Family::default();
+        registry.register(
+            "alerts",
+            "Alerts that have been raised, or have become more severe",
+            raised.clone(),
+        );
+        Self { store, live, courier, detectors: HashMap::new(), raised }
+    }
+
+    /// Reads on from where the last round of any replica ended, up to the batch `last` at most.
+    pub async fn look(&mut self, org: &OrgId, last: i64) -> Result<Round> {
+        let row = self.store.chain(org).await?;
+        let (batches, reached) = read_on(&self.store, org, row.watched, last, BYTES_PER_ROUND).await?;
+        let known = self.detectors.remove(org).filter(|(seen, _)| *seen == row.watched);
+        let mut round = Round {
+            org: org.clone(),
+            batches: (row.watched, reached),
+            has_more: reached < last,
+            detector: known.map_or_else(|| Detector::new(row.baseline.as_deref()), |(_, detector)| detector),
+            totals: BTreeMap::new(),
+            alerts: BTreeMap::new(),
+            approvals: Vec::new(),
+            offenders: BTreeMap::new(),
+        };
+        let rules = self.live.org(org).map(|org| org.alert_rules()).unwrap_or_default();
+        for (position, text) in batches.iter().flat_map(lines) {
+            // A line that is no record has been tampered with, which is for the signatures to show.
+            let Ok(line) = serde_json::from_slice::<Line<'_>>(text) else { continue };
+            round.add_up(&line);
+            round.note_approval(position, &line, text);
+            for finding in round.detector.see(&rules, position, &line) {
+                round.note_finding(rules.end_session.contains(&finding.alert.kind), &line, finding);
+            }
+        }
+        Ok(round)
+    }
+
+    /// True if more is waiting. If another replica has committed these batches, this commits nothing.
+    pub async fn commit(&mut self, round: Round) -> Result<bool> {
+        let Round { org, batches: (from, to), has_more, detector, totals, alerts, approvals, .. } = round;
+        let (endpoints, mut change) = (self.courier.endpoints(&org), self.store.change_trail(&org).await?);
+        if !change.move_watch(from, to, &detector.baseline()).await? {
+            return Ok(false);
+        }
+        change.add_totals(totals.iter()).await?;
+        let taking = |event| endpoints.iter().filter(move |(_, spec)| spec.takes(event));
+        let mut raised = Vec::new();
+        for (subject, alert) in alerts {
+            let Some(alert) = raise(&mut change, subject, alert).await? else { continue };
+            for (endpoint, _) in taking(Event::Alert).filter(|(_, spec)| alert.severity >= spec.min_severity)
+            {
+                self.courier.queue(&mut change, &org, endpoint, "alert.raised", &alert).await?;
+            }
+            raised.push(alert);
+        }
+        for (event, mut record) in approvals {
+            let url = record.get("call").and_then(Value::as_str).map(|call| self.courier.approval_url(call));
+            record.insert("approval_url".into(), url.into());
+            for (endpoint, _) in taking(Event::Approval) {
+                self.courier.queue(&mut change, &org, endpoint, event, &record).await?;
+            }
+        }
+        for (endpoint, _) in taking(Event::Record) {
+            change.open_stream(endpoint, from).await?;
+        }
+        change.commit().await?;
+
+        for Alert { id, kind, severity, summary, .. } in raised {
+            tracing::warn!(%org, alert = id, %kind, %severity, "{summary}");
+            self.raised.get_or_create(&[("kind", kind.as_str()), ("severity", severity.as_str())]).inc();
+        }
+        self.detectors.insert(org, (to, detector));
+        Ok(has_more)
+    }
+
+    /// Forgets the sessions that have gone quiet.
+    pub fn tidy(&mut self) {
+        self.detectors.retain(|_, (_, detector)| !detector.tidy(now()));
+    }
+}
+
+impl Round {
+    pub fn offenders(&self) -> Vec<(SessionId, AlertKind)> {
+        self.offenders.iter().map(|(session, (kind, _))| (session.clone(), *kind)).collect()
+    }
+
+    pub fn note_ended(&mut self, session: &SessionId) {
+        if let Some(alert) = self.offenders.get(session).and_then(|(_, subject)| self.alerts.get_mut(subject))
+        {
+            Evidence::add(&mut alert.evidence.ended_sessions, [session.clone()]);
+        }
+    }
+
+    fn add_up(&mut self, line: &Line<'_>) {
+        let Some(more) = line.totals() else { return };
+        for by in [Dimension::Host, Dimension::Actor] {
+            *self.totals.entry((by, hour_of(line.time), line.name(by))).or_default() += more;
+        }
+    }
+
+    fn note_approval(&mut self, position: Position, line: &Line<'_>, text: &[u8]) {
+        let has_ended = |code: CallCode| line.is(Kind::Call) && line.code == Some(code.as_str());
+        let (event, answer) = match line.call {
+            None => return,
+            _ if line.is(Kind::CallAsked) => ("approval.asked", None),
+            _ if line.is(Kind::CallSending) && line.approved_by.is_some() => {
+                ("approval.decided", Some("approve"))
+            }
+            _ if has_ended(CallCode::Rejected) => ("approval.decided", Some("reject")),
+            _ if has_ended(CallCode::ApprovalExpired) => ("approval.expired", None),
+            _ => return,
+        };
+        let mut record =
+            Map::from_iter([("id".into(), json!(position.to_string())), ("answer".into(), json!(answer))]);
+        record.extend(serde_json::from_slice::<Map<_, _>>(text).unwrap_or_default());
+        self.approvals.push((event, record));
+    }
+
+    fn note_finding(&mut self, ends_session: bool, line: &Line<'_>, Finding { subject, alert }: Finding) {
+        if let Some(session) = line.session.filter(|_| ends_session) {
+            self.offenders.entry(session.to_owned().into()).or_insert((alert.kind, subject.clone()));
+        }
+        match self.alerts.entry(subject) {
+            Entry::Occupied(known) => drop(known.into_mut().absorb(alert)),
+            Entry::Vacant(place) => drop(place.insert(alert)),
+        }
+    }
+}
+
+/// Stores an alert, or adds it to the open one with its subject. Gives it if it is news.
+async fn raise(change: &mut TrailChange, mut subject: String, found: Alert) -> Result<Option<Alert>> {
+    let mut open = change.open_alert(&subject).await?;
+    if open.is_none() && change.count_open_alerts().await? >= MOST_OPEN_ALERTS {
+        subject = found.kind.to_string();
+        open = change.open_alert(&subject).await?;
+    }
+    let (is_news, alert) = match open.filter(|open| found.first_at < open.last_at + SAME_ALERT) {
+        Some(mut open) => (open.absorb(found), open),
+        None => (true, Alert { id: lockkeeper_store::random_id("alr_"), ..found }),
+    };
+    change.put_alert(&alert, Some(&subject)).await?;
+    if is_news {
+        let detail = [
+            ("id", alert.id.clone()),
+            ("kind", alert.kind.to_string()),
+            ("severity", alert.severity.to_string()),
+        ];
+        let record = Record {
+            by: Some(&Author::Janitor),
+            reason: Some(&alert.summary),
+            ..Record::new(now(), Kind::AlertRaised)
+        };
+        change.record(&record.with_detail(detail)).await?;
+    }
+    Ok(is_news.then_some(alert))
+}

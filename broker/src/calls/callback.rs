@@ -1,0 +1,86 @@
+//! The tool `callback_NAME`, with which a worker hands a result to a webhook that an admin has registered.
+
+use std::{borrow::Cow, sync::Arc};
+
+use lockkeeper_audit::{Refusal, queue_callback};
+use lockkeeper_live::Session;
+use lockkeeper_policy::{Action, CALLBACK_CONNECTOR, CallCode, CallId, Effect, Event, Recipient};
+use lockkeeper_store::{StoreError, WebhookRow};
+use serde_json::{Value, json};
+
+use super::{Claim, Ending, ToolView};
+use crate::{
+    Broker, Card,
+    fault::{Fault, Result},
+};
+
+const LARGEST_RESULT: usize = 256 << 10;
+
+pub(crate) struct Callback(pub Arc<WebhookRow>);
+
+impl Callback {
+    pub fn all(session: &Session) -> impl Iterator<Item = Self> {
+        session.org.webhooks().into_iter().filter(|webhook| webhook.spec.takes(Event::Callback)).map(Self)
+    }
+
+    /// `None` if it is off.
+    pub fn view(&self, session: &Session) -> Option<ToolView> {
+        let name = format!("{CALLBACK_CONNECTOR}_{}", self.0.name);
+        let action = session.terms().tools().decide(&name, Effect::Outward, &[self.recipient()]).action;
+        let result = json!({"description": "Any JSON, of at most 256 KiB."});
+        let schema = json!({"type": "object", "properties": {"result": result}, "required": ["result"], "additionalProperties": false});
+        (action != Action::Off).then(|| ToolView {
+            name,
+            title: None,
+            description: format!("Send a result to the organisation's endpoint {}.", self.0.name),
+            input_schema: Cow::Owned(schema),
+            output_schema: None,
+            effect: Effect::Outward,
+            action,
+        })
+    }
+
+    /// In the form of an address, so that a rule can name it.
+    pub fn recipient(&self) -> Recipient {
+        Recipient::address(&format!("{}@{}", self.0.name, self.0.spec.host()))
+    }
+
+    pub fn check(arguments: &Value) -> Result<()> {
+        match arguments.as_object().filter(|all| all.len() == 1).and_then(|all| all.get("result")) {
+            None => Err(Fault::invalid("arguments: give `result`, and nothing else")),
+            Some(result) if result.to_string().len() > LARGEST_RESULT => {
+                Err(Fault::invalid("result: write at most 256 KiB"))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    pub fn card(&self, arguments: &Value) -> Card {
+        let card = Card { effect: Effect::Outward, ..Card::new("Send a result") };
+        card.addresses("To", [self.recipient()]).arguments(arguments)
+    }
+
+    /// The call is done once the delivery is in the queue.
+    pub async fn send(
+        &self,
+        _: Claim,
+        broker: &Broker,
+        session: &Session,
+        call: &CallId,
+        arguments: &Value,
+    ) -> Ending {
+        let spec = session.spec();
+        let data = json!({"call": call, "session": session.id, "actor": spec.actor, "labels": spec.labels, "result": arguments.get("result")});
+        match queue_callback(&broker.store, &broker.vault, &session.org.id, &self.0, &data).await {
+            Ok(id) => {
+                Ok(serde_json::value::to_raw_value(&json!({"delivery": id})).map_err(StoreError::from)?)
+            }
+            Err(Refusal::Full) => Err(Fault::new(
+                CallCode::RateLimited,
+                "too many deliveries are waiting for this endpoint; try again later",
+            )),
+            Err(Refusal::Failed(error)) => Err(error.into()),
+            Err(Refusal::InDoubt(error)) => Err(Fault::unknown(Fault::from(error))),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What sandboxes can reach, and where they can upload.
+
+use lockkeeper_policy::{Egress, Mode, Policy, Rule};
+use lockkeeper_store::OrgStore;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::Listed;
+use crate::{Control, Result};
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct Network {
+    pub mode: Mode,
+    pub report_only: bool,
+    /// By open mode, or by `report_only`.
+    pub uploads_anywhere: bool,
+    /// The allow rules that let a body or any bytes through.
+    pub takes_uploads: Listed<Allowing>,
+    /// The others. Their URLs and headers can still carry a little.
+    pub download_only: Listed<Allowing>,
+    pub deny_rules: usize,
+    /// The mode of a session that holds private data.
+    pub mode_when_private: Mode,
+    /// Where MCP servers may be.
+    pub mcp_mode: Mode,
+    #[serde(skip)]
+    reports_only_when_private: bool,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct Allowing {
+    pub rule: String,
+    /// The named list that it stands in, if any.
+    pub list: Option<String>,
+}
+
+/// In words: before a session holds private data, and after.
+pub(super) struct WaysOut(pub Option<String>, pub Option<String>);
+
+impl Control {
+    pub(super) async fn network(&self, rows: &mut OrgStore, policy: &Policy) -> Result<Network> {
+        let Egress { mode, allow, deny, allow_lists, deny_lists, report_only } = &policy.egress;
+        let mut read = async |own: &[Rule], names: &[String]| {
+            let mut rules: Vec<_> = own.iter().map(|rule| (rule.clone(), None)).collect();
+            for name in names {
+                let listed = rows.list(name).await?.or_else(|| self.shared_lists.get(name).cloned());
+                rules.extend(listed.into_iter().flatten().map(|rule| (rule, Some(name.clone()))));
+            }
+            Result::Ok(rules)
+        };
+        let (mut allowing, denying) = (read(allow, allow_lists).await?, read(deny, deny_lists).await?);
+        allowing.retain(|_| *mode != Mode::Off);
+        let listed = |uploads: bool| {
+            let chosen = allowing.iter().filter(|(rule, _)| takes_uploads(rule) == uploads);
+            chosen.map(|(rule, list)| Allowing { rule: rule.to_string(), list: list.clone() }).collect()
+        };
+        let when_private = policy.egress_when_private();
+        Ok(Network {
+            mode: *mode,
+            report_only: *report_only,
+            uploads_anywhere: is_open(*mode, *report_only),
+            takes_uploads: listed(true),
+            download_only: listed(false),
+            deny_rules: denying.len(),
+            mode_when_private: when_private.as_ref().map_or(*mode, |egress| egress.mode),
+            mcp_mode: policy.mcp.egress.mode,
+            reports_only_when_private: *report_only && when_private.is_none(),
+        })
+    }
+}
+
+impl Network {
+    pub(super) fn ways_out(&self) -> WaysOut {
+        let way = |mode, report_only| match (self.takes_uploads.count, self.download_only.count) {
+            _ if is_open(mode, report_only) => Some("the network: any public host".to_owned()),
+            _ if mode == Mode::Off => None,
+            (0, 0) => None,
+            (0, _) => Some("the network: the URLs and headers of requests to allowed hosts".to_owned()),
+            _ => Some("the network: allowed hosts that take uploads".to_owned()),
+        };
+        WaysOut(way(self.mode, self.report_only), way(self.mode_when_private, self.reports_only_when_private))
+    }
+}
+
+fn is_open(mode: Mode, report_only: bool) -> bool {
+    mode == Mode::Open || mode == Mode::Allowlist && report_only
+}
+
+/// A rule that lists only GET still lets a GET have a body.
+fn takes_uploads(rule: &Rule) -> bool {
+    !rule.download_only || !rule.methods.is_empty()
+}

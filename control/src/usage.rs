@@ -1,0 +1,99 @@
+//! What an organisation and its actors have used, beside its quotas.
+
+use jiff::{Timestamp, civil::Date, tz::TimeZone};
+use lockkeeper_policy::{Actor, Quotas};
+use lockkeeper_store::{Usage, UsageQuery, UsageRow, day_of};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{Accountant, Control, Error, Page, Paging, Result, now};
+
+#[derive(Debug, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct UsageFilter {
+    /// `day` if omitted.
+    pub by: Option<UsageGroup>,
+    /// An actor's id.
+    pub actor: Option<String>,
+    /// The first day, such as 2030-01-01, in UTC. 29 days before `to` if omitted.
+    pub from: Option<String>,
+    /// The last day. Today if omitted.
+    pub to: Option<String>,
+    pub limit: Option<u32>,
+    pub cursor: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum UsageGroup {
+    Day,
+    Actor,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct UsagePage {
+    pub items: Vec<UsageItem>,
+    pub next: Option<String>,
+    /// Of all pages.
+    pub total: Usage,
+    /// Of the whole organisation. The daily quotas are held against this.
+    pub today: Usage,
+    /// In bytes.
+    pub stored_data: u64,
+    pub stored_trail: u64,
+    pub quotas: Quotas,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct UsageItem {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, format = Date)]
+    pub day: Option<Date>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub actor: Option<Actor>,
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+impl Control {
+    /// Exact for this replica. The others' latest five seconds may be missing.
+    pub async fn usage(&self, Accountant(tenant): &Accountant, filter: UsageFilter) -> Result<UsagePage> {
+        let (paging, today) = (Paging { limit: filter.limit, cursor: filter.cursor }, day_of(now()));
+        let to = day("to", filter.to)?.unwrap_or(today);
+        let query = UsageQuery {
+            days: day("from", filter.from)?.unwrap_or(to - 29)..=to,
+            actor: filter.actor.as_deref(),
+            by_actor: filter.by == Some(UsageGroup::Actor),
+            after: paging.cursor.as_deref().unwrap_or_default(),
+            limit: paging.rows_to_read()?,
+        };
+        self.live.save_usage().await?;
+        let stored_trail = self.store.chain(&tenant.org).await?.bytes;
+        let mut rows = self.store.of(&tenant.org).await?;
+        let Page { items, next } = paging.page(rows.usage(&query).await?, |row| row.name.clone())?;
+        let item = |UsageRow { name, usage }| {
+            let midnight = name.parse::<i64>().ok().and_then(|day| Timestamp::from_second(day * 86_400).ok());
+            UsageItem {
+                day: midnight.map(|time| TimeZone::UTC.to_datetime(time).date()),
+                actor: name.parse().ok(),
+                usage,
+            }
+        };
+        let quotas = rows.org().await?.ok_or(Error::Unauthenticated)?.standing.quotas;
+        Ok(UsagePage {
+            items: items.into_iter().map(item).collect(),
+            next,
+            total: rows.total_usage(query.days.clone(), query.actor).await?,
+            today: rows.total_usage(today..=today, None).await?,
+            stored_data: rows.stored_bytes().await?,
+            stored_trail,
+            quotas: Quotas { stored_data: Some(quotas.stored_data()), ..quotas },
+        })
+    }
+}
+
+fn day(field: &str, written: Option<String>) -> Result<Option<i64>> {
+    let read = |text: String| format!("{text}T00:00:00Z").parse().map(day_of);
+    written.map(read).transpose().map_err(|_| Error::in_field(field, "write a day such as 2030-01-31"))
+}

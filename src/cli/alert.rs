@@ -1,0 +1,70 @@
+use anyhow::Result;
+use clap::Subcommand;
+use http::Method;
+use lockkeeper_policy::Role;
+use serde_json::json;
+
+use super::{Context, given, output::Column};
+
+const COLUMNS: [Column; 6] = [
+    ("id", "/id"),
+    ("severity", "/severity"),
+    ("kind", "/kind"),
+    ("count", "/count"),
+    ("last", "/last_at"),
+    ("summary", "/summary"),
+];
+const EVIDENCE: [Column; 10] = [
+    ("first", "/first_at"),
+    ("actors", "/evidence/actors"),
+    ("sessions", "/evidence/sessions"),
+    ("hosts", "/evidence/hosts"),
+    ("records", "/evidence/records"),
+    ("measured", "/evidence/measured"),
+    ("threshold", "/evidence/threshold"),
+    ("ended", "/evidence/ended_sessions"),
+    ("acknowledged by", "/acknowledged/by/name"),
+    ("note", "/acknowledged/note"),
+];
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the open alerts, newest first
+    List {
+        /// The acknowledged ones too
+        #[arg(long)]
+        all: bool,
+    },
+    /// Show an alert, with its evidence
+    Show { id: String },
+    /// Acknowledge an alert. If the same happens again, that is a new one
+    #[command(alias = "acknowledge")]
+    Ack {
+        id: String,
+        /// What was found, for the next reviewer
+        #[arg(long)]
+        note: Option<String>,
+    },
+}
+
+pub fn run(context: &Context, command: Command) -> Result<()> {
+    let (client, whole) = (context.as_member(Role::Admin)?, [&COLUMNS[..], &EVIDENCE].concat());
+    match command {
+        Command::List { all: false } => context.print_list(
+            &client.list(&["alerts"], &[("state", "open".into())])?,
+            &COLUMNS,
+            "No open alerts.",
+        ),
+        Command::List { all: true } => context.print_list(
+            &client.list(&["alerts"], &[])?,
+            &[&[("acknowledged", "/acknowledged/at")], &COLUMNS[..]].concat(),
+            "No alerts.",
+        ),
+        Command::Show { id } => context.print_one(&client.send(Method::GET, &["alerts", &id], None)?, &whole),
+        Command::Ack { id, note } => {
+            let body = given(json!({"note": note}));
+            context
+                .print_one(&client.send(Method::POST, &["alerts", &id, "acknowledge"], Some(&body))?, &whole)
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! What sessions have used, and with them their actors and organisations.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use jiff::Timestamp;
+use lockkeeper_policy::{Actor, OrgId, SessionId};
+use serde::Serialize;
+use sqlx::AssertSqlSafe;
+use utoipa::ToSchema;
+
+use crate::{
+    OrgStore, Result, Store,
+    db::{FromRow, Row, args},
+};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, ToSchema)]
+pub struct Usage {
+    /// Requests and tunnels that were admitted.
+    pub requests: u64,
+    /// Tool calls that were admitted.
+    pub calls: u64,
+    pub bytes_up: u64,
+    pub bytes_down: u64,
+}
+
+/// What one session has used since this was last stored.
+pub struct Used {
+    pub org: OrgId,
+    pub session: SessionId,
+    pub actor: Actor,
+    pub usage: Usage,
+    pub active_at: Timestamp,
+}
+
+pub struct UsageQuery<'a> {
+    pub days: RangeInclusive<i64>,
+    /// An actor's id.
+    pub actor: Option<&'a str>,
+    pub by_actor: bool,
+    /// The `name` of the last row of the page before.
+    pub after: &'a str,
+    pub limit: u32,
+}
+
+pub struct UsageRow {
+    /// An actor, or the number of a day.
+    pub name: String,
+    pub usage: Usage,
+}
+
+const SUMS: &str = "CAST(COALESCE(SUM(requests), 0) AS BIGINT) AS requests, CAST(COALESCE(SUM(calls), 0) AS BIGINT) AS calls,
+    CAST(COALESCE(SUM(bytes_up), 0) AS BIGINT) AS bytes_up, CAST(COALESCE(SUM(bytes_down), 0) AS BIGINT) AS bytes_down";
+const CHOSEN: &str = "FROM daily_usage WHERE org = $1 AND day BETWEEN $2 AND $3 AND ($4 IS NULL OR actor IN ('person:' || $4, 'agent:' || $4))";
+
+/// Days since 1970, in UTC.
+pub fn day_of(time: Timestamp) -> i64 {
+    time.as_second().div_euclid(86_400)
+}
+
+impl Usage {
+    pub fn plus(self, more: Self) -> Self {
+        Self {
+            requests: self.requests + more.requests,
+            calls: self.calls + more.calls,
+            bytes_up: self.bytes_up + more.bytes_up,
+            bytes_down: self.bytes_down + more.bytes_down,
+        }
+    }
+}
+
+impl Store {
+    /// Adds to the totals of each session, and of its actor on `day`. This is no change: replicas do not follow it.
+    pub async fn add_usage(&self, used: &[Used], day: i64) -> Result<()> {
+        const SESSION: &str = "UPDATE sessions SET requests = requests + $2, calls = calls + $3, bytes_up = bytes_up + $4,
+            bytes_down = bytes_down + $5, active_at = CASE WHEN active_at < $6 THEN $6 ELSE active_at END WHERE id = $1";
+        const ACTOR: &str = "INSERT INTO daily_usage (org, day, actor, requests, calls, bytes_up, bytes_down)
+            SELECT id, $2, $3, $4, $5, $6, $7 FROM orgs WHERE id = $1
+            ON CONFLICT (org, day, actor) DO UPDATE SET requests = daily_usage.requests + $4, calls = daily_usage.calls + $5,
+            bytes_up = daily_usage.bytes_up + $6, bytes_down = daily_usage.bytes_down + $7";
+        // Both in order, so that no two replicas each wait for a row that the other has locked.
+        let (sessions, mut actors) =
+            (BTreeMap::from_iter(used.iter().map(|used| (&used.session, used))), BTreeMap::new());
+        let mut conn = self.main.write().await?;
+        for Used { org, session, actor, usage, active_at } in sessions.into_values() {
+            let Usage { requests, calls, bytes_up, bytes_down } = *usage;
+            conn.execute(SESSION, args![session.as_str(), requests, calls, bytes_up, bytes_down, *active_at])
+                .await?;
+            let total: &mut Usage = actors.entry((org, actor.to_string())).or_default();
+            *total = total.plus(*usage);
+        }
+        for ((org, actor), usage) in actors.iter().filter(|(_, usage)| **usage != Usage::default()) {
+            conn.execute(
+                ACTOR,
+                args![*org, day, actor, usage.requests, usage.calls, usage.bytes_up, usage.bytes_down],
+            )
+            .await?;
+        }
+        conn.commit().await
+    }
+
+    pub async fn prune_usage(&self, before: Timestamp) -> Result<()> {
+        self.write_one("DELETE FROM daily_usage WHERE day < $1", args![day_of(before)]).await.map(drop)
+    }
+}
+
+impl OrgStore {
+    pub async fn total_usage(&mut self, days: RangeInclusive<i64>, actor: Option<&str>) -> Result<Usage> {
+        let sql = AssertSqlSafe(format!("SELECT {SUMS} {CHOSEN}"));
+        let rows = self.conn.rows(sql, args![&self.org, *days.start(), *days.end(), actor]).await?;
+        rows.first().map_or(Ok(Usage::default()), Usage::from_row)
+    }
+
+    /// In order of `name`.
+    pub async fn usage(&mut self, query: &UsageQuery<'_>) -> Result<Vec<UsageRow>> {
+        let name = if query.by_actor { "actor" } else { "CAST(day AS TEXT)" };
+        let sql =
+            format!("SELECT {name} AS name, {SUMS} {CHOSEN} AND {name} > $5 GROUP BY 1 ORDER BY 1 LIMIT $6");
+        let values =
+            args![&self.org, *query.days.start(), *query.days.end(), query.actor, query.after, query.limit];
+        let rows = self.conn.rows(AssertSqlSafe(sql), values).await?;
+        rows.iter().map(|row| Ok(UsageRow { name: row.get("name")?, usage: Usage::from_row(row)? })).collect()
+    }
+}
+
+impl FromRow for Usage {
+    fn from_row(row: &Row) -> Result<Self> {
+        Ok(Self {
+            requests: row.count("requests")?,
+            calls: row.count("calls")?,
+            bytes_up: row.count("bytes_up")?,
+            bytes_down: row.count("bytes_down")?,
+        })
+    }
+}
