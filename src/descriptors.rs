@@ -35,7 +35,7 @@ impl Descriptors {
         let idle = (limit / 50).clamp(8, 8192);
         let calls = (limit / 100).clamp(16, 1024);
         let pipes = (limit / 400).clamp(2, 128);
-        let deliveries = (limit / 300).clamp(4, 256);
+        let deliveries = (limit / 300).clamp(8, 256);
         let connections =
             (limit.saturating_sub(SPARE + lobby + api + idle + 2 * calls + 2 * pipes + deliveries) / 2)
                 .max(8);

@@ -90,6 +90,11 @@ impl Courier {
         format!("{}/approvals/{call}", self.public_url)
     }
 
+    /// Differs once a webhook has been changed or deleted.
+    fn version_of(&self, org: &OrgId, id: &str) -> Option<jiff::Timestamp> {
+        self.live.org(org)?.webhooks().iter().find(|row| row.id == id).map(|row| row.updated_at)
+    }
+
     /// `None` if it is gone.
     fn endpoint(&self, org: &OrgId, id: &str) -> Result<Option<Endpoint>> {
         Ok(match id {

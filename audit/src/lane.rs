@@ -17,6 +17,10 @@ pub struct Lane {
     org: OrgId,
     /// Bytes written and not yet committed.
     pub(crate) space: Arc<Share>,
+    /// Held for a step of signing or of pruning, so that they take turns.
+    pub(crate) chain: tokio::sync::Mutex<()>,
+    /// Held while its stored totals are added up, or wait to be.
+    pub(crate) adding_up: tokio::sync::Mutex<()>,
     pending: Arc<Pending>,
     state: Mutex<State>,
 }
@@ -36,7 +40,8 @@ pub struct Slot(Arc<Lane>);
 
 impl Lane {
     pub(crate) fn new(org: OrgId, space: Arc<Share>, pending: Arc<Pending>) -> Arc<Self> {
-        Arc::new(Self { org, space, pending, state: Mutex::default() })
+        let (chain, adding_up) = Default::default();
+        Arc::new(Self { org, space, chain, adding_up, pending, state: Mutex::default() })
     }
 
     pub fn reserve(self: &Arc<Self>) -> Result<Slot, Denial> {

@@ -38,6 +38,9 @@ pub(crate) struct Line<'a> {
     pub tool: Option<Cow<'a, str>>,
     pub call: Option<&'a str>,
     pub approved_by: Option<IgnoredAny>,
+    #[serde(borrow)]
+    pub by: Option<By<'a>>,
+    pub detail: Option<Detail>,
     pub bytes_up: u64,
     pub bytes_down: u64,
     pub noted_up: Option<u64>,
@@ -50,6 +53,16 @@ pub(crate) struct Named<'a> {
     pub kind: &'a str,
     #[serde(borrow)]
     pub id: Cow<'a, str>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct By<'a> {
+    pub kind: &'a str,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Detail {
+    pub tools: Option<String>,
 }
 
 impl Line<'_> {

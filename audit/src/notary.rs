@@ -30,6 +30,8 @@ impl Notary {
 
     /// Adds one checkpoint, unless another replica does so first. True if more is waiting.
     pub async fn sign_some(&self, org: &OrgId) -> Result<bool> {
+        let lane = self.trail.lane(org);
+        let _turn = lane.chain.lock().await;
         let (row, pen) = self.open(org).await?;
         Ok(self.sign_on(&row, pen).await?.is_some_and(|pen| pen.head.batch < row.last))
     }
@@ -46,7 +48,7 @@ impl Notary {
         let (mut row, mut pen) = self.open(org).await?;
         let last = row.last;
         while pen.head.batch < last || row.sealed.is_none() {
-            self.sign_on(&row, pen).await?;
+            self.sign_some(org).await?;
             (row, pen) = self.open(org).await?;
         }
         self.trail.store.sync_trail().await.map(|()| pen)

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Decision, Host, Kind, OrgId};
+use lockkeeper_policy::{ActorKind, Decision, Host, Kind, OrgId};
 use lockkeeper_store::{BatchQuery, Result, Store, StoredBatch, Term};
 use memchr::memmem::Finder;
 use serde::Deserialize;
@@ -25,7 +25,9 @@ pub struct Search {
     pub decision: Option<Decision>,
     pub kind: Option<Kind>,
     pub code: Option<String>,
+    /// An id.
     pub actor: Option<String>,
+    pub actor_kind: Option<ActorKind>,
     pub tool: Option<String>,
     pub call: Option<String>,
     pub label: Option<(String, String)>,
@@ -224,7 +226,9 @@ impl Search {
             Term::Tool(_) => line.tool.as_deref() == Some(value),
             Term::Code(_) => line.code == Some(value),
             Term::Host(_) => line.all_hosts().any(|host| host == value),
-            Term::Actor(_) => line.actor.as_ref().is_some_and(|actor| actor.id == value),
+            Term::Actor(_) => line.actor.as_ref().is_some_and(|actor| {
+                actor.id == value && self.actor_kind.is_none_or(|kind| kind.as_str() == actor.kind)
+            }),
             Term::Kind(kind) => line.is(kind),
             Term::Decision(_) => line.decision == value,
         };

@@ -66,7 +66,12 @@ impl Trail {
             (search.since.and(start_of(*hours.start())), search.until.and(start_of(hours.end() + 1)));
         let (stored, watched) = match search.is_narrowed() {
             true => (Vec::new(), 0),
-            false => self.store.totals(org, by, hours, MOST_NAMES as u32).await?,
+            false => {
+                // It can hold a connection for seconds, so only one runs, and organisations take turns.
+                let lane = self.lane(org);
+                let _turn = (lane.adding_up.lock().await, self.adding_up.lock().await);
+                self.store.totals(org, by, hours, MOST_NAMES as u32).await?
+            }
         };
         let (mut by_name, after) =
             (HashMap::<_, _>::from_iter(stored), Some(Position { batch: watched, line: u32::MAX }));

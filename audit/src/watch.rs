@@ -163,14 +163,16 @@ impl Round {
 
     fn note_approval(&mut self, position: Position, line: &Line<'_>, text: &[u8]) {
         let has_ended = |code: CallCode| line.is(Kind::Call) && line.code == Some(code.as_str());
+        let by = line.by.as_ref().map(|by| by.kind);
+        // Only a call that is waiting is ended by somebody else's change.
+        let is_withdrawn =
+            by.is_some() && (has_ended(CallCode::SessionInactive) || has_ended(CallCode::ConnectorChanged));
         let (event, answer) = match line.call {
             None => return,
             _ if line.is(Kind::CallAsked) => ("approval.asked", None),
-            _ if line.is(Kind::CallSending) && line.approved_by.is_some() => {
-                ("approval.decided", Some("approve"))
-            }
+            _ if by == Some("person") && line.approved_by.is_some() => ("approval.decided", Some("approve")),
             _ if has_ended(CallCode::Rejected) => ("approval.decided", Some("reject")),
-            _ if has_ended(CallCode::ApprovalExpired) => ("approval.expired", None),
+            _ if has_ended(CallCode::ApprovalExpired) || is_withdrawn => ("approval.expired", None),
             _ => return,
         };
         let mut record =

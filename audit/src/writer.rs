@@ -28,7 +28,7 @@ use crate::{Lane, reading::RecentReads};
 
 /// Half of the 100 ms within which a record is committed. The other half is the commit's.
 const GATHER_FOR: Duration = Duration::from_millis(50);
-/// A fold stays in its lane for a second, and then waits for the next commit.
+/// A fold stays in its lane for a second, through the commits that pass meanwhile.
 const LONGEST_HELD: Duration = Duration::from_secs(2);
 /// The most uncommitted bytes of all organisations together.
 const ALL_LANES_BYTES: usize = 256 << 20;
@@ -41,8 +41,7 @@ pub struct Trail {
     /// Taken from the lanes, and kept until a commit of them succeeds.
     in_hand: tokio::sync::Mutex<Vec<Batch>>,
     failing: AtomicBool,
-    /// When the first commit began that has not succeeded since.
-    committing_since: Mutex<Option<Timestamp>>,
+    pub(crate) adding_up: tokio::sync::Mutex<()>,
     pub(crate) recent_reads: RecentReads,
     /// Somebody is waiting for the next commit.
     urgent: Notify,
@@ -56,14 +55,31 @@ pub struct Trail {
 /// The lanes that have something for the writer.
 #[derive(Default)]
 pub(crate) struct Pending {
-    lanes: Mutex<Vec<Arc<Lane>>>,
+    state: Mutex<Waiting>,
     any: Notify,
+}
+
+#[derive(Default)]
+struct Waiting {
+    lanes: Vec<Arc<Lane>>,
+    /// When the first of them came.
+    since: Option<Timestamp>,
+    /// The same for those whose batches have been taken, and are not yet committed.
+    in_hand_since: Option<Timestamp>,
 }
 
 impl Pending {
     pub fn add(&self, lane: Arc<Lane>) {
-        self.lanes.lock().push(lane);
+        let mut state = self.state.lock();
+        state.lanes.push(lane);
+        state.since.get_or_insert_with(Timestamp::now);
         self.any.notify_one();
+    }
+
+    fn take(&self) -> Vec<Arc<Lane>> {
+        let mut state = self.state.lock();
+        state.in_hand_since = state.since.take();
+        std::mem::take(&mut state.lanes)
     }
 }
 
@@ -83,7 +99,7 @@ impl Trail {
             pending: Arc::default(),
             in_hand: tokio::sync::Mutex::default(),
             failing: AtomicBool::new(false),
-            committing_since: Mutex::default(),
+            adding_up: tokio::sync::Mutex::default(),
             recent_reads: RecentReads::new(),
             urgent: Notify::new(),
             begun: AtomicU64::new(0),
@@ -116,9 +132,7 @@ impl Trail {
             // Calls that are about to end can then share the commit.
             tokio::task::yield_now().await;
             let number = self.begun.fetch_add(1, SeqCst) + 1;
-            self.committing_since.lock().get_or_insert_with(Timestamp::now);
             let outcome = self.commit(false).await;
-            self.committing_since.lock().take_if(|_| outcome.is_ok());
             self.finished.send_replace(number);
             match (self.failing.swap(outcome.is_err(), Relaxed), outcome) {
                 (false, Err(error)) => {
@@ -147,7 +161,8 @@ impl Trail {
 
     /// What was recorded before this is committed.
     pub fn written_at(&self) -> Timestamp {
-        self.committing_since.lock().unwrap_or_else(Timestamp::now) - LONGEST_HELD
+        let state = self.pending.state.lock();
+        state.in_hand_since.or(state.since).unwrap_or_else(Timestamp::now) - LONGEST_HELD
     }
 
     /// Commits all that has been written, unfinished folds included.
@@ -174,9 +189,10 @@ impl Trail {
         let mut in_hand = self.in_hand.lock().await;
         // What failed last time goes first and alone, so that nothing piles up outside the lanes.
         self.append(&mut in_hand).await?;
-        let lanes = std::mem::take(&mut *self.pending.lanes.lock());
-        in_hand.extend(lanes.iter().flat_map(|lane| lane.take(every_fold)));
-        self.append(&mut in_hand).await
+        in_hand.extend(self.pending.take().iter().flat_map(|lane| lane.take(every_fold)));
+        self.append(&mut in_hand).await?;
+        self.pending.state.lock().in_hand_since = None;
+        Ok(())
     }
 
     async fn append(&self, batches: &mut Vec<Batch>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use lockkeeper_live::Session;
 use lockkeeper_policy::{CallCode, Kind, Record};
 use lockkeeper_store::Subject;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::{
     Broker,
@@ -13,7 +13,8 @@ use crate::{
     now,
 };
 
-/// Where the mark changes nothing yet, a database that is away does not stop a read.
+const GUARDED_WAIT: Duration = Duration::from_secs(15);
+/// Where the mark changes nothing yet, a database that is away does not stop a read. The mark follows when it is back.
 const UNGUARDED_WAIT: Duration = Duration::from_secs(1);
 
 impl Broker {
@@ -23,30 +24,47 @@ impl Broker {
         session: &Arc<Session>,
         connector: &str,
     ) -> Result<()> {
-        let is_guarded = session.org.is_guarded();
-        if session.is_private()
-            && (!is_guarded || session.marking.try_lock().is_ok_and(|is_everywhere| *is_everywhere))
-        {
-            return Ok(());
+        if session.org.is_guarded() {
+            let late = |_| {
+                Fault::new(
+                    CallCode::Unavailable,
+                    "the session could not be marked private in time; try again",
+                )
+            };
+            return timeout(GUARDED_WAIT, self.mark_everywhere(session, connector)).await.map_err(late)?;
+        } else if !session.is_private() {
+            if let Ok(marking) = session.marking.clone().try_lock_owned() {
+                let (broker, session, connector) = (self.clone(), session.clone(), connector.to_owned());
+                tokio::spawn(async move {
+                    while broker.mark(&session, &connector).await.is_err()
+                        && session.terms().check_not_ended().is_ok()
+                    {
+                        sleep(UNGUARDED_WAIT).await;
+                    }
+                    drop(marking);
+                });
+            }
+            timeout(UNGUARDED_WAIT, session.marking.lock()).await.ok();
         }
-        let marking = Box::pin(self.mark(session, connector, is_guarded));
-        if is_guarded {
-            return marking.await;
-        }
-        timeout(UNGUARDED_WAIT, marking).await.ok();
         Ok(())
     }
 
-    async fn mark(&self, session: &Session, connector: &str, waits: bool) -> Result<()> {
+    async fn mark_everywhere(&self, session: &Session, connector: &str) -> Result<()> {
         let mut is_everywhere = session.marking.lock().await;
-        if *is_everywhere || !waits && session.is_private() {
-            return Ok(());
+        if !*is_everywhere {
+            let number = Box::pin(self.mark(session, connector)).await?;
+            Box::pin(self.live.wait_for_replicas(number)).await;
+            *is_everywhere = true;
         }
+        Ok(())
+    }
+
+    /// Gives the number of a change by which it is marked. Whoever did that may still be waiting, or may have stopped.
+    async fn mark(&self, session: &Session, connector: &str) -> Result<i64> {
         let mut change = self.store.change(&session.org.id).await?;
         let row = change.session(session.id.as_str()).await?;
         let mut row =
             row.ok_or_else(|| Fault::new(CallCode::SessionInactive, "the session has been deleted"))?;
-        // If it is marked already, whoever did that may still be waiting, or may have stopped.
         let number = change.last_number() + i64::from(!row.spec.private);
         if row.spec.private {
             drop(change);
@@ -62,10 +80,6 @@ impl Broker {
             );
         }
         self.live.apply_changes().await?;
-        if waits {
-            self.live.wait_for_replicas(number).await;
-            *is_everywhere = true;
-        }
-        Ok(())
+        Ok(number)
     }
 }

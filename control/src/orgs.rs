@@ -131,6 +131,8 @@ impl Control {
         };
         change.set_standing(&row.standing).await?;
         self.commit_org(change, Kind::OrgChanged, &row).await?;
+        // So that a new allowance is held against today's usage at once. If this fails, the janitor does the same.
+        self.live.save_usage().await.ok();
         Ok(row.into())
     }
 

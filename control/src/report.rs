@@ -192,7 +192,7 @@ impl Control {
 
     /// Exports it and verifies that, as a reviewer would.
     async fn trail_state(&self, org: &OrgId) -> Result<TrailState> {
-        let verify = async {
+        let verify = async || {
             let (mut export, mut verifier) =
                 (self.notary.export_latest(org, VERIFIED_BYTES).await?, Verifier::new(Expected::default()));
             while let Some(lines) = export.next().await?
@@ -200,7 +200,11 @@ impl Control {
             {}
             Ok(verifier.finish().map_err(|broken| format!("in an export, {broken}")))
         };
-        let outcome = match verify.await {
+        let outcome = match verify().await {
+            Err(StoreError::Pruned) => verify().await,
+            outcome => outcome,
+        };
+        let outcome = match outcome {
             Err(damage @ (StoreError::Unreadable(_) | StoreError::Vault(_))) => Err(damage.to_string()),
             outcome => outcome?,
         };

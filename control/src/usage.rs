@@ -14,7 +14,7 @@ use crate::{Accountant, Control, Error, Page, Paging, Result, now};
 pub struct UsageFilter {
     /// `day` if omitted.
     pub by: Option<UsageGroup>,
-    /// An actor's id.
+    /// An id, or `person:ID` or `agent:ID`.
     pub actor: Option<String>,
     /// The first day, such as 2030-01-01, in UTC. 29 days before `to` if omitted.
     pub from: Option<String>,
@@ -68,6 +68,9 @@ impl Control {
             after: paging.cursor.as_deref().unwrap_or_default(),
             limit: paging.rows_to_read()?,
         };
+        if query.days.is_empty() {
+            return Err(Error::in_field("to", "this is before `from`"));
+        }
         self.live.save_usage().await?;
         let stored_trail = self.store.chain(&tenant.org).await?.bytes;
         let mut rows = self.store.of(&tenant.org).await?;

@@ -66,6 +66,10 @@ impl Allowances {
         }
     }
 
+    pub(crate) fn forget_day(&self) {
+        self.day.store(0, Relaxed);
+    }
+
     /// Whether the store may know better, though the organisation is idle here.
     pub(crate) fn may_be_stale(&self, today: i64) -> bool {
         self.day.load(Relaxed) != today || self.check(Allowance::ALL).is_err()

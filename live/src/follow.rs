@@ -204,8 +204,11 @@ impl Live {
         let view = OrgView { webhooks, ..view };
         let org = known.unwrap_or_else(|| Arc::new(Org::new(self, row, view.clone())));
         if before.is_none_or(|before| before.standing.quotas != quotas) {
-            let _usage = self.hold_usage().await;
-            self.read_allowances(&org, &quotas).await?;
+            // Every change waits for this, and so does the lease. The janitor comes by within seconds.
+            match self.saving_usage.try_lock() {
+                Ok(_alone) => self.read_allowances(&org, &quotas).await?,
+                Err(_) => org.allowances.forget_day(),
+            }
         }
         org.replace_view(view);
         self.orgs.pin().insert(id.clone(), org);

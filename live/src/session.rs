@@ -24,7 +24,7 @@ pub struct Session {
     pub pool: Arc<Pool>,
     pub names: Mutex<StubNames>,
     /// Held while it is being marked private. It holds whether every replica is known to have heard.
-    pub marking: tokio::sync::Mutex<bool>,
+    pub marking: Arc<tokio::sync::Mutex<bool>>,
     pub(crate) token: TokenHash,
     pub(crate) created_at: Timestamp,
     pub(crate) view: ArcSwap<SessionView>,
@@ -82,7 +82,7 @@ impl Session {
             id: row.id.clone(),
             pool: Pool::new(org.dialer.clone()),
             names: Mutex::default(),
-            marking: tokio::sync::Mutex::default(),
+            marking: Arc::default(),
             org,
             token: row.sandbox_hash,
             created_at: row.created_at,

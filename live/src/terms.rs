@@ -140,8 +140,12 @@ impl Terms {
 
     /// The granted secrets that are bound to `target`, in the order of the grants.
     pub fn secrets_for(&self, target: &Target) -> impl Iterator<Item = &Arc<SecretRow>> {
-        let granted = self.session.spec.granted_secrets().filter_map(|name| self.org.secrets.get(name));
-        granted.filter(move |secret| secret.binding.concerns(target))
+        self.secrets().filter(move |secret| secret.binding.concerns(target))
+    }
+
+    /// The granted ones.
+    pub fn secrets(&self) -> impl Iterator<Item = &Arc<SecretRow>> {
+        self.session.spec.granted_secrets().filter_map(|name| self.org.secrets.get(name))
     }
 
     pub fn spec(&self) -> &Arc<SessionSpec> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    Denial, Egress, Fit, Host, Lists, Mode, NarrowEgress, Request, Target,
+    Denial, Egress, Fit, Host, Lists, Mode, NarrowEgress, Request, Rule, Target,
     index::{Entry, HostIndex},
 };
 
@@ -149,6 +149,17 @@ impl Rulebook {
     /// The ports that its allow rules write for `host`.
     pub fn written_ports<'a>(&'a self, lists: &'a Lists, host: &'a Host) -> impl Iterator<Item = u16> {
         self.allow.matching(lists, host).filter_map(|entry| entry.rule.port)
+    }
+
+    /// Whether one of its own deny rules leaves nothing of what `rule` allows.
+    pub fn denies_all_of(&self, rule: &Rule) -> bool {
+        // A rule for the names below a domain is found by any one of them.
+        let below = Host::parse(&format!("a.{}", rule.host.base())).ok();
+        let mut related =
+            [rule.host.base()].into_iter().chain(&below).flat_map(|host| self.deny.own.matching(host));
+        related.any(|Entry { rule: deny, .. }| {
+            deny.host.covers(&rule.host) && (deny.port.is_none() || deny.port == rule.port)
+        })
     }
 
     fn new(source: &str, egress: &Egress, closes_smtp: bool) -> Self {

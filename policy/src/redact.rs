@@ -10,6 +10,7 @@ struct Form {
     mark: &'static str,
     /// Its first group is what is hidden.
     pattern: Regex,
+    runs_on: bool,
     /// Is given the text before, in and after that group.
     confirms: fn(&[u8], &[u8], &[u8]) -> bool,
 }
@@ -34,7 +35,7 @@ const VALUES: &str = r#"(?:
     | :// [^/@:\s]* :
     | /services/ T[A-Z0-9]{8,} / B[A-Z0-9]{8,} /
     | /webhooks/ \d{17,} /
-) ([^\s/&;,@"']+)"#;
+) ([^\s/&;,@"']*)"#;
 
 const MAIL: &str = r"([\w.+'\x80-\xff-]+ @ (?: [A-Za-z0-9\x80-\xff-]+ \. )+ [A-Za-z]{2,})";
 
@@ -46,6 +47,7 @@ static FORMS: LazyLock<[Form; 4]> = LazyLock::new(|| {
     #[expect(clippy::expect_used, reason = "the patterns are constants, and every test compiles them")]
     let form = |mark, pattern, confirms| Form {
         mark,
+        runs_on: false,
         pattern: RegexBuilder::new(pattern)
             .unicode(false)
             .ignore_whitespace(true)
@@ -55,7 +57,7 @@ static FORMS: LazyLock<[Form; 4]> = LazyLock::new(|| {
     };
     [
         form("[redacted:key]", KEYS, |_, _, _| true),
-        form("[redacted:key]", VALUES, is_value),
+        Form { runs_on: true, ..form("[redacted:key]", VALUES, is_value) },
         form("[redacted:mail]", MAIL, is_mail),
         form("[redacted:card]", CARD, is_card),
     ]
@@ -70,7 +72,15 @@ pub fn redact(text: &str) -> Cow<'_, str> {
             let (before, rest) = decoded.split_at(hit.start());
             if (form.confirms)(before, hit.as_bytes(), rest.split_at(hit.len()).1) {
                 let place = |at: usize| places.get(at).copied().unwrap_or(at);
-                found.push((place(hit.start())..place(hit.end()), form.mark));
+                let (start, mut end) = (place(hit.start()), place(hit.end()));
+                // Inside a value, a separator that is encoded is part of it.
+                if form.runs_on && before.last() != Some(&b':') {
+                    let rest = text.get(end..).unwrap_or_default();
+                    end += rest
+                        .find(|c: char| c.is_whitespace() || "/&;,@\"'".contains(c))
+                        .unwrap_or(rest.len());
+                }
+                found.extend((start < end).then_some((start..end, form.mark)));
             }
         }
     }
@@ -124,7 +134,9 @@ fn is_mail(_: &[u8], address: &[u8], _: &[u8]) -> bool {
     let labels: Vec<_> = address.rsplit('@').next().unwrap_or_default().split('.').collect();
     let is_number = |label: &str| label.starts_with(|c: char| c.is_ascii_digit());
     match labels.as_slice() {
-        [_, ending] => !FILES.contains(ending),
+        [name, ending] => {
+            !FILES.contains(ending) && name.strip_prefix('v').is_none_or(|rest| rest.parse::<u32>().is_err())
+        }
         [major, minor, ..] => !(is_number(major.trim_start_matches('v')) && is_number(minor)),
         _ => false,
     }

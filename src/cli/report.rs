@@ -31,7 +31,7 @@ const UNASKED: [Column; 5] = [
 ];
 const HOLDERS: [Column; 5] = [
     ("actor", "/actor/id"),
-    ("guarded", "/guarded"),
+    ("no way out left", "/guarded"),
     ("private data", "/private_data"),
     ("untrusted text", "/untrusted_text"),
     ("ways out once it holds private data", "/ways_out_when_private"),
@@ -72,11 +72,17 @@ fn print(context: &Context, report: &Value) -> Result<()> {
         at("/network/mode"),
         at("/network/deny_rules")
     ))?;
+    say(format_args!(
+        "For a session that holds private data the mode is {}.",
+        at("/network/mode_when_private")
+    ))?;
     say("Private and cluster addresses are refused, but for the operator's exceptions.")?;
     ask("2. Which hosts can take uploads?")?;
-    match is("/network/uploads_anywhere") {
-        true => say("Any public host that is not denied.")?,
-        false => list("/network/takes_uploads", &RULES, "None.")?,
+    match (is("/network/uploads_anywhere"), at("/after_private_read/network") == "allowlist") {
+        (true, false) => say("Any public host that is not denied.")?,
+        (true, true) => say("Any public host that is not denied. From a session that holds private data:")
+            .and_then(|()| list("/network/takes_uploads", &RULES, "None."))?,
+        (false, _) => list("/network/takes_uploads", &RULES, "None.")?,
     }
     if at("/network/download_only/count") != "0" {
         say(format_args!(

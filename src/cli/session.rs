@@ -16,10 +16,11 @@ use super::{
     read_file, shell_word,
 };
 
-const COLUMNS: [Column; 9] = [
+const COLUMNS: [Column; 10] = [
     ("id", "/id"),
     ("state", "/state"),
     ("actor", "/actor/id"),
+    ("private", "/private"),
     ("grants", "/grants"),
     ("requests", "/usage/requests"),
     ("calls", "/usage/calls"),

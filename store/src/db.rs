@@ -17,6 +17,7 @@ pub(crate) const FORMAT: i64 = 1;
 /// Few sizes of insert, so that the engines' statement caches hold them all.
 const ROWS_AT_ONCE: usize = 24;
 
+#[derive(Clone)]
 pub(crate) enum Db {
     /// Writers queue for the one connection of `writer`, which is fairer than SQLite's busy loop.
     Sqlite {
@@ -41,7 +42,7 @@ impl Db {
         })
     }
 
-    /// For writes that are one statement each. A process that stalls between two of them holds no lock.
+    /// For work that is one statement at a time. A process that stalls between two of them holds no lock.
     pub async fn write_at_once(&self) -> Result<Conn> {
         match self {
             Self::Sqlite { writer, .. } => Ok(Conn::Sqlite(writer.acquire().await?)),

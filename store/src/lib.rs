@@ -71,6 +71,8 @@ pub enum StoreError {
     Migrate(#[from] sqlx::migrate::MigrateError),
     #[error("a stored value cannot be read: {0}")]
     Unreadable(String),
+    #[error("retention has pruned records while they were being exported")]
+    Pruned,
     #[error(transparent)]
     Vault(#[from] VaultError),
 }
@@ -88,6 +90,8 @@ pub struct Store {
     main: Db,
     /// The same database as `main` on PostgreSQL, with connections of its own.
     trail: Db,
+    /// A connection to the trail's database that no reader can take. On SQLite it is the writer's.
+    lease: Db,
 }
 
 /// The store as one organisation sees it. Another's id gives `None`, as one that never existed does.

@@ -36,11 +36,12 @@ impl Store {
 
     pub async fn open(location: Location<'_>) -> Result<Self> {
         match location {
-            Location::Sqlite(folder) => Ok(Self {
+            Location::Sqlite(folder) => {
                 // A change is on disk before it is acknowledged. The trail is synced at checkpoints.
-                main: sqlite(&folder.join(MAIN_FILE), SqliteSynchronous::Full, SQLITE).await?,
-                trail: sqlite(&folder.join("trail.db"), SqliteSynchronous::Normal, SQLITE_TRAIL).await?,
-            }),
+                let main = sqlite(&folder.join(MAIN_FILE), SqliteSynchronous::Full, SQLITE).await?;
+                let trail = sqlite(&folder.join("trail.db"), SqliteSynchronous::Normal, SQLITE_TRAIL).await?;
+                Ok(Self { main, lease: trail.clone(), trail })
+            }
             Location::Postgres(url) => {
                 let options = url.parse::<PgConnectOptions>()?.disable_statement_logging();
                 // Not through the pool, which would retry and then report only that it timed out.
@@ -49,7 +50,7 @@ impl Store {
                     let pool = PgPoolOptions::new().max_connections(size).acquire_timeout(LONGEST_WAIT);
                     Db::Postgres(pool.connect_lazy_with(options.clone()))
                 };
-                Ok(Self { main: pool(8), trail: pool(4) })
+                Ok(Self { main: pool(8), trail: pool(4), lease: pool(1) })
             }
         }
     }
@@ -84,13 +85,16 @@ impl Store {
     /// Puts what the trail has committed on disk. PostgreSQL does so at each commit.
     pub async fn sync_trail(&self) -> Result<()> {
         if let Db::Sqlite { writer, .. } = &self.trail {
-            sqlx::query("PRAGMA wal_checkpoint(PASSIVE)").execute(writer).await?;
+            // A commit of any page syncs all that stands before it. A checkpoint may find nothing to do, and sync nothing.
+            const SQL: &str =
+                "PRAGMA synchronous = FULL; PRAGMA user_version = 0; PRAGMA synchronous = NORMAL";
+            sqlx::raw_sql(SQL).execute(writer).await?;
         }
         Ok(())
     }
 
     pub async fn close(&self) {
-        for db in [&self.main, &self.trail] {
+        for db in [&self.main, &self.trail, &self.lease] {
             match db {
                 Db::Sqlite { readers, writer } => {
                     readers.close().await;

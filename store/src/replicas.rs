@@ -27,13 +27,13 @@ impl Store {
     }
 
     pub async fn replicas(&self) -> Result<Vec<ReplicaRow>> {
-        self.trail.read().await?.all("SELECT * FROM replicas", &[]).await
+        self.lease.write_at_once().await?.all("SELECT * FROM replicas", &[]).await
     }
 
     /// Unless it has been renewed since `beat`.
     pub async fn delete_replica(&self, id: &str, beat: i64) -> Result<()> {
         const SQL: &str = "DELETE FROM replicas WHERE id = $1 AND beat <= $2";
-        self.trail.write_at_once().await?.execute(SQL, args![id, beat]).await
+        self.lease.write_at_once().await?.execute(SQL, args![id, beat]).await
     }
 }
 

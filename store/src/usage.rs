@@ -34,7 +34,7 @@ pub struct Used {
 
 pub struct UsageQuery<'a> {
     pub days: RangeInclusive<i64>,
-    /// An actor's id.
+    /// An id, or `person:ID` or `agent:ID`.
     pub actor: Option<&'a str>,
     pub by_actor: bool,
     /// The `name` of the last row of the page before.
@@ -50,7 +50,7 @@ pub struct UsageRow {
 
 const SUMS: &str = "CAST(COALESCE(SUM(requests), 0) AS BIGINT) AS requests, CAST(COALESCE(SUM(calls), 0) AS BIGINT) AS calls,
     CAST(COALESCE(SUM(bytes_up), 0) AS BIGINT) AS bytes_up, CAST(COALESCE(SUM(bytes_down), 0) AS BIGINT) AS bytes_down";
-const CHOSEN: &str = "FROM daily_usage WHERE org = $1 AND day BETWEEN $2 AND $3 AND ($4 IS NULL OR actor IN ('person:' || $4, 'agent:' || $4))";
+const CHOSEN: &str = "FROM daily_usage WHERE org = $1 AND day BETWEEN $2 AND $3 AND ($4 IS NULL OR actor IN ($4, 'person:' || $4, 'agent:' || $4))";
 
 /// Days since 1970, in UTC.
 pub fn day_of(time: Timestamp) -> i64 {

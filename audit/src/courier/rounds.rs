@@ -1,21 +1,25 @@
 //! Working through the queue. Each endpoint and organisation has its own line, so a slow one holds up no other.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use lockkeeper_policy::OrgId;
 use lockkeeper_store::{DeliveryRow, Place, Result};
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{
-    Courier,
+    Courier, STDOUT,
     send::{ANSWER_WITHIN, Endpoint},
     stream::RECORDS,
 };
 use crate::now;
 
 const LOOK_EVERY: Duration = Duration::from_millis(300);
-/// After this many, a line lets the others have a turn.
-const IN_A_ROW: usize = 200;
+/// After this long, a line lets the others have a turn.
+const TURN: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3 * 3600);
 /// Records are never given up, so they are tried more often.
@@ -40,8 +44,10 @@ impl Courier {
             };
             fastrand::shuffle(&mut due);
             for line in due {
-                let related =
-                    working.values().filter(|(endpoint, org)| *endpoint == line.0 || *org == line.1).count();
+                let related = working
+                    .values()
+                    .filter(|(endpoint, org)| *endpoint == line.0 || *org == line.1 && endpoint != STDOUT)
+                    .count();
                 if working.len() < at_once
                     && related < at_once.div_ceil(4)
                     && working.values().all(|other| *other != line)
@@ -63,17 +69,17 @@ impl Courier {
     async fn work_through(&self, id: &str, org: &OrgId) -> Result<()> {
         // It may have been registered or deleted a moment ago, on another replica.
         self.live.apply_changes().await?;
+        let (known, began) = (self.version_of(org, id), Instant::now());
         let Some(endpoint) = self.endpoint(org, id)? else {
             let mut change = self.store.change_trail(org).await?;
             change.forget_endpoint(id).await?;
             return change.commit().await;
         };
-        let known = self.endpoints(org);
-        for _ in 0..IN_A_ROW {
+        while began.elapsed() < TURN && self.version_of(org, id) == known {
             let has_more = self.queue_records(org, id, &endpoint).await?;
             let Some(delivery) = self.store.due_delivery(org, id, now()).await? else { break };
             let is_last_page = delivery.event == RECORDS && !has_more;
-            if !self.attempt(&endpoint, &delivery).await? || is_last_page || self.endpoints(org) != known {
+            if !self.attempt(&endpoint, &delivery).await? || is_last_page {
                 break;
             }
         }

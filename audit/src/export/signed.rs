@@ -62,9 +62,7 @@ impl Signed {
         let batches = store.batches(&self.org, self.numbers, BATCHES_AT_ONCE).await?;
         let has_gap = next <= last && batches.first().is_none_or(|first| first.number > next);
         if has_gap && self.notary.open(&self.org).await?.1.start.batch >= next {
-            return Err(StoreError::Unreadable(
-                "retention has pruned records while they were being exported".into(),
-            ));
+            return Err(StoreError::Pruned);
         }
         let Some(reached) = batches.last().map(|batch| batch.number) else {
             return Ok(self.end.take().map(line));

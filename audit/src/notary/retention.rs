@@ -12,6 +12,8 @@ const BATCHES_AT_ONCE: i64 = 64;
 impl Notary {
     /// Deletes some of what was signed before `before`, and has been watched. True if there may be more.
     pub async fn prune_some(&self, org: &OrgId, before: Timestamp) -> Result<bool> {
+        let lane = self.trail.lane(org);
+        let _turn = lane.chain.lock().await;
         let (store, (row, mut pen)) = (&self.trail.store, self.open(org).await?);
         if row.sealed.is_none() {
             return Ok(false);

@@ -140,6 +140,7 @@ fn on_its_own(position: Position, line: &Line<'_>) -> Option<Finding> {
         Some(finding)
     };
     let (host, connector) = (line.host.unwrap_or_default(), line.connector.unwrap_or_default());
+    let tools = line.detail.as_ref().and_then(|detail| detail.tools.as_deref()).unwrap_or_default();
     // The policy comes before the guard, so under an allowlist such an address is refused with another code.
     let written = line
         .all_hosts()
@@ -157,7 +158,7 @@ fn on_its_own(position: Position, line: &Line<'_>) -> Option<Finding> {
             AlertKind::ToolChanged,
             Severity::High,
             connector,
-            &format!("the MCP server {connector} has changed tools that were reviewed"),
+            &format!("the MCP server {connector} has changed reviewed tools: {tools:.200}"),
         ),
         Some("issuer_changed") if line.is(Kind::IssuerChanged) => found(
             AlertKind::IssuerChanged,

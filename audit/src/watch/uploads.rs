@@ -229,5 +229,8 @@ fn mebibytes(bytes: u64) -> String {
 }
 
 fn against(usual: u64) -> String {
-    format!("where the organisation's usual peak is {}", mebibytes(usual))
+    match usual < 1 << 20 {
+        true => "which is more than alerts.upload_floor allows".into(),
+        false => format!("where the organisation's usual peak is {}", mebibytes(usual)),
+    }
 }

@@ -194,7 +194,7 @@ impl Broker {
                     change,
                     row,
                     Fault::new(CallCode::SessionInactive, "the session has ended"),
-                    None,
+                    Some(&approver.author),
                 )
                 .await?,
             ));
@@ -214,7 +214,9 @@ impl Broker {
             {
                 return Err(fault.into());
             }
-            Err(fault) => return Ok(Some(self.end_call(change, job.row, fault, None).await?)),
+            Err(fault) => {
+                return Ok(Some(self.end_call(change, job.row, fault, Some(&approver.author)).await?));
+            }
         };
         let claim = job.claim(change).await?;
         Ok(Some(job.resume(claim, offer, frozen.work).await))

@@ -1,6 +1,6 @@
 //! What sandboxes can reach, and where they can upload.
 
-use lockkeeper_policy::{Egress, Mode, Policy, Rule};
+use lockkeeper_policy::{Egress, Mode, Policy, Rule, Rulebook};
 use lockkeeper_store::OrgStore;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -49,7 +49,12 @@ impl Control {
             Result::Ok(rules)
         };
         let (mut allowing, denying) = (read(allow, allow_lists).await?, read(deny, deny_lists).await?);
-        allowing.retain(|_| *mode != Mode::Off);
+        let denied = Rulebook::of_policy(&Egress {
+            mode: Mode::Open,
+            deny: denying.iter().map(|(rule, _)| rule.clone()).collect(),
+            ..Egress::default()
+        });
+        allowing.retain(|(rule, _)| *mode != Mode::Off && !denied.denies_all_of(rule));
         let listed = |uploads: bool| {
             let chosen = allowing.iter().filter(|(rule, _)| takes_uploads(rule) == uploads);
             chosen.map(|(rule, list)| Allowing { rule: rule.to_string(), list: list.clone() }).collect()

@@ -37,6 +37,10 @@ fn values_mail_addresses_and_cards_go_however_they_are_encoded() {
     for (text, expected) in [
         ("/a;jsessionid=8F3A1/b", "/a;jsessionid=[redacted:key]/b"),
         ("/login/Password%3Dhunter2&next", "/login/Password%3D[redacted:key]&next"),
+        (
+            "/secret_key=wJalr%2FK7MD%2Fb/a;password=%2Fabc;token=",
+            "/secret_key=[redacted:key]/a;password=[redacted:key];token=",
+        ),
         ("sent Bearer abc123.def456 twice", "sent Bearer [redacted:key] twice"),
         ("at postgres://app:hunter2@db/x", "at postgres://app:[redacted:key]@db/x"),
         ("/services/T00000000/B00000000/abcdef", "/services/T00000000/B00000000/[redacted:key]"),
@@ -58,7 +62,7 @@ fn decimals_times_versions_hashes_and_addresses_stay() {
     for text in [
         "/at/0.4111111111111111/4111111111111111.5/-122.4194155000000001",
         "/t/1766736000/1766736000123/1766736000123456/20261226083800/2026-12-26T08:38:00.123Z",
-        "/npm/left-pad@1.3.0/-/left-pad-1.3.0.tgz/pkg@v2.0.0-rc.1.zip/pkg@latest.json/icon@2x.png",
+        "/npm/left-pad@1.3.0/-/left-pad-1.3.0.tgz/pkg@v2.0.0-rc.1.zip/pkg@latest.json/icon@2x.png/checkout@v4.zip",
         "/@scope%2fname/@v/v0.0.0-20191109021931-daa7c04131f5.mod",
         "/blobs/sha256:e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855",
         "/commit/4111111111111111abcdef0123456789abcdef01/41111111-1111-1111-8111-111111111111",

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use http::{Method, Uri};
 use jiff::Timestamp;
 use lockkeeper_audit::Slot;
+use lockkeeper_broker::Scrubber;
 use lockkeeper_live::{Direction, Peer, Session};
 use lockkeeper_policy::{Decision, Denial, End, Host, Kind, Record, Refused, Target};
 
@@ -67,7 +68,9 @@ impl Proxy {
         refused: Refused,
     ) -> Denial {
         let (spec, reason) = (session.spec(), refused.denial.to_string());
-        let request = attempt.request.as_ref().map(|(method, path)| (method, path.as_str()));
+        let masked = attempt.request.as_ref().and_then(|(_, path)| self.without_secrets(session, path));
+        let request =
+            attempt.request.as_ref().map(|(method, path)| (method, masked.as_ref().unwrap_or(path).as_str()));
         let record = about(Timestamp::now(), peer, None, request).of_session(&session.id, &spec);
         let record = Record {
             kind: attempt.kind,
@@ -81,6 +84,18 @@ impl Proxy {
         self.metrics.count(&record, Some(refused.denial.code()));
         self.trail.lane(&session.org.id).refuse(&record);
         refused.denial
+    }
+
+    /// A sandbox may have learnt a secret elsewhere, and put it in a path. `None` if it has not.
+    fn without_secrets(&self, session: &Session, path: &str) -> Option<String> {
+        let terms = session.terms();
+        let mut granted = Scrubber::new(
+            terms
+                .secrets()
+                .filter(|secret| secret.value.is_some())
+                .filter_map(|secret| self.broker.credential(secret).ok()),
+        );
+        granted.scrub_whole(path.as_bytes()).map(|masked| String::from_utf8_lossy(&masked).into_owned())
     }
 }
 
@@ -157,7 +172,14 @@ impl Flow {
         let [secrets, echoed] =
             [&notes.injected, &notes.echoed].map(|names| Vec::from_iter(names.iter().map(String::as_str)));
 
-        let request = self.request.as_ref().map(|request| (request.method(), request.path()));
+        let masked = self
+            .request
+            .as_ref()
+            .and_then(|request| visit.proxy.without_secrets(&self.session, request.path()));
+        let request = self
+            .request
+            .as_ref()
+            .map(|request| (request.method(), masked.as_deref().unwrap_or(request.path())));
         let record = Record {
             rule: notes.allowed.as_ref().map(|allowed| allowed.rule()),
             report_only: waived.is_some(),

@@ -22,7 +22,10 @@ pub fn row(record: &Value) -> Vec<String> {
         given("/method"),
         place,
         given("/status").map(|status| format!("-> {status}")),
-        given("/count").map(|count| format!("{count} more to {}", cell(record, "/hosts"))),
+        given("/count")
+            .zip(given("/hosts"))
+            .map(|(count, hosts)| format!("{count} more to {hosts}"))
+            .or(given("/count").map(|count| format!("×{count}"))),
         given("/code").map(|code| format!("({code})")),
         given("/near_miss").map(|rule| format!("near miss: {rule}")),
         given("/secrets").map(|names| format!("with {names}")),

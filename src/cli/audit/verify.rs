@@ -108,6 +108,13 @@ fn read_lines(path: &Path, mut take: impl FnMut(&[u8]) -> bool) -> Result<()> {
         Box::new(File::open(path).map_err(unreadable)?)
     };
     let (mut source, mut line) = (BufReader::with_capacity(1 << 16, source), Vec::new());
+    // Packed, or saved by a shell as UTF-16, which is no tampering.
+    if str::from_utf8(source.fill_buf().map_err(unreadable)?).is_err_and(|error| error.valid_up_to() < 2) {
+        return Err(bad_input(format!(
+            "{}: this is not UTF-8 text; unpack it, or export it again with -o",
+            path.display()
+        )));
+    }
     while source.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).map_err(unreadable)? > 0
         && take(&line)
     {

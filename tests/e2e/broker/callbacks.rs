@@ -34,6 +34,14 @@ async fn an_approval_is_told_of_when_asked_decided_and_expired_and_its_content_n
     );
     let expected = json!({"call": last["id"], "approval_url": last["approval_url"], "tool": "work_mail_send", "recipients": ["bo@example.org"]});
     assert_has(&events[4]["data"], expected);
+    office.set_policy(json!({})).await;
+    office.ask("mail_send", super::office::letter()).await;
+    office.service.delete(&session_path(&office.worker.sandbox)).await.ok();
+    let withdrawn = event_in(&deliveries::<2>(&origin).await[1]);
+    assert_eq!(
+        (text(&withdrawn["type"]), text(&withdrawn["data"]["code"])),
+        ("approval.expired", "session_inactive")
+    );
     assert!(!json!(events).to_string().contains("Marker"));
 }
 

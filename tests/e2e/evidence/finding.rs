@@ -31,6 +31,8 @@ async fn totals_are_the_same_before_and_after_they_are_stored(engine: Engine) {
         );
         assert_eq!(totals("by=actor").await, [row("person:ana", 3, 0), row("agent:builder", 1, 1)]);
         assert_eq!(totals("by=host&label=job=7").await, [row("y.a.test", 2, 0), row("x.a.test", 1, 0)]);
+        assert_eq!(totals("by=actor&actor=person:ana").await, [row("person:ana", 3, 0)]);
+        assert_eq!(totals("by=actor&actor=agent:ana").await, [] as [Value; 0]);
         assert_eq!(totals("by=host&until=2020-01-01T00:00:00Z").await, [] as [Value; 0]);
         let hours = totals("by=hour").await;
         assert!(text(&hours[0]["name"]).ends_with(":00:00Z"));
@@ -98,6 +100,21 @@ async fn a_stored_path_loses_keys_and_personal_data_and_the_origin_gets_it_whole
 }
 
 #[tokio::test]
+async fn a_granted_secret_in_a_path_is_masked_whatever_its_form() {
+    let origin = Origin::start().await;
+    let world = World::reaching(&origin).await;
+    let sandbox = world.sandbox_with_secret(&origin).await;
+
+    for host in [origin.at("a.test"), "refused.test:80".into()] {
+        sandbox.get(Way::Plain, &host, &format!("/k/{SECRET}/x")).await;
+    }
+
+    for record in world.traffic::<2>(&sandbox).await {
+        assert_eq!(record["path"], format!("/k/{}/x", "*".repeat(SECRET.len())));
+    }
+}
+
+#[tokio::test]
 async fn reading_exporting_and_the_operators_access_are_recorded() {
     let world = World::start().await;
     let made =
@@ -141,6 +158,8 @@ async fn reading_exporting_and_the_operators_access_are_recorded() {
         "audit/export?format=xml",
         "audit/export?limit=1",
         "usage?from=soon",
+        "usage?from=2999-01-01",
+        "audit?since=2021-01-01T00:00:00Z&until=2020-01-01T00:00:00Z",
     ] {
         assert_eq!(support.get(&format!("/v1/{path}")).await.problem(), "400 invalid_input", "{path}");
     }

@@ -104,7 +104,10 @@ async fn the_command_names_the_first_bad_line_of_a_file() {
         let ran = world.cli("audit verify given.jsonl").await;
         assert!(ran.code == code && ran.out.contains(&said), "{said}: {}", ran.out);
     }
-    assert_eq!(world.cli("audit verify absent.jsonl").await.code, 2);
+    fs::write(world.server.launch.path("wide.jsonl"), b"\xff\xfe{\0").unwrap();
+    for file in ["absent.jsonl", "wide.jsonl"] {
+        assert_eq!(world.cli(&format!("audit verify {file}")).await.code, 2);
+    }
 }
 
 #[tokio::test]

@@ -27,7 +27,7 @@ async fn usage_adds_up_by_session_actor_and_day(engine: Engine) {
     assert_eq!((by_actor.len(), &by_actor[1]["actor"]), (2, &ana));
     assert_has(&by_actor[0], times(1));
     assert_has(&by_actor[1], times(2));
-    let of_ana = world.cli("usage --actor ana --json").await.json();
+    let of_ana = world.cli("usage --actor person:ana --json").await.json();
     assert_has(&of_ana, json!({"total": times(2), "today": times(3)}));
     assert_eq!(text(&of_ana["items"][0]["day"]), &jiff::Timestamp::now().to_string()[..10]);
     assert_has(

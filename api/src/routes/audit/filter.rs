@@ -6,7 +6,7 @@ use axum::extract::FromRequestParts;
 use http::request::Parts;
 use lockkeeper_audit::Search;
 use lockkeeper_control::Error;
-use lockkeeper_policy::{Decision, Host, Kind};
+use lockkeeper_policy::{Actor, Decision, Host, Kind};
 use serde::{Deserialize, de::DeserializeOwned};
 use utoipa::IntoParams;
 
@@ -26,7 +26,7 @@ pub(super) struct Filter {
     decision: Option<Decision>,
     kind: Option<Kind>,
     code: Option<String>,
-    /// An actor's id.
+    /// An id, or `person:ID` or `agent:ID`.
     actor: Option<String>,
     tool: Option<String>,
     /// A call's id.
@@ -55,8 +55,11 @@ impl<T: DeserializeOwned> Filtered<T> {
         let rest = query
             .split('&')
             .filter(|pair| pair.split_once('=').is_none_or(|(name, _)| !NAMES.contains(&name)));
-        let (Query::<Filter>(filter), Query(rest)) =
-            (Query::read(query)?, Query::read(&Vec::from_iter(rest).join("&"))?);
+        let Query::<Filter>(filter) = Query::read(query)?;
+        let Query(rest) = Query::read(&Vec::from_iter(rest).join("&")).map_err(|mut problem| {
+            problem.detail += &format!("; the filters are {}", NAMES.join(", "));
+            problem
+        })?;
         let time = |text: &str| text.parse().map_err(|_| "write a time such as 2030-01-31T09:00:00Z");
         let label = |text: &str| {
             text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
@@ -64,13 +67,15 @@ impl<T: DeserializeOwned> Filtered<T> {
         let host = |text: &str| {
             text.parse::<std::net::IpAddr>().map(Host::from).or_else(|_| Host::parse_typed(text))
         };
+        let named = filter.actor.as_ref().and_then(|text| text.parse::<Actor>().ok());
         let search = Search {
             session: filter.session,
             host: read("host", filter.host, host)?,
             decision: filter.decision,
             kind: filter.kind,
             code: filter.code,
-            actor: filter.actor,
+            actor_kind: named.as_ref().map(|actor| actor.kind),
+            actor: named.map(|actor| actor.id).or(filter.actor),
             tool: filter.tool,
             call: filter.call,
             label: read("label", filter.label, label)?,
@@ -78,7 +83,10 @@ impl<T: DeserializeOwned> Filtered<T> {
             until: read("until", filter.until, time)?,
             ..Search::default()
         };
-        Ok(Self(search, rest))
+        match search.since.zip(search.until).is_some_and(|(since, until)| until < since) {
+            true => Err(Error::in_field("until", "this is before `since`").into()),
+            false => Ok(Self(search, rest)),
+        }
     }
 }
 

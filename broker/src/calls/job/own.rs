@@ -55,6 +55,10 @@ impl Job {
     }
 
     pub(super) async fn send_plan(&self, claim: Claim, line: Line, plan: &Plan) -> Ending {
+        // Its result is the whole event, with all that the worker did not write.
+        if self.row.progress.facts.tool.ends_with("_calendar_update") {
+            self.mark_private().await?;
+        }
         let reach = Reach { line, attempt: self.attempt() };
         let sending = Sending::new(claim, plan, &reach);
         match self.watched(&reach.attempt, sending.send()).await {

@@ -16,7 +16,7 @@ async fn the_report_follows_the_live_configuration() {
         .ok();
     gateway.put_secret("api", json!({"hosts": ["api.test"]})).await;
     let rule = json!({"match": "work_mail_send", "actor": "nightly", "effect": "outward", "recipients": ["*@example.org"], "action": "allow"});
-    let mut policy = json!({"egress": {"mode": "allowlist", "allow": ["api.test"], "allow_lists": ["code"]}, "tools": {"rules": [rule]}});
+    let mut policy = json!({"egress": {"mode": "allowlist", "allow": ["api.test", "*.gone.test"], "deny": [".gone.test"], "allow_lists": ["code"]}, "tools": {"rules": [rule]}});
     gateway.set_policy(policy.clone()).await;
 
     let report = gateway.admin.get("/v1/report").await.ok();
@@ -83,5 +83,6 @@ async fn a_changed_tool_raises_an_alert() {
     gateway.refresh().await.ok();
 
     let alert = gateway.alert("tool_changed", |_| true).await;
+    assert!(text(&alert["summary"]).ends_with("reviewed tools: look"));
     assert_has(&alert["evidence"], json!({"records": [gateway.records("kind=tool_changed").await[0]["id"]]}));
 }

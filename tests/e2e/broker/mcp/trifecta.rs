@@ -181,6 +181,39 @@ async fn calls_that_began_before_the_mark_finish_and_later_ones_ask_unless_their
 }
 
 #[tokio::test]
+async fn a_write_marks_the_session_only_if_it_returns_what_was_there() {
+    let office = Office::open(Kind::Microsoft).await;
+    office.set_policy(guarded("off", json!([]))).await;
+
+    for (tool, arguments, marks) in
+        [("mail_send", letter(), false), ("calendar_update", json!({"id": "alone", "title": "B"}), true)]
+    {
+        office.worker.done(tool, arguments).await;
+        assert_eq!(office.service.get(&session_path(&office.worker.sandbox)).await.ok()["private"], marks);
+    }
+}
+
+#[tokio::test]
+async fn a_mark_that_the_database_cannot_take_stops_a_guarded_read_and_follows_any_other() {
+    let office = Office::open(Kind::Microsoft).await;
+    let mut database = crate::operations::sqlite(&office, "lockkeeper.db").await;
+    let refusing =
+        "CREATE TRIGGER refuse BEFORE UPDATE OF spec ON sessions BEGIN SELECT RAISE(FAIL, 'no'); END";
+    sqlx::query(refusing).execute(&mut database).await.unwrap();
+    read_mail(&office.worker).await;
+    office.set_policy(guarded("off", json!([]))).await;
+    office.provider.take("");
+
+    let refused = office.worker_of("person", "ana").await.outcome("mail_read", json!({"id": "m1="})).await;
+
+    assert_eq!((refused.as_str(), office.provider.count("")), ("failed unavailable", 0));
+    sqlx::query("DROP TRIGGER refuse").execute(&mut database).await.unwrap();
+    let is_private =
+        async || office.service.get(&session_path(&office.worker.sandbox)).await.ok()["private"] == true;
+    eventually("the mark", async || is_private().await.then_some(())).await;
+}
+
+#[tokio::test]
 async fn what_was_read_before_the_guard_was_turned_on_counts() {
     let (office, origin) = (Office::open(Kind::Google).await, Origin::start().await);
     read_mail(&office.worker).await;
