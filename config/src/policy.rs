@@ -106,7 +106,7 @@ fn doubts(Egress { mode, allow, deny, allow_lists, report_only, .. }: &Egress) -
 
 /// Whether this is YAML or JSON with keys or brackets, as against a list of entries.
 fn has_structure(text: &str) -> bool {
-    const KEYS: &str = "egress limits sessions tools calls mcp after_private_read mode allow deny allow_lists deny_lists report_only host methods paths";
+    const KEYS: &str = "egress limits sessions tools calls mcp alerts after_private_read mode allow deny allow_lists deny_lists report_only host methods paths";
     let lines =
         || text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
     let Some(first) = lines().next() else { return false };
