@@ -5,6 +5,7 @@ pub mod alert;
 pub mod audit;
 mod client;
 pub mod connector;
+pub mod console;
 pub mod key;
 pub mod list;
 pub mod org;

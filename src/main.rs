@@ -29,7 +29,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the proxy and the API. With no settings it sets itself up in a data folder
+    /// Run the proxy, the API and the console. With no settings it sets itself up in a data folder
     Serve {
         /// The settings file
         #[arg(long, value_name = "FILE", env = "LOCKKEEPER_CONFIG")]
@@ -40,6 +40,8 @@ enum Command {
     Run(run::Options),
     /// Print the nftables rules that leave a sandbox's network device no way out but Lockkeeper
     Wall(wall::Options),
+    /// Print a one-time link that signs a browser in to the console
+    Console(cli::console::Options),
     /// Check policy files, and read and change the policy
     Policy(cli::With<cli::policy::Command>),
     /// Define lists of rules that policies use by name
@@ -101,6 +103,7 @@ fn run(command: Command) -> Result<ExitCode> {
         #[cfg(target_os = "linux")]
         Command::Run(options) => return run::run(&options).map(ExitCode::from),
         Command::Wall(options) => wall::print(&options)?,
+        Command::Console(options) => cli::console::run(options)?,
         Command::Policy(with) => return cli::policy::run(&with.context, with.command),
         Command::List(with) => cli::list::run(&with.context, with.command)?,
         Command::Session(with) => return cli::session::run(&with.context, with.command),

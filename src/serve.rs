@@ -8,11 +8,11 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use http_body_util::BodyExt;
-use lockkeeper_api::Api;
+use lockkeeper_api::{Api, Unready};
 use lockkeeper_audit::{Courier, Notary, SigningSecret, Trail, Watcher};
 use lockkeeper_broker::{Broker, Providers};
 use lockkeeper_config::{OperatorsWebhook, Settings};
-use lockkeeper_control::{Control, SandboxSetup, create_first_org};
+use lockkeeper_control::{Control, Issuer, SandboxSetup, create_first_org};
 use lockkeeper_dial::Dialer;
 use lockkeeper_live::{Footing, Live};
 use lockkeeper_policy::WebhookSpec;
@@ -55,7 +55,8 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
         build(&settings, &folder, &listeners, descriptors, &mut metrics).await?;
     // There may be no data folder, or one that cannot be written. Commands then need --api.
     let _announced = folder.announce(&listeners.api_url()).inspect_err(|error| tracing::debug!("{error:#}"));
-    greeting::print(&settings, &folder, &listeners, is_new);
+    let link = if is_new { Some(control.create_first_link(FIRST_ORG).await?.url) } else { None };
+    greeting::print(&settings, &folder, &listeners, link);
 
     let mut upkeep = JoinSet::new();
     upkeep.spawn(with(control.live.clone(), async |live| live.follow().await));
@@ -71,13 +72,14 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
         Watcher::new(control.store.clone(), control.live.clone(), control.courier.clone(), &mut metrics);
     upkeep.spawn(with(control.clone(), async |control| control.keep_watching(watcher).await));
     upkeep.spawn(control.courier.clone().deliver(descriptors.deliveries));
-    let (live, broker) = (control.live.clone(), control.broker.clone());
+    let tidied = control.clone();
     upkeep.spawn(parts::keep_tidy(dialer, move || {
-        live.tidy();
-        broker.tidy();
+        tidied.live.tidy();
+        tidied.broker.tidy();
+        tidied.issuer.iter().for_each(Issuer::tidy);
     }));
     let stop_api = CancellationToken::new();
-    let api = Api { control: control.clone(), metrics, unready: readiness(control.clone(), proxy.clone()) };
+    let api = Api::new(control.clone(), &settings, metrics, readiness(control.clone(), proxy.clone()));
     let mut api = tokio::spawn(lockkeeper_api::serve(
         api,
         listeners.api,
@@ -136,7 +138,10 @@ async fn build(
     )?;
     let public_url =
         settings.public_url.as_ref().map_or_else(|| listeners.api_url().to_string(), ToString::to_string);
-    let providers = Providers::new(&settings.providers, &public_url).context("providers")?;
+    let mut providers = Providers::new(&settings.providers, &public_url).context("providers")?;
+    providers.approval_url = settings.platform.approval_url.clone().unwrap_or(providers.approval_url);
+    let issuer = settings.oidc.as_ref().map(|oidc| Issuer::new(oidc, &providers.public_url, &dialer));
+    let issuer = issuer.transpose().context("oidc.client_secret_file")?;
     let operators_webhook =
         settings.audit.webhook.as_ref().map(with_secret).transpose().context("audit.webhook.secret_file")?;
     let given_keys = keys::Given::read(folder)?;
@@ -170,7 +175,7 @@ async fn build(
         store.clone(),
         vault.clone(),
         live.clone(),
-        broker.providers.public_url.clone(),
+        broker.providers.approval_url.clone(),
         metrics,
     );
     if let Some((spec, secret)) = operators_webhook {
@@ -187,6 +192,7 @@ async fn build(
         broker,
         retention,
         operator_key,
+        issuer,
         sandbox,
         shared_lists,
     });
@@ -223,7 +229,7 @@ fn tools_for_sandboxes(control: Arc<Control>) -> lockkeeper_proxy::Tools {
     })
 }
 
-fn readiness(control: Arc<Control>, proxy: Arc<Proxy>) -> Box<dyn Fn() -> Vec<&'static str> + Send + Sync> {
+fn readiness(control: Arc<Control>, proxy: Arc<Proxy>) -> Unready {
     Box::new(move || {
         let checks = [
             (proxy.is_accepting(), "the proxy is not accepting connections"),

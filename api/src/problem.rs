@@ -20,7 +20,7 @@ const MOST_ERRORS: usize = 100;
 
 pub(crate) type Result<T> = std::result::Result<T, Problem>;
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Debug, Clone, Serialize, ToSchema)]
 pub(crate) struct Problem {
     #[serde(rename = "type")]
     kind: &'static str,
@@ -33,7 +33,7 @@ pub(crate) struct Problem {
     /// Each mistake in the input, with its `line` or `field` and a `message`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(value_type = Vec<Object>, required = false)]
-    errors: Vec<lockkeeper_config::Problem>,
+    pub errors: Vec<lockkeeper_config::Problem>,
 }
 
 impl Problem {
@@ -47,6 +47,10 @@ impl Problem {
             detail: detail.to_string(),
             errors: Vec::new(),
         }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
     }
 }
 
@@ -68,7 +72,8 @@ impl From<Error> for Problem {
                 let detail = "this could not be done just now; try again, and see the server's log";
                 return Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", detail);
             }
-            Error::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+            Error::Unauthenticated | Error::Untrusted(_) => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+            Error::Issuer(_) => (StatusCode::BAD_GATEWAY, "issuer_unavailable"),
             Error::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Error::Suspended => (StatusCode::FORBIDDEN, "org_suspended"),
             Error::NotEntitled(_) => (StatusCode::FORBIDDEN, "not_entitled"),
@@ -129,8 +134,11 @@ impl From<Fault> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let mut response = (status, [(CONTENT_TYPE, "application/problem+json")], Json(self)).into_response();
+        let status = self.status();
+        let mut response =
+            (status, [(CONTENT_TYPE, "application/problem+json")], Json(&self)).into_response();
+        // For the console, which shows it as a page.
+        response.extensions_mut().insert(self);
         if status == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }

@@ -4,11 +4,10 @@ mod addresses;
 mod alerts;
 mod approvals;
 pub(crate) mod audit;
-mod browser;
 mod calls;
 mod connections;
 mod connectors;
-mod files;
+pub(crate) mod files;
 mod health;
 mod keys;
 mod lists;
@@ -18,13 +17,14 @@ mod report;
 mod reviews;
 mod secrets;
 mod sessions;
+mod sign_ins;
 mod webhooks;
 
 use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    middleware::map_response,
+    middleware::{from_fn_with_state, map_response},
     response::Response,
     routing::{any, get},
 };
@@ -38,7 +38,7 @@ use utoipa::{
 };
 use utoipa_axum::router::OpenApiRouter;
 
-use crate::{Api, mcp, problem::Problem};
+use crate::{Api, console, cors, mcp, problem::Problem};
 
 type Routes = OpenApiRouter<Arc<Api>>;
 type Created<T> = (StatusCode, Json<T>);
@@ -66,7 +66,7 @@ pub(crate) fn router(api: Arc<Api>) -> Router {
         calls::routes,
         files::routes,
         approvals::routes,
-        browser::routes,
+        sign_ins::routes,
         audit::routes,
         alerts::routes,
         webhooks::routes,
@@ -78,13 +78,19 @@ pub(crate) fn router(api: Arc<Api>) -> Router {
     let (router, mut document) = routes.split_for_parts();
     add_what_all_routes_share(&mut document);
     let no_route = "there is no such route; /v1/openapi.json lists them";
+    let client_metadata = api.control.broker.providers.client_metadata();
     router
         .route("/v1/openapi.json", get(async move || Json(document)))
+        .route("/client-metadata.json", get(async move || Json(client_metadata)))
         .route("/mcp", any(mcp::route))
-        .fallback(async move || Problem::new(StatusCode::NOT_FOUND, "not_found", no_route))
+        .merge(console::routes(api.clone()))
+        .fallback(async move |headers| {
+            console::for_whoever_asks(&headers, Problem::new(StatusCode::NOT_FOUND, "not_found", no_route))
+        })
         .method_not_allowed_fallback(async move || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", no_route)
         })
+        .layer(from_fn_with_state(api.clone(), cors::for_platform))
         .layer(map_response(keep_private))
         .with_state(api)
 }
@@ -106,9 +112,9 @@ fn add_what_all_routes_share(document: &mut utoipa::openapi::OpenApi) {
     }
 }
 
-/// Replies hold keys and users' text, so none is cached or taken for a page.
+/// Replies hold keys and users' text, so none is cached unless it says so, or taken for another type.
 async fn keep_private(mut response: Response) -> Response {
-    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response.headers_mut().entry(header::CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }

@@ -33,7 +33,8 @@ pub struct Courier {
     store: Arc<Store>,
     vault: Arc<Vault>,
     live: Arc<Live>,
-    public_url: String,
+    /// In it, `{id}` stands for a call's.
+    approval_url: String,
     operators: Option<(WebhookSpec, SigningSecret, Arc<OrgDialer>)>,
     prints: bool,
     attempts: Family<[(&'static str, &'static str); 1], Counter>,
@@ -44,12 +45,12 @@ impl Courier {
         store: Arc<Store>,
         vault: Arc<Vault>,
         live: Arc<Live>,
-        public_url: String,
+        approval_url: String,
         registry: &mut Registry,
     ) -> Self {
         let attempts = Family::default();
         registry.register("delivery_attempts", "Attempts at signed deliveries", attempts.clone());
-        Self { store, vault, live, public_url, operators: None, prints: false, attempts }
+        Self { store, vault, live, approval_url, operators: None, prints: false, attempts }
     }
 
     /// Has every organisation's events sent there too.
@@ -59,8 +60,7 @@ impl Courier {
         secret: SigningSecret,
         dialer: &Arc<Dialer>,
     ) -> Self {
-        // With no name, it gets only the guard's exceptions that are for all organisations.
-        let nobody = Requester { org: String::new().into(), org_name: String::new(), purpose: Use::Webhook };
+        let nobody = Requester::operator(Use::Webhook);
         Self { operators: Some((spec, secret, Arc::new(dialer.for_org(nobody)))), ..self }
     }
 
@@ -87,7 +87,7 @@ impl Courier {
     }
 
     pub(crate) fn approval_url(&self, call: &str) -> String {
-        format!("{}/approvals/{call}", self.public_url)
+        self.approval_url.replace("{id}", call)
     }
 
     /// Differs once a webhook has been changed or deleted.

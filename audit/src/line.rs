@@ -27,6 +27,11 @@ pub(crate) struct Line<'a> {
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
     pub host: Option<&'a str>,
+    pub port: Option<u16>,
+    #[serde(borrow)]
+    pub method: Option<Cow<'a, str>>,
+    #[serde(borrow)]
+    pub path: Option<Cow<'a, str>>,
     #[serde(default)]
     pub hosts: Vec<&'a str>,
     pub decision: &'a str,

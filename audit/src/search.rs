@@ -65,6 +65,8 @@ pub(crate) struct Scan {
     numbers: (i64, i64),
     /// Text that each match holds, which is cheaper to look for than a line is to parse.
     sign: Finder<'static>,
+    /// How many batches are read next. It doubles up to the usual number.
+    pub at_once: u32,
     pub last: i64,
     pub bytes_read: usize,
 }
@@ -118,7 +120,16 @@ impl Trail {
         };
         let sign = search.terms().next().map(|(_, value)| Value::from(value).to_string()).unwrap_or_default();
         let sign = Finder::new(&sign).into_owned();
-        Ok(Scan { store: self.store.clone(), org: org.clone(), search, numbers, sign, last, bytes_read: 0 })
+        Ok(Scan {
+            store: self.store.clone(),
+            org: org.clone(),
+            search,
+            numbers,
+            sign,
+            at_once: BATCHES_AT_ONCE,
+            last,
+            bytes_read: 0,
+        })
     }
 }
 
@@ -133,19 +144,24 @@ impl Scan {
             since: search.since(),
             until: search.until(),
             newest_first,
-            limit: BATCHES_AT_ONCE,
+            limit: self.at_once,
         };
         let batches = match numbers.0 <= numbers.1 {
             true => self.store.find_batches(&self.org, query).await?,
             false => Vec::new(),
         };
-        self.numbers = match batches.get(BATCHES_AT_ONCE as usize - 1) {
+        self.numbers = match batches.get(self.at_once as usize - 1) {
             Some(batch) if newest_first => (numbers.0, batch.number - 1),
             Some(batch) => (batch.number + 1, numbers.1),
             None => (1, 0),
         };
+        self.at_once = BATCHES_AT_ONCE.min(self.at_once * 2);
         self.bytes_read += batches.iter().map(|batch| batch.lines.len()).sum::<usize>();
         Ok(Some(batches).filter(|batches| !batches.is_empty()))
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.numbers.0 > self.numbers.1
     }
 
     /// In the order of the search.

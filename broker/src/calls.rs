@@ -223,7 +223,7 @@ impl Broker {
                 CallView { message: Some(fault.in_full()), retry_after: fault.retry_after, ..view }
             }
             None if status == CallStatus::PendingApproval => CallView {
-                approval_url: Some(format!("{}/approvals/{}", self.providers.public_url, row.id)),
+                approval_url: Some(self.providers.approval_url.replace("{id}", row.id.as_str())),
                 ..view
             },
             None if status.is_final() => CallView {

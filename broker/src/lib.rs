@@ -42,14 +42,14 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use calls::{
     Approval, Approver, Attended, CallError, CallView, Check, Choice, KnownTool, NewCall, Repeating, ToolView,
 };
-pub use card::{Card, visible};
+pub use card::{Card, FieldKind, visible};
 pub use connections::{AgentIdentity, Begun, Headers, Redeemed, ServiceAccountKey};
 pub use credential::{Credential, SecretValue};
 pub use direct::{DirectBody, DirectRead};
 pub use fault::Fault;
 pub use files::{FileInfo, FileReader, FileWriter};
 pub use json::without_nulls;
-pub use mcp::{Catalogue, Progress, Refreshed, ReviewError, ReviewState, ToolReview, wire};
+pub use mcp::{Catalogue, DefinitionView, Progress, Refreshed, ReviewError, ReviewState, ToolReview, wire};
 pub use providers::Providers;
 pub use scrub::Scrubber;
 

@@ -31,7 +31,7 @@ pub(crate) use catalogue::Standing;
 pub use catalogue::{Catalogue, ReviewError};
 pub(crate) use discovery::Authority;
 pub use listing::Refreshed;
-pub use review::{ReviewState, ToolReview};
+pub use review::{DefinitionView, ReviewState, ToolReview};
 pub(crate) use station::{Station, Turn};
 
 use self::station::Peer;

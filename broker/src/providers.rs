@@ -26,6 +26,8 @@ pub struct Providers {
     /// With no slash at its end.
     pub public_url: String,
     pub redirect_url: String,
+    /// In it, `{id}` stands for a call's.
+    pub approval_url: String,
 }
 
 /// Google, or one of Microsoft's clouds.
@@ -95,6 +97,7 @@ impl Providers {
                 .redirect_url
                 .as_ref()
                 .map_or_else(|| format!("{public_url}/oauth/callback"), ToString::to_string),
+            approval_url: format!("{public_url}/approvals/{{id}}"),
             public_url,
         })
     }

@@ -49,7 +49,7 @@ impl Document {
     /// Reads an API body. Its problems name fields, not lines.
     pub fn from_json(bytes: &[u8]) -> Result<Self, Problems> {
         match serde_json::from_slice(bytes).and_then(|DistinctKeys| serde_json::from_slice(bytes)) {
-            Ok(value @ Value::Object(_)) => Ok(Self { value, lines: HashMap::new() }),
+            Ok(value @ Value::Object(_)) => Ok(value.into()),
             Ok(_) => Err(Problem::new("the body must be a JSON object").into()),
             Err(error) => Err(Problem::new(format!("the body is not JSON: {error}")).into()),
         }
@@ -82,6 +82,12 @@ impl Document {
             field: Some(field.to_owned()).filter(|field| field != "." && !field.is_empty()),
             message: message.to_string(),
         }
+    }
+}
+
+impl From<Value> for Document {
+    fn from(value: Value) -> Self {
+        Self { value, lines: HashMap::new() }
     }
 }
 

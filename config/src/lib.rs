@@ -7,22 +7,28 @@ mod document;
 mod hosting;
 mod list;
 mod named;
+mod oidc;
+mod platform;
 mod policy;
 mod problem;
 mod providers;
 mod rules;
 mod settings;
 mod strict;
+mod typed_url;
 
 pub use audit::{Audit, OperatorsWebhook};
 pub use document::Document;
-pub use list::read_rules;
+pub use list::{Pasted, read_pasted, read_rules};
 pub use named::{NamedLists, read_list};
-pub use policy::{Form, ReadPolicy, read_policy, read_policy_document};
+pub use oidc::Oidc;
+pub use platform::Platform;
+pub use policy::{Form, ReadPolicy, read_policy, read_policy_document, read_policy_value};
 pub use problem::{Problem, Problems};
 pub use providers::{App, Cloud, GoogleSettings, Providers};
 pub use rules::ListKind;
 pub use settings::{Listen, Log, LogFormat, Network, Sandbox, Settings, Timeouts};
+pub use typed_url::TypedUrl;
 
 /// The most that a settings file, a policy or a list may weigh.
 pub const MAX_DOCUMENT_BYTES: usize = 16 << 20;

@@ -1,61 +1,116 @@
 //! Splits a pasted list into its entries.
 
+mod sheet;
+mod squid;
+
 use lockkeeper_policy::Rule;
 use serde_json::Value;
 
 use crate::{
     Document, ListKind, Problem, Problems,
+    policy::has_structure,
     rules::{Findings, Written},
 };
 
+/// All that can be said of a pasted list, whether or not it has mistakes.
+#[derive(Debug, Default)]
+pub struct Pasted {
+    /// Merged and sorted.
+    pub rules: Vec<Rule>,
+    /// Each good entry as it was understood, with its line.
+    pub entries: Vec<(Option<u64>, Rule)>,
+    pub errors: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
 /// The rules of a pasted list.
 pub fn read_rules(text: &str, kind: ListKind) -> Result<Vec<Rule>, Problems> {
-    let mut findings = Findings::default();
-    let entries = entries(text, &mut findings);
-    let rules = findings.read(entries, kind);
-    findings.finish().map(|_| rules)
+    let Pasted { rules, errors, .. } = read_pasted(text, kind);
+    Problems::unless_empty(errors).map(|()| rules)
+}
+
+/// Reads a plain list, a spreadsheet, Squid's `dstdomain` lines, or an array in JSON or YAML.
+pub fn read_pasted(text: &str, kind: ListKind) -> Pasted {
+    let (text, mut findings) = (text.trim_start_matches('\u{feff}'), Findings::default());
+    let written = match has_structure(text).then(|| Document::from_yaml(text)) {
+        None => entries(text, kind, &mut findings),
+        Some(Ok(ref document @ Document { value: Value::Array(ref items), .. })) => {
+            entries_of(document, items)
+        }
+        Some(document) => {
+            let has_keys =
+                || vec![Problem::new("this has keys, as a whole policy does; give only the rules")];
+            return Pasted {
+                errors: document.map_or_else(|problems| problems.0, |_| has_keys()),
+                ..Pasted::default()
+            };
+        }
+    };
+    let rules = findings.read(written, kind);
+    let Findings { errors, warnings, understood } = findings;
+    Pasted { rules, entries: understood, errors, warnings }
 }
 
 /// Entries may be parted by lines, spaces, commas or semicolons, and may be quoted or bulleted.
-pub(crate) fn entries(text: &str, findings: &mut Findings) -> Vec<Written> {
-    let mut entries = Vec::new();
-    let lines: Vec<_> = (1..)
-        .zip(text.lines().flat_map(|line| line.split('\r')))
-        .map(|(number, line)| (number, content(line)))
+pub(crate) fn entries(text: &str, kind: ListKind, findings: &mut Findings) -> Vec<Written> {
+    let lines: Vec<_> = (1..).zip(text.lines().flat_map(|line| line.split('\r'))).collect();
+    let column = sheet::host_column(&lines, findings);
+    let lines = match &column {
+        Some(cells) => cells.iter().map(|(number, cell)| (*number, cell.as_str())).collect(),
+        None => lines,
+    };
+    let lines: Vec<_> = (lines.into_iter().map(|(number, line)| (number, content(line))))
         .filter(|(_, line)| words(line).next().is_some())
         .collect();
+    let is_title =
+        |line: &str| !line.starts_with('{') && !squid::is_directive(line) && words(line).all(is_prose);
+    let titles = lines.iter().position(|(_, line)| !is_title(line)).unwrap_or(0);
+
+    let (mut entries, mut squid) = (Vec::new(), squid::Lines::default());
     for (at, &(number, line)) in lines.iter().enumerate() {
         let written = |value| Written { place: Problem::on_line(number, ""), value };
-        if line.starts_with('{') {
+        let mut refuse = |message: String| findings.errors.push(Problem::on_line(number, message));
+        if at < titles {
+            match says_the_opposite(line, kind) {
+                Some(advice) => refuse(format!("{advice}, or else start this title with #")),
+                None => findings
+                    .warnings
+                    .push(Problem::on_line(number, "skipped as a title, since it names no host")),
+            }
+        } else if line.starts_with('{') {
             match Document::from_yaml(line) {
                 Ok(document) => entries.push(written(document.value)),
-                Err(problems) => (findings.errors)
-                    .extend(problems.0.into_iter().map(|problem| Problem::on_line(number, problem.message))),
+                Err(problems) => problems.0.into_iter().for_each(|problem| refuse(problem.message)),
             }
-        } else if at == 0 && lines.len() > 1 && words(line).all(is_prose) {
-            let title = line.to_lowercase();
-            if ["deny", "denied", "block", "black", "forbid", "banned", "exclu"]
-                .iter()
-                .any(|word| title.contains(word))
-            {
-                let advice =
-                    "a plain list is an allowlist; for a deny list write `egress: {mode: open, deny: […]}`";
-                findings
-                    .errors
-                    .push(Problem::on_line(number, format!("{advice}, or else start this title with #")));
-            } else {
-                findings
-                    .warnings
-                    .push(Problem::on_line(number, "skipped as a title, since it names no host"));
+        } else if squid::is_directive(line) {
+            match squid.domains(line, kind) {
+                Ok(domains) => entries.extend(domains.into_iter().map(|domain| written(domain.into()))),
+                Err(message) => refuse(message),
             }
         } else if let Some(word) = words(line).find(|word| is_prose(word)) {
-            let advice = "write a full name such as example.org, or start a note with #";
-            findings.errors.push(Problem::on_line(number, format!("{word:?} is not a host; {advice}")));
+            refuse(format!(
+                "{word:?} is not a host; write a full name such as example.org, or start a note with #"
+            ));
         } else {
             entries.extend(words(line).map(|word| written(word.into())));
         }
     }
     entries
+}
+
+/// What to do instead, if a list's title or name says that it is of the other kind.
+fn says_the_opposite(title: &str, kind: ListKind) -> Option<&'static str> {
+    let title = title.to_lowercase();
+    let has = |words: &str| words.split(' ').any(|word| title.contains(word));
+    match (kind, has("deny denied block black forbid banned exclu disallow")) {
+        (ListKind::Deny, false) if has("allow white permit approved") && !has("not never") => {
+            Some("this list is of what is denied; put these hosts in the allowlist")
+        }
+        (ListKind::Allow | ListKind::Secret, true) => {
+            Some("a plain list is an allowlist; for a deny list write `egress: {mode: open, deny: […]}`")
+        }
+        _ => None,
+    }
 }
 
 /// A line without its comment and bullet. A star is no bullet: `* a.test` may be a mistyped wildcard.

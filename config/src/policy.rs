@@ -1,6 +1,6 @@
 //! Reads a policy document or a plain list.
 
-use lockkeeper_policy::{Action, Effect, Egress, Mode, Policy, ToolRule};
+use lockkeeper_policy::{Action, Effect, Egress, Mode, Policy, Rule, ToolRule};
 use serde_json::Value;
 
 use crate::{
@@ -23,6 +23,15 @@ pub enum Form {
     List,
 }
 
+impl ReadPolicy {
+    /// With these rules for `egress`, which have been read already.
+    pub fn with_rules(mut self, allow: Vec<Rule>, deny: Vec<Rule>) -> Self {
+        (self.policy.egress.allow, self.policy.egress.deny) = (allow, deny);
+        self.warnings = doubts(&self.policy.egress).into_iter().map(Problem::new).collect();
+        self
+    }
+}
+
 /// Reads either form.
 pub fn read_policy(text: &str) -> Result<ReadPolicy, Problems> {
     let text = text.trim_start_matches('\u{feff}');
@@ -34,7 +43,7 @@ pub fn read_policy(text: &str) -> Result<ReadPolicy, Problems> {
             _ => return decode(document),
         }
     } else {
-        list::entries(text, &mut findings)
+        list::entries(text, ListKind::Allow, &mut findings)
     };
     let allow = findings.read(entries, ListKind::Allow);
     if allow.is_empty() {
@@ -48,6 +57,11 @@ pub fn read_policy(text: &str) -> Result<ReadPolicy, Problems> {
 /// Reads YAML or JSON, and no plain list.
 pub fn read_policy_document(text: &str) -> Result<ReadPolicy, Problems> {
     decode(Document::from_yaml(text)?)
+}
+
+/// Reads a policy that a program has put together. Its problems name fields, not lines.
+pub fn read_policy_value(value: Value) -> Result<ReadPolicy, Problems> {
+    decode(value.into())
 }
 
 const EMPTY: &str = "the allowlist is empty, so everything is refused";
@@ -105,7 +119,7 @@ fn doubts(Egress { mode, allow, deny, allow_lists, report_only, .. }: &Egress) -
 }
 
 /// Whether this is YAML or JSON with keys or brackets, as against a list of entries.
-fn has_structure(text: &str) -> bool {
+pub(crate) fn has_structure(text: &str) -> bool {
     const KEYS: &str = "egress limits sessions tools calls mcp alerts after_private_read mode allow deny allow_lists deny_lists report_only host methods paths";
     let lines =
         || text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));

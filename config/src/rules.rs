@@ -37,6 +37,8 @@ pub(crate) struct Written {
 pub(crate) struct Findings {
     pub errors: Vec<Problem>,
     pub warnings: Vec<Problem>,
+    /// Each good entry, with its line.
+    pub understood: Vec<(Option<u64>, Rule)>,
 }
 
 impl Document {
@@ -72,6 +74,7 @@ impl Findings {
             match Rule::deserialize(&value).map_err(|e| plain_words(&e)).and_then(|rule| accept(rule, kind)) {
                 Ok(rule) => {
                     self.warnings.extend(doubt(&rule, kind).map(say));
+                    self.understood.push((place.line, rule.clone()));
                     rules.push((rule, place));
                 }
                 // The advice for a path is a rule that a deny list would refuse in turn.

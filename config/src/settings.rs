@@ -13,7 +13,7 @@ use lockkeeper_policy::{
 use serde::{Deserialize, Deserializer, de::Error as _};
 use url::Url;
 
-use crate::{Audit, Document, NamedLists, Problems, Providers};
+use crate::{Audit, Document, NamedLists, Oidc, Platform, Problems, Providers};
 
 /// Has no `Debug`, since `database_url` may hold a password.
 #[derive(Default, Deserialize)]
@@ -28,6 +28,8 @@ pub struct Settings {
     #[serde(deserialize_with = "taken")]
     pub lists: NamedLists,
     pub providers: Providers,
+    pub oidc: Option<Oidc>,
+    pub platform: Platform,
     pub audit: Audit,
     pub timeouts: Timeouts,
     pub log: Log,
@@ -161,6 +163,7 @@ impl Settings {
         self.providers
             .secret_files()
             .chain(self.audit.webhook.as_mut().map(|webhook| &mut webhook.secret_file))
+            .chain(self.oidc.as_mut().and_then(|oidc| oidc.client_secret_file.as_mut()))
     }
 
     /// The guard as these settings describe it. It knows nothing yet of the machine.
@@ -179,6 +182,7 @@ impl Settings {
 
     fn mistakes(&self) -> Vec<(String, &'static str)> {
         let mut mistakes = self.providers.mistakes();
+        mistakes.extend(self.oidc.iter().flat_map(Oidc::mistakes));
         let mut require = |holds: bool, field: &str, advice| {
             if !holds {
                 mistakes.push((field.to_owned(), advice));

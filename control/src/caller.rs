@@ -4,19 +4,23 @@ use std::sync::Arc;
 
 use lockkeeper_broker::Approver;
 use lockkeeper_live::Session;
-use lockkeeper_policy::{Actor, ActorKind, Author, Held, OrgId, Role};
-use lockkeeper_store::{PersonTokenRow, TokenHash};
+use lockkeeper_policy::{Actor, ActorKind, Author, Held, OrgId, Role, Voucher};
+use lockkeeper_store::{PassRow, PersonTokenRow, TokenHash};
 
 use crate::{Control, Error, Result, now};
 
 pub(crate) const WORKER_TOKEN: &str = "lkw_";
 pub(crate) const PERSON_TOKEN: &str = "lkp_";
 
+/// `{"`, in base64.
+const JWT: &[u8] = b"eyJ";
+
 /// The holder of a valid token.
 pub struct Caller(Who);
 
 enum Who {
     Operator,
+    /// Or somebody who has signed in with that role.
     Key(Role, Tenant),
     Worker(Arc<Session>),
     Person(Approver),
@@ -51,9 +55,12 @@ impl Control {
             self.live.worker(&hash).map(Who::Worker)
         } else if token.starts_with(PERSON_TOKEN.as_bytes()) {
             self.store.find_person_token(&hash, now()).await?.map(|PersonTokenRow { person, voucher }| {
-                let author = Author::Person { id: person.clone(), key: voucher.id, key_name: voucher.name };
-                Who::Person(Approver { org: voucher.org, person, author })
+                let by = Voucher { key: Some(voucher.id), key_name: Some(voucher.name), issuer: None };
+                Who::Person(approver(voucher.org, person, by))
             })
+        } else if let Some(issuer) = self.issuer.as_ref().filter(|_| token.starts_with(JWT)) {
+            let identity = issuer.identify_bearer(token).await?;
+            Some(Who::Person(approver(self.org_of(&identity).await?, identity.person, issuer.voucher())))
         } else {
             self.store.find_key(&hash, now()).await?.map(|key| {
                 Who::Key(
@@ -66,6 +73,42 @@ impl Control {
             })
         };
         who.map(Caller).ok_or(Error::Unauthenticated)
+    }
+}
+
+fn approver(org: OrgId, person: String, voucher: Voucher) -> Approver {
+    Approver { org, author: Author::Person { id: person.clone(), voucher }, person }
+}
+
+/// A browser that is signed in to the console. It can be a person, and have a role as well.
+#[derive(Clone)]
+pub struct Visitor {
+    pub org_name: String,
+    pub(crate) pass: PassRow,
+    pub(crate) hash: TokenHash,
+}
+
+impl Visitor {
+    pub fn org(&self) -> &OrgId {
+        &self.pass.org
+    }
+
+    pub fn author(&self) -> &Author {
+        &self.pass.holder.author
+    }
+
+    pub fn person_id(&self) -> Option<&str> {
+        self.pass.holder.person.as_deref()
+    }
+
+    /// The proof that `Role`'s functions take, if the visitor is that.
+    pub fn acting_as<Role: TryFrom<Caller, Error = Error>>(&self) -> Option<Role> {
+        let (org, author) = (self.org(), self.author());
+        let in_role =
+            author.role().map(|role| Who::Key(role, Tenant { org: org.clone(), author: author.clone() }));
+        let in_person =
+            self.person_id().map(|id| Who::Person(approver(org.clone(), id.into(), author.voucher())));
+        in_role.into_iter().chain(in_person).find_map(|who| Caller(who).try_into().ok())
     }
 }
 
@@ -84,7 +127,7 @@ impl TryFrom<Caller> for Worker {
     }
 }
 
-/// Has shown a token that a service key vouched for.
+/// Has shown a token that a service key or the operator's issuer vouched for.
 pub struct Person(pub(crate) Approver);
 
 impl TryFrom<Caller> for Person {

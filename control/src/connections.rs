@@ -3,11 +3,15 @@
 use jiff::Timestamp;
 use lockkeeper_broker::{AgentIdentity, Begun, Headers, Redeemed};
 use lockkeeper_policy::{Actor, ActorKind, Author, ConnectionId, Kind, OrgId, Record, check_text};
-use lockkeeper_store::{ConnectionRow, ConnectorRow, OrgStore, Subject, Waiting, random_id};
+use lockkeeper_store::{ConnectionRow, ConnectorRow, OrgStore, Subject, TokenHash, Waiting, random_id};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Admin, Control, Error, Input, Page, Paging, Person, Result, connectors::about, now};
+use crate::{
+    Admin, Control, Error, Input, Page, Paging, Person, Result, Visitor,
+    connectors::{ADMINS_OF, about},
+    now,
+};
 
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -61,7 +65,24 @@ pub struct ConnectionView {
     pub created_at: Timestamp,
 }
 
+/// What a browser that comes back from a provider can finish.
+pub enum Flow {
+    Connection,
+    /// For the connector of this name.
+    AdminConsent(String),
+}
+
 impl Control {
+    /// `None` if the visitor cannot finish the flow that `state` stands for. Asking does not use it up.
+    pub async fn flow_of(&self, visitor: &Visitor, state: &str) -> Result<Option<Flow>> {
+        let starter =
+            self.store.starter_of(visitor.org(), &TokenHash::of(state.as_bytes())).await?.unwrap_or_default();
+        let is_own =
+            visitor.acting_as::<Person>().is_some_and(|person| person.actor().to_string() == starter);
+        let consent = starter.strip_prefix(ADMINS_OF).filter(|_| visitor.acting_as::<Admin>().is_some());
+        Ok(consent.map(|name| Flow::AdminConsent(name.to_owned())).or(is_own.then_some(Flow::Connection)))
+    }
+
     pub async fn begin_connection(&self, person: &Person, new: &NewConnection) -> Result<Begun> {
         let (org, row) = (
             self.entitled_to_connectors(&person.0.org).await?,

@@ -19,6 +19,7 @@ use crate::{
 };
 
 const MOST_CONNECTORS: usize = 100;
+pub(crate) const ADMINS_OF: &str = "admin:";
 
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -390,7 +391,7 @@ fn groups(names: Option<&[String]>) -> Result<BTreeSet<Group>> {
 
 /// Any of the organisation's admin keys can finish a consent, since a short-lived one may not last through it.
 fn admins_of(connector: &str) -> String {
-    format!("admin:{connector}")
+    format!("{ADMINS_OF}{connector}")
 }
 
 pub(crate) fn about<'a>(kind: Kind, by: &'a Author, connector: &'a str) -> Record<'a> {

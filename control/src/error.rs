@@ -1,5 +1,7 @@
 //! Why an administrative request was not carried out. Nothing has changed after any of these.
 
+use std::borrow::Cow;
+
 use lockkeeper_broker::{CallError, Fault, ReviewError};
 use lockkeeper_config::{Problem, Problems};
 use lockkeeper_policy::Entitlement;
@@ -11,6 +13,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("send a key as `Authorization: Bearer KEY`; this one is missing, unknown, expired or revoked")]
     Unauthenticated,
+    /// A link, a key or an issuer's token, with why it is not taken.
+    #[error("{0}")]
+    Untrusted(Cow<'static, str>),
+    #[error("the sign-in provider {0}")]
+    Issuer(String),
     #[error("this needs {0}")]
     Forbidden(&'static str),
     #[error("the organisation is suspended; the operator can lift that")]

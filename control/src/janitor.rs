@@ -59,6 +59,7 @@ impl Control {
         self.store.prune_changes(now - CHANGES_KEPT).await?;
         self.store.prune_keys(now - EXPIRED_KEYS_KEPT).await?;
         self.store.prune_person_tokens(now).await?;
+        self.store.prune_passes(now).await?;
         self.store.prune_sign_ins(now).await?;
         self.store.prune_usage(now - USAGE_KEPT).await?;
         self.store.prune_sessions(now - ENDED_SESSIONS_KEPT).await?;

@@ -6,19 +6,24 @@ mod caller;
 mod connections;
 mod connectors;
 mod error;
+mod issuer;
 mod janitor;
+mod judge;
 mod keys;
 mod lists;
 mod orgs;
 mod page;
+mod passes;
 mod people;
 mod policy;
+mod replay;
 mod report;
 mod reviews;
 mod sandbox;
 mod secrets;
 mod servers;
 mod sessions;
+mod sign_on;
 mod solo;
 mod trail;
 mod usage;
@@ -36,25 +41,30 @@ use lockkeeper_store::{Change, OrgRow, Store, Subject, TokenHash, Vault};
 
 pub use addresses::{AddressView, NewAddress};
 pub use alerts::{AlertState, NewAcknowledgement};
-pub use caller::{Accountant, Admin, Auditor, Caller, Operator, Overseer, Person, Service, Worker};
-pub use connections::{Callback, ConnectionView, NewConnection, OwnHeaders};
+pub use caller::{Accountant, Admin, Auditor, Caller, Operator, Overseer, Person, Service, Visitor, Worker};
+pub use connections::{Callback, ConnectionView, Flow, NewConnection, OwnHeaders};
 pub use connectors::{ConnectorOption, ConnectorView, NewConnector, NewConsent, NewTrial, TrialView};
 pub use error::{Error, Result};
+pub use issuer::Issuer;
+pub use judge::{Judgement, Outlook, Question};
 pub use keys::{CreatedKey, KeyView, NewKey};
-pub use lists::{ListView, NewList};
+pub use lists::{ListOwner, ListView, NewList};
 pub use orgs::{CreatedOrg, NewOrg, OrgChange, OrgView, create_first_org};
 pub use page::{Page, Paging};
+pub use passes::{Admitted, CreatedLink, NewLink, SIGN_IN_LASTS, SignInView, own_page};
 pub use people::{Answer, CreatedPersonToken, NewPersonToken};
-pub use policy::Versioned;
-pub use report::Report;
+pub use policy::{VersionView, Versioned};
+pub use replay::{Affected, Replay, Wanted};
+pub use report::{Allowing, Depth, Listed, Report, TrailState, Unasked};
 pub use reviews::{NewRefresh, NewReview, NewServerReview, ToolsView};
 pub use sandbox::{SandboxSetup, check_variable, network_variables, trust_variables};
 pub use secrets::{NewSecret, SecretView};
 pub use sessions::{CreatedSession, NewSession, SessionChange, SessionView};
+pub use sign_on::SignOn;
 pub use solo::{NewSolo, Solo};
 pub use trail::{Reader, TotalsPage};
 pub use usage::{UsageFilter, UsageGroup, UsagePage};
-pub use webhooks::{DeliveryView, NewWebhook, WebhookTrial, WebhookView};
+pub use webhooks::{DeliveryState, DeliveryView, NewWebhook, WebhookTrial, WebhookView};
 
 pub struct Control {
     pub store: Arc<Store>,
@@ -67,6 +77,8 @@ pub struct Control {
     /// Of the trail of an organisation that has none of its own.
     pub retention: Span,
     pub operator_key: TokenHash,
+    /// The operator's single sign-on.
+    pub issuer: Option<Issuer>,
     pub sandbox: SandboxSetup,
     /// The operator's, by name.
     pub shared_lists: BTreeMap<String, Vec<Rule>>,

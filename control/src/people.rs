@@ -1,5 +1,7 @@
 //! People's tokens, and their approvals.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use lockkeeper_broker::{Approval, CallView, Choice};
 use lockkeeper_policy::{Author, Kind, Span, check_text};
@@ -51,15 +53,12 @@ impl Control {
         new: NewPersonToken,
     ) -> Result<CreatedPersonToken> {
         check_text(&new.person, 256).map_err(|invalid| Error::in_field("person", invalid))?;
-        let life = Some(new.expires_in.unwrap_or(USUAL_LIFE)).filter(|life| *life <= LONGEST_LIFE);
-        let life =
-            life.ok_or_else(|| Error::in_field("expires_in", format!("write at most {LONGEST_LIFE}")))?;
         let by @ Author::Key { id: voucher, .. } = &service.0.author else {
             return Err(Error::Forbidden("a service key"));
         };
         let (token, expires_at, mut change) = (
             Token::generate(PERSON_TOKEN),
-            now() + life.duration(),
+            now() + life(new.expires_in)?,
             self.store.change(&service.0.org).await?,
         );
         change.key(voucher.as_str()).await?.ok_or(Error::Unauthenticated)?;
@@ -77,7 +76,25 @@ impl Control {
         )
     }
 
+    /// Anyone who can read a card can reject it.
+    pub fn may_approve(&self, person: &Person) -> bool {
+        let is_required = self.issuer.as_ref().is_some_and(|issuer| issuer.settings.required_for_approvals);
+        !is_required || person.0.author.voucher().issuer.is_some()
+    }
+
     pub async fn answer(&self, person: &Person, id: &str, answer: &Answer) -> Result<CallView> {
+        if answer.decision == Choice::Approve && !self.may_approve(person) {
+            return Err(Error::Forbidden(
+                "the person's own single sign-on, as the operator requires for approvals",
+            ));
+        }
         Ok(self.broker.decide(&person.0, id, answer.decision, &answer.digest).await?)
     }
+}
+
+/// Of a token or a link.
+pub(crate) fn life(expires_in: Option<Span>) -> Result<Duration> {
+    let life = Some(expires_in.unwrap_or(USUAL_LIFE)).filter(|life| *life <= LONGEST_LIFE);
+    life.map(Span::duration)
+        .ok_or_else(|| Error::in_field("expires_in", format!("write at most {LONGEST_LIFE}")))
 }

@@ -1,18 +1,62 @@
-//! Reading and replacing an organisation's policy.
+//! An organisation's policy, and its history.
 
 use std::collections::BTreeSet;
 
-use lockkeeper_policy::{Kind, Policy, Rule};
-use lockkeeper_store::{PolicyRow, StoreError, Subject};
+use lockkeeper_config::read_policy_value;
+use lockkeeper_policy::{Difference, Kind, Policy, Rule};
+use lockkeeper_store::{PolicyHead, PolicyRow, StoreError, Subject};
+use serde::Serialize;
+use utoipa::ToSchema;
 
-use crate::{Admin, Control, Error, Result, now, record, summary};
+use crate::{Admin, Control, Error, Page, Paging, Result, now, record, summary};
 
 /// A policy and its version, which counts from 0 for the default.
 pub type Versioned = PolicyRow;
 
+#[derive(Debug, Serialize, ToSchema)]
+pub struct VersionView {
+    pub version: i64,
+    /// Null for version 0, the default.
+    pub saved: Option<PolicyHead>,
+    pub policy: Policy,
+    pub against: i64,
+    /// What leads from the version `against` to this one.
+    pub differences: Vec<Difference>,
+}
+
 impl Control {
     pub async fn policy(&self, admin: &Admin) -> Result<Versioned> {
         Ok(self.store.of(&admin.0.org).await?.policy().await?)
+    }
+
+    pub async fn policy_at(&self, admin: &Admin, version: i64) -> Result<Versioned> {
+        self.store
+            .of(&admin.0.org)
+            .await?
+            .policy_at(version)
+            .await?
+            .ok_or(Error::NotFound("version of the policy"))
+    }
+
+    /// Newest first.
+    pub async fn policy_versions(&self, admin: &Admin, paging: &Paging) -> Result<Page<PolicyHead>> {
+        let mut rows = self.store.of(&admin.0.org).await?;
+        let heads = rows.policy_heads(paging.before_number()?, paging.rows_to_read()?).await?;
+        paging.page(heads, |head| head.version.to_string())
+    }
+
+    /// It is compared with the version before it, unless `against` names another.
+    pub async fn policy_version(
+        &self,
+        admin: &Admin,
+        version: i64,
+        against: Option<i64>,
+    ) -> Result<VersionView> {
+        let policy = self.policy_at(admin, version).await?.policy;
+        let against = against.unwrap_or((version - 1).max(0));
+        let differences = policy.differences_from(&self.policy_at(admin, against).await?.policy);
+        let saved = self.store.of(&admin.0.org).await?.policy_heads(version + 1, 1).await?.pop();
+        Ok(VersionView { version, saved, policy, against, differences })
     }
 
     /// `may_replace` is asked about the current version, while no other change can run.
@@ -21,6 +65,45 @@ impl Control {
         admin: &Admin,
         policy: Policy,
         may_replace: impl Fn(i64) -> bool,
+    ) -> Result<Versioned> {
+        self.save_policy(admin, policy, may_replace, None).await
+    }
+
+    /// Saves an earlier version as the newest, so that the history loses nothing.
+    pub async fn restore_policy(
+        &self,
+        admin: &Admin,
+        version: i64,
+        may_replace: impl Fn(i64) -> bool,
+    ) -> Result<Versioned> {
+        let policy = self.policy_at(admin, version).await?.policy;
+        self.save_policy(admin, policy, may_replace, Some(version)).await
+    }
+
+    /// Adds one rule to the allowlist, whatever else is being changed meanwhile.
+    pub async fn allow(&self, admin: &Admin, rule: &Rule) -> Result<Versioned> {
+        for _ in 0..5 {
+            let Versioned { version, mut policy } = self.policy(admin).await?;
+            if policy.egress.allow.contains(rule) {
+                return Ok(Versioned { version, policy });
+            }
+            policy.egress.turn_on();
+            policy.egress.allow.push(rule.clone());
+            let policy = read_policy_value(serde_json::json!(policy))?.policy;
+            match self.put_policy(admin, policy, |current| current == version).await {
+                Err(Error::Stale) => {}
+                outcome => return outcome,
+            }
+        }
+        Err(Error::Stale)
+    }
+
+    async fn save_policy(
+        &self,
+        admin: &Admin,
+        policy: Policy,
+        may_replace: impl Fn(i64) -> bool,
+        restored: Option<i64>,
     ) -> Result<Versioned> {
         let (mut change, _) = self.begin(&admin.0).await?;
         let version = change.policy_version().await?;
@@ -35,8 +118,10 @@ impl Control {
         };
         let row = PolicyRow { version: version + 1, policy };
         change.insert_policy(&row, &admin.0.author, now()).await?;
-        let detail =
-            [("version", row.version.to_string())].into_iter().chain(differences(&before, &row.policy));
+        let detail = [("version", row.version.to_string())]
+            .into_iter()
+            .chain(restored.map(|version| ("restored", version.to_string())))
+            .chain(differences(&before, &row.policy));
         self.commit(change, Subject::Org, record(Kind::PolicyChanged, &admin.0.author).with_detail(detail))
             .await?;
         Ok(row)

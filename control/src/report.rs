@@ -15,15 +15,15 @@ use lockkeeper_store::{ConnectorRow, OrgStore, StoreError};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+pub(crate) use self::tools::anybody;
+pub use self::{network::Allowing, tools::Unasked};
 use self::{
     network::Network,
-    tools::{Rules, Unasked},
+    tools::Rules,
     trifecta::{Holder, Holdings},
 };
 use crate::{Auditor, Control, Error, KeyView, Result, SecretView, now};
 
-/// Of a larger trail, only the newest part is verified here.
-const VERIFIED_BYTES: u64 = 1 << 30;
 const PAGE: u32 = 1000;
 /// Of the rules, tools or actors in one list.
 const MOST_LISTED: usize = 1000;
@@ -95,6 +95,14 @@ pub struct TrailState {
     pub retention: Span,
 }
 
+/// How much of a large trail is verified, from its newest end.
+#[derive(Debug, Clone, Copy)]
+pub enum Depth {
+    /// As much as a page can wait for.
+    Glance = 8 << 20,
+    Thorough = 1 << 30,
+}
+
 impl<T> FromIterator<T> for Listed<T> {
     fn from_iter<I: IntoIterator<Item = T>>(all: I) -> Self {
         let mut all = all.into_iter();
@@ -104,7 +112,8 @@ impl<T> FromIterator<T> for Listed<T> {
 }
 
 impl Control {
-    pub async fn report(&self, Auditor(tenant): &Auditor) -> Result<Report> {
+    pub async fn report(&self, auditor: &Auditor, depth: Depth) -> Result<Report> {
+        let Auditor(tenant) = auditor;
         self.trail.note_read(&tenant.org, &tenant.author, Kind::ReportRead, "report", &Default::default());
         self.live.apply_changes().await?;
         let (org, mut rows) = (self.live_org(&tenant.org).await?, self.store.of(&tenant.org).await?);
@@ -154,7 +163,7 @@ impl Control {
             access,
             alerts,
             open_alerts: self.store.count_open_alerts(&org.id).await?,
-            trail: self.trail_state(&org.id).await?,
+            trail: self.trail_state(auditor, depth).await?,
         })
     }
 
@@ -191,10 +200,11 @@ impl Control {
     }
 
     /// Exports it and verifies that, as a reviewer would.
-    async fn trail_state(&self, org: &OrgId) -> Result<TrailState> {
+    pub async fn trail_state(&self, auditor: &Auditor, depth: Depth) -> Result<TrailState> {
+        let org = &auditor.0.org;
         let verify = async || {
             let (mut export, mut verifier) =
-                (self.notary.export_latest(org, VERIFIED_BYTES).await?, Verifier::new(Expected::default()));
+                (self.notary.export_latest(org, depth as u64).await?, Verifier::new(Expected::default()));
             while let Some(lines) = export.next().await?
                 && lines.split_inclusive(|byte| *byte == b'\n').all(|line| verifier.feed(line))
             {}

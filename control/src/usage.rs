@@ -8,7 +8,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::{Accountant, Control, Error, Page, Paging, Result, now};
 
-#[derive(Debug, Deserialize, IntoParams)]
+#[derive(Debug, Default, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct UsageFilter {
@@ -57,6 +57,11 @@ pub struct UsageItem {
 }
 
 impl Control {
+    /// Those that count against the quota.
+    pub async fn active_sessions(&self, Accountant(tenant): &Accountant) -> Result<u64> {
+        Ok(self.store.of(&tenant.org).await?.count_active_sessions().await?.unsigned_abs())
+    }
+
     /// Exact for this replica. The others' latest five seconds may be missing.
     pub async fn usage(&self, Accountant(tenant): &Accountant, filter: UsageFilter) -> Result<UsagePage> {
         let (paging, today) = (Paging { limit: filter.limit, cursor: filter.cursor }, day_of(now()));

@@ -79,6 +79,11 @@ impl OrgDialer {
         self.shared.guard.load().check_name(&self.requester, target).map_err(Denial::PrivateAddress)
     }
 
+    /// For telling an admin what would happen. It also judges a target that is written as an address.
+    pub fn check_unresolved(&self, target: &Target) -> Result<(), Denial> {
+        self.shared.guard.load().check_unresolved(&self.requester, target).map_err(Denial::PrivateAddress)
+    }
+
     /// Looks the name up, and keeps the addresses that the guard clears.
     pub async fn route(&self, allowed: &Allowed) -> Result<Route, Denial> {
         self.route_for(allowed, true).await

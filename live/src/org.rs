@@ -195,6 +195,12 @@ impl Org {
         self.view.load().connectors.get(name).cloned()
     }
 
+    /// Lends the sandboxes' rulebook, and the lists that any rulebook can name.
+    pub fn with_egress<T>(&self, work: impl FnOnce(&Rulebook, &Lists) -> T) -> T {
+        let view = self.view.load_full();
+        work(&view.policy.egress, &view.lists)
+    }
+
     /// Decides on a request to an MCP server, or to a host that one has named.
     pub fn decide_mcp(&self, target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
         let view = self.view.load();

@@ -34,7 +34,7 @@ pub enum Reserved {
 
 words! {
     /// What a connection is made for.
-    Use { Egress = "egress", Connector = "connector", Webhook = "webhook" }
+    Use { Egress = "egress", Connector = "connector", Webhook = "webhook", SignIn = "sign_in" }
 }
 
 /// An exception to the guard. It is tied to a name, never to a range alone.
@@ -83,6 +83,13 @@ pub struct Requester {
     pub purpose: Use,
 }
 
+impl Requester {
+    /// With no name, it gets only the guard's exceptions that are for all organisations.
+    pub fn operator(purpose: Use) -> Self {
+        Self { org: String::new().into(), org_name: String::new(), purpose }
+    }
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct AddressGuard {
     /// These win over `private_hosts`.
@@ -112,6 +119,12 @@ impl AddressGuard {
             return Err(Reserved::ClusterName);
         }
         Ok(())
+    }
+
+    /// The same, and also the address if the target is written as one.
+    pub fn check_unresolved(&self, requester: &Requester, target: &Target) -> Result<(), Reserved> {
+        self.check_name(requester, target)?;
+        target.host.ip().map_or(Ok(()), |ip| self.check_address(requester, target, ip).map(drop))
     }
 
     /// Judges one `answer` for a target, and gives the address to dial.

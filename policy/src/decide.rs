@@ -81,6 +81,13 @@ pub fn decide(
     Ok(Allowed { target: target.clone(), verdict })
 }
 
+/// For a place that an admin or the operator has named. Only what open mode refuses is refused, and the guard
+/// comes after this.
+pub fn decide_on_named(target: &Target) -> Result<Allowed, Denial> {
+    let open = Rulebook::of_policy(&Egress { mode: Mode::Open, ..Egress::default() });
+    decide(&open, &[], &Lists::new(), target, Ask::Tunnel).map_err(|refused| refused.denial)
+}
+
 /// For a session whose sandbox may reach the MCP endpoint. `target` is that endpoint's host.
 pub fn decide_on_tools(target: &Target, ask: Ask<'_>) -> Result<Allowed, Refused> {
     const ONLY_MCP: Denial =
@@ -118,6 +125,23 @@ pub struct Rulebook {
     closes_smtp: bool,
 }
 
+/// All of a rulebook that bears on one host. Two that are equal decide alike on it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct HostTerms<'a> {
+    mode: Mode,
+    report_only: bool,
+    allow: Vec<&'a Rule>,
+    deny: Vec<&'a Rule>,
+}
+
+impl HostTerms<'_> {
+    /// Whether nothing passes, whatever its port, method and path.
+    pub fn refuses_all(&self) -> bool {
+        let is_unlisted = self.mode == Mode::Allowlist && !self.report_only && self.allow.is_empty();
+        self.mode == Mode::Off || is_unlisted || self.deny.iter().any(|rule| rule.port.is_none())
+    }
+}
+
 /// What allows, or what denies.
 #[derive(Debug)]
 struct Side {
@@ -149,6 +173,16 @@ impl Rulebook {
     /// The ports that its allow rules write for `host`.
     pub fn written_ports<'a>(&'a self, lists: &'a Lists, host: &'a Host) -> impl Iterator<Item = u16> {
         self.allow.matching(lists, host).filter_map(|entry| entry.rule.port)
+    }
+
+    pub fn terms_for<'a>(&'a self, lists: &'a Lists, host: &'a Host) -> HostTerms<'a> {
+        let rules = |side: &'a Side| side.matching(lists, host).map(|entry| &entry.rule).collect();
+        HostTerms {
+            mode: self.mode,
+            report_only: self.report_only,
+            allow: rules(&self.allow),
+            deny: rules(&self.deny),
+        }
     }
 
     /// Whether one of its own deny rules leaves nothing of what `rule` allows.

@@ -47,6 +47,15 @@ pub struct Egress {
     pub report_only: bool,
 }
 
+impl Egress {
+    /// Only while nothing is allowed: otherwise it would open every dormant rule along with a new one.
+    pub fn turn_on(&mut self) {
+        if self.mode == Mode::Off && self.allow.is_empty() && self.allow_lists.is_empty() {
+            self.mode = Mode::Allowlist;
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {

@@ -50,6 +50,11 @@ impl Host {
         Self::parse(&to_ascii(text)?)
     }
 
+    /// Reads back what [`Host::as_str`] gave.
+    pub fn of_record(text: &str) -> Option<Self> {
+        text.parse::<IpAddr>().map(Self::from).or_else(|_| Self::parse(text)).ok()
+    }
+
     /// The name, or the address without brackets.
     pub fn as_str(&self) -> &str {
         &self.text

@@ -8,6 +8,7 @@ mod call;
 mod connector;
 mod decide;
 mod denial;
+mod difference;
 mod document;
 mod host;
 mod ids;
@@ -32,10 +33,12 @@ mod webhook;
 pub use alert::{Acknowledgement, Alert, AlertKind, AlertRules, Evidence, Severity};
 pub use call::{AttachmentFacts, CallCode, CallFacts, CallStatus, Recipient};
 pub use connector::{ConnectorKind, ConnectorSpec, Group, Override, ServerSpec};
-pub use decide::{Allowed, Ask, Refused, Rulebook, decide, decide_on_tools};
+pub use decide::{Allowed, Ask, HostTerms, Refused, Rulebook, decide, decide_on_named, decide_on_tools};
 pub use denial::{Cap, Denial, Timer};
+pub use difference::Difference;
 pub use document::{
     AfterPrivateRead, CallTimes, Egress, Limits, Mcp, Mode, NetworkAfterRead, Policy, SessionTimes,
+    ToolsAfterRead,
 };
 pub use host::{Host, Target};
 pub use ids::{CallId, ConnectionId, ConnectorId, KeyId, OrgId, SessionId};
@@ -43,7 +46,7 @@ pub use lists::{List, Lists};
 pub use org::{Allowance, Entitlement, Quotas, Role};
 pub use path::PathPattern;
 pub use pattern::{HostPattern, Reach};
-pub use record::{Author, Decision, End, Kind, Record, net_upload};
+pub use record::{Author, Decision, End, Kind, Record, Voucher, net_upload};
 pub use redact::redact;
 pub use request::Request;
 pub use rule::{Fit, Rule};

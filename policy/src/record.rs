@@ -237,6 +237,10 @@ words! {
         ConnectionLost = "connection_lost",
         ConnectionRemoved = "connection_removed",
         PersonTokenCreated = "person_token_created",
+        SignInLinkCreated = "sign_in_link_created",
+        /// To the console.
+        SignedIn = "signed_in",
+        SignedOut = "signed_out",
         SessionCreated = "session_created",
         SessionRestricted = "session_restricted",
         /// It is about to be handed a connector's data for the first time.
@@ -290,11 +294,57 @@ pub enum Author {
         name: String,
         role: Role,
     },
-    /// `key` is the service key that vouched for them.
     Person {
         id: String,
-        key: KeyId,
-        key_name: String,
+        #[serde(flatten)]
+        voucher: Voucher,
+    },
+    /// An admin or auditor who has signed in to the console.
+    User {
+        name: String,
+        role: Role,
+        #[serde(flatten)]
+        voucher: Voucher,
     },
     Janitor,
+}
+
+/// Who says that somebody is who they are: a key, the operator's issuer, or with neither the operator.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, serde::Deserialize, ToSchema)]
+pub struct Voucher {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<KeyId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub issuer: Option<String>,
+}
+
+impl Author {
+    /// What to call them.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Operator => "the operator",
+            Self::Key { name, .. } | Self::User { name, .. } | Self::Person { id: name, .. } => name,
+            Self::Janitor => "Lockkeeper",
+        }
+    }
+
+    pub fn role(&self) -> Option<Role> {
+        match self {
+            Self::Key { role, .. } | Self::User { role, .. } => Some(*role),
+            _ => None,
+        }
+    }
+
+    /// What stands behind them, and so behind whomever they vouch for.
+    pub fn voucher(&self) -> Voucher {
+        match self {
+            Self::Operator | Self::Janitor => Voucher::default(),
+            Self::Key { id, name, .. } => {
+                Voucher { key: Some(id.clone()), key_name: Some(name.clone()), issuer: None }
+            }
+            Self::User { voucher, .. } | Self::Person { voucher, .. } => voucher.clone(),
+        }
+    }
 }

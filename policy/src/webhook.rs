@@ -5,10 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{
-    Allowed, Ask, Denial, Egress, Invalid, Lists, Mode, Rulebook, Severity, Target, decide, invalid,
-    text::words,
-};
+use crate::{Allowed, Denial, Invalid, Severity, Target, decide_on_named, invalid, text::words};
 
 /// A webhook that takes callbacks is the tool `callback_NAME`, so no connector may have this name.
 pub const CALLBACK_CONNECTOR: &str = "callback";
@@ -53,11 +50,9 @@ impl WebhookSpec {
         Target::of_url(&self.url.parse().map_err(|_| Invalid("this is not a URL".into()))?)
     }
 
-    /// Whoever registered it has allowed it, so only what open mode refuses is refused. The guard comes after this.
     pub fn allow(&self) -> Result<(Allowed, bool), Denial> {
         let (target, tls) = self.target().map_err(|invalid| Denial::BadRequest(invalid.0))?;
-        let open = Rulebook::of_policy(&Egress { mode: Mode::Open, ..Egress::default() });
-        Ok((decide(&open, &[], &Lists::new(), &target, Ask::Tunnel).map_err(|refused| refused.denial)?, tls))
+        Ok((decide_on_named(&target)?, tls))
     }
 
     /// All of the URL that is recorded, since a path or a query often holds a key.

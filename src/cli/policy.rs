@@ -1,4 +1,5 @@
 mod check;
+mod history;
 
 use std::{
     collections::BTreeSet,
@@ -12,7 +13,7 @@ use http::Method;
 use lockkeeper_config::{
     Form, ListKind, Problem, Problems, ReadPolicy, Settings, read_policy, read_policy_document, read_rules,
 };
-use lockkeeper_policy::{Egress, Lists, Mode, Policy, Role, Rule};
+use lockkeeper_policy::{Egress, Lists, Mode, Policy, Role, Rule, Span};
 
 pub use self::check::Offline;
 use super::{
@@ -67,6 +68,24 @@ pub enum Command {
     },
     /// Set the mode: off, allowlist or open
     Mode { mode: Mode },
+    /// Say what a file would newly refuse and allow of recent traffic, if it were set. Nothing is saved
+    Replay {
+        file: PathBuf,
+        /// How far back, such as 24h
+        #[arg(long, value_name = "TIME", default_value = "7d")]
+        last: Span,
+    },
+    /// List the policy's versions, newest first
+    History,
+    /// Show what a version changed
+    Diff {
+        version: u32,
+        /// Compare it with this version [default: the one before it]
+        #[arg(long, value_name = "VERSION")]
+        against: Option<u32>,
+    },
+    /// Save an earlier version as the newest
+    Rollback { version: u32 },
 }
 
 pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
@@ -87,21 +106,18 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
             // The rest are said of the policy as it is saved.
             warn_of(&file, read.warnings.iter().filter(|warning| warning.message.contains("title")));
             change(context, |policy| {
-                match read.form {
-                    Form::Document => *policy = read.policy,
-                    Form::List => {
-                        (policy.egress.mode, policy.egress.allow) =
-                            (Mode::Allowlist, read.policy.egress.allow);
-                        policy.egress.allow_lists.clear();
-                    }
-                }
+                set(policy, read);
                 Ok(())
             })
         }
+        Command::Replay { file, last } => history::replay(context, read(&file)?, last),
+        Command::History => history::list(context),
+        Command::Diff { version, against } => history::diff(context, version, against),
+        Command::Rollback { version } => history::roll_back(context, version),
         Command::Allow { rules } => {
             let rules = typed_rules(&rules, ListKind::Allow)?;
             change(context, |Policy { egress, .. }| {
-                turn_on(egress);
+                egress.turn_on();
                 egress.allow.extend(rules);
                 Ok(())
             })
@@ -128,7 +144,7 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
         }
         Command::Use { lists, deny, remove } => change(context, |Policy { egress, .. }| {
             if !deny && !remove {
-                turn_on(egress);
+                egress.turn_on();
             }
             let used = if deny { &mut egress.deny_lists } else { &mut egress.allow_lists };
             if let Some(name) = lists.iter().find(|name| remove && !used.contains(name)) {
@@ -148,10 +164,14 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
     .map(|()| ExitCode::SUCCESS)
 }
 
-/// Only while nothing is allowed: otherwise it would open every dormant rule along with the new one.
-pub fn turn_on(egress: &mut Egress) {
-    if egress.mode == Mode::Off && egress.allow.is_empty() && egress.allow_lists.is_empty() {
-        egress.mode = Mode::Allowlist;
+/// A plain list replaces only the mode and the allowlist.
+fn set(policy: &mut Policy, read: ReadPolicy) {
+    match read.form {
+        Form::Document => *policy = read.policy,
+        Form::List => {
+            (policy.egress.mode, policy.egress.allow) = (Mode::Allowlist, read.policy.egress.allow);
+            policy.egress.allow_lists.clear();
+        }
     }
 }
 

@@ -75,7 +75,7 @@ impl Plan {
         added.extend(
             secrets.iter().flat_map(|(_, secret)| &secret.hosts).filter(|rule| !has_own(rule)).cloned(),
         );
-        policy::turn_on(&mut policy.egress);
+        policy.egress.turn_on();
         if let Some(file) = &options.learn {
             learn::check_free(file)?;
             policy.egress.mode = Mode::Open;

@@ -10,7 +10,8 @@ use crate::{
     data_dir::{DataDir, FIRST_ORG},
 };
 
-pub fn print(settings: &Settings, folder: &DataDir, listeners: &Listeners, is_new: bool) {
+/// Only the first start has a `link`.
+pub fn print(settings: &Settings, folder: &DataDir, listeners: &Listeners, link: Option<String>) {
     let (proxy, api) = (listeners.proxy_address, listeners.api_address);
     tracing::info!(%proxy, %api, version = env!("CARGO_PKG_VERSION"), "listening");
 
@@ -24,14 +25,17 @@ pub fn print(settings: &Settings, folder: &DataDir, listeners: &Listeners, is_ne
     }
     text += &format!("  data   {data}\n\n");
     let lockkeeper = own_command(settings, folder);
-    if is_new {
+    if let Some(link) = link {
         text += &format!(
-            "The organisation \"{FIRST_ORG}\" is new, and has no internet access. In another terminal:\n  \
+            "The organisation \"{FIRST_ORG}\" is new, and has no internet access. This link opens its console, \
+             once, within an hour:\n  {link}\n\nOr, in another terminal:\n  \
              {lockkeeper} policy allow example.org\n  \
              {lockkeeper} session exec -- curl -sSI https://example.org https://example.net\n"
         );
     } else {
-        text += "To see what sandboxes have done, in another terminal:\n";
+        text += &format!(
+            "To open the console, or see what sandboxes have done, in another terminal:\n  {lockkeeper} console\n"
+        );
     }
     let to: &mut dyn Write =
         if settings.audit.stdout { &mut std::io::stderr() } else { &mut std::io::stdout() };

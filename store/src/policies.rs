@@ -2,6 +2,8 @@
 
 use jiff::Timestamp;
 use lockkeeper_policy::{Author, Policy};
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::{
     Change, OrgStore, Result,
@@ -15,7 +17,29 @@ pub struct PolicyRow {
     pub policy: Policy,
 }
 
+/// Who wrote a version, and when.
+#[derive(Debug, Clone, Serialize, ToSchema)]
+pub struct PolicyHead {
+    pub version: i64,
+    pub by: Author,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+}
+
 impl OrgStore {
+    /// Those before the version `before`, newest first.
+    pub async fn policy_heads(&mut self, before: i64, limit: u32) -> Result<Vec<PolicyHead>> {
+        const SQL: &str = "SELECT version, format, author, created_at FROM policies
+                           WHERE org = $1 AND version < $2 ORDER BY version DESC LIMIT $3";
+        self.conn.all(SQL, args![&self.org, before, limit]).await
+    }
+
+    pub async fn policy_at(&mut self, version: i64) -> Result<Option<PolicyRow>> {
+        const SQL: &str = "SELECT * FROM policies WHERE org = $1 AND version = $2";
+        let stored = self.conn.optional(SQL, args![&self.org, version]).await?;
+        Ok(stored.or_else(|| (version == 0).then(PolicyRow::default)))
+    }
+
     pub async fn policy_version(&mut self) -> Result<i64> {
         const SQL: &str = "SELECT COALESCE(MAX(version), 0) AS value FROM policies WHERE org = $1";
         self.conn.one(SQL, args![&self.org]).await
@@ -40,5 +64,15 @@ impl Change {
 impl FromRow for PolicyRow {
     fn from_row(row: &Row) -> Result<Self> {
         Ok(Self { version: row.get("version")?, policy: row.json("document")? })
+    }
+}
+
+impl FromRow for PolicyHead {
+    fn from_row(row: &Row) -> Result<Self> {
+        Ok(Self {
+            version: row.get("version")?,
+            by: row.json("author")?,
+            created_at: row.time("created_at")?,
+        })
     }
 }

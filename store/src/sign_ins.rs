@@ -35,6 +35,19 @@ impl Store {
         conn.commit().await
     }
 
+    /// Who alone can finish it.
+    pub async fn starter_of(&self, org: &OrgId, state: &TokenHash) -> Result<Option<String>> {
+        const SQL: &str = "SELECT starter FROM sign_ins WHERE org = $1 AND hash = $2";
+        self.main
+            .read()
+            .await?
+            .rows(SQL, args![org, state])
+            .await?
+            .first()
+            .map(|row| row.get("starter"))
+            .transpose()
+    }
+
     /// Gives it once, and only to its starter. Anyone else's attempt leaves it as it is.
     pub async fn take_sign_in(
         &self,

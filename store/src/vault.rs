@@ -87,6 +87,8 @@ pub enum Place<'a> {
         connection: &'a str,
         tool: &'a str,
     },
+    /// A single sign-on that is under way, which a browser holds as a cookie.
+    SignOn,
     /// MCP's `requestState`, which is handed out in the same way.
     RequestState {
         session: &'a str,
@@ -211,6 +213,7 @@ impl Vault {
             Place::Request { key, session } => ("calls.request_hash", key, session),
             Place::File { handle, session } => ("files.sealed", handle, session),
             Place::FileChunk { handle, number } => ("file_chunks.sealed", handle, number),
+            Place::SignOn => ("sign-on", "", ""),
             Place::Chain => ("chains.sealed", "", ""),
             Place::Webhook { id, url } => ("webhooks.sealed", id, url),
             Place::Delivery { id, endpoint } => ("deliveries.sealed", id, endpoint),

@@ -9,7 +9,7 @@ use axum::{
 };
 use http::header;
 use lockkeeper_audit::{Export, Format, Found, Notary, Order, Search, Signature};
-use lockkeeper_control::{Auditor, Paging, Reader, TotalsPage};
+use lockkeeper_control::{Auditor, Control, Paging, Reader, TotalsPage};
 use lockkeeper_policy::Record;
 use lockkeeper_store::Dimension;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,8 @@ use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use self::filter::{Filter, Filtered, read};
+use self::filter::{Filter, read};
+pub(crate) use self::filter::{Filtered, read_time};
 use super::Routes;
 use crate::{
     extract::As,
@@ -35,7 +36,7 @@ pub(super) fn routes() -> Routes {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct Listing {
+pub(crate) struct Listing {
     /// Which records come first; `newest` if omitted.
     order: Option<Order>,
     limit: Option<u32>,
@@ -56,18 +57,18 @@ struct Grouping {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct Exporting {
+pub(crate) struct Exporting {
     /// `jsonl` if omitted.
     format: Option<Format>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct RecordPage {
+pub(crate) struct RecordPage {
     /// Each also has an `id`.
     #[schema(value_type = Vec<Record>)]
-    items: Vec<Map<String, Value>>,
+    pub items: Vec<Map<String, Value>>,
     /// The `cursor` of the next page, or null after the last. A page may be short and still have one.
-    next: Option<String>,
+    pub next: Option<String>,
     /// With `order=oldest`, this cursor gives only what is written from now on.
     end: String,
 }
@@ -95,8 +96,13 @@ async fn total_audit(
     get, path = "/v1/audit/export", tags = ["auditor", "admin"], params(Filter, Exporting),
     responses((status = 200, content((String = "application/x-ndjson"), (String = "text/csv")))),
 )]
-async fn export_audit(
-    As(auditor, control): As<Auditor>,
+async fn export_audit(As(auditor, control): As<Auditor>, query: Filtered<Exporting>) -> Result<Response> {
+    export(&control, auditor, query).await
+}
+
+pub(crate) async fn export(
+    control: &Control,
+    auditor: Auditor,
     Filtered(search, Exporting { format }): Filtered<Exporting>,
 ) -> Result<Response> {
     let export = control.reader(auditor).export(&control.notary, search, format.unwrap_or_default()).await?;
@@ -147,7 +153,7 @@ impl From<Problem> for String {
     }
 }
 
-async fn search(
+pub(crate) async fn search(
     reader: &Reader,
     Filtered(filter, Listing { order, limit, cursor }): Filtered<Listing>,
 ) -> Result<RecordPage> {

@@ -1,56 +1,55 @@
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-};
+use std::sync::Arc;
 
-use axum::{Extension, Json, body::Body};
+use axum::{Json, body::Body, extract::State};
 use http::{
     HeaderMap, HeaderName,
     header::{ETAG, IF_MATCH},
 };
-use hyper::body::Body as _;
 use lockkeeper_config::{MAX_DOCUMENT_BYTES, Problem, ReadPolicy, read_policy_document, read_text};
-use lockkeeper_control::{Admin, Versioned};
-use lockkeeper_policy::{OrgId, Policy};
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+use lockkeeper_control::{Admin, Judgement, Page, Paging, Question, Replay, VersionView, Versioned};
+use lockkeeper_policy::Policy;
+use lockkeeper_store::PolicyHead;
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::Routes;
+use super::{Routes, audit::read_time};
 use crate::{
-    extract::{As, invalid, read_body},
+    Api,
+    extract::{self, As, Path, Query, invalid, read_body},
     problem::Result,
+    turns::Turn,
 };
 
-/// A longer policy takes enough time and memory to wait its turn.
-const SHORT_POLICY: u64 = 64 << 10;
 const WARNING: HeaderName = HeaderName::from_static("lockkeeper-warning");
 const MOST_WARNINGS: usize = 20;
 
-/// Two long policies are read at once, and never two of one organisation, so none can keep the rest waiting.
-struct LongPolicies {
-    readers: Arc<Semaphore>,
-    by_org: Mutex<HashMap<OrgId, Weak<Semaphore>>>,
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Comparing {
+    /// The version before it, if omitted.
+    against: Option<i64>,
 }
 
-impl LongPolicies {
-    fn new() -> Arc<Self> {
-        Arc::new(Self { readers: Arc::new(Semaphore::new(2)), by_org: Mutex::default() })
-    }
-
-    async fn turn_of(&self, org: &OrgId) -> Option<OwnedSemaphorePermit> {
-        let mut by_org = self.by_org.lock().await;
-        by_org.retain(|_, turn| turn.strong_count() > 0);
-        let turn = by_org.get(org).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(1)));
-        by_org.insert(org.clone(), Arc::downgrade(&turn));
-        drop(by_org);
-        turn.acquire_owned().await.ok()
-    }
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Replaying {
+    /// RFC 3339. Seven days ago, if omitted.
+    since: Option<String>,
 }
 
 type Tagged = ([(HeaderName, String); 1], Json<Policy>);
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(get_policy, put_policy)).layer(Extension(LongPolicies::new()))
+    Routes::new()
+        .routes(routes!(get_policy, put_policy))
+        .routes(routes!(list_policy_versions))
+        .routes(routes!(get_policy_version))
+        .routes(routes!(restore_policy))
+        .routes(routes!(replay_policy))
+        .routes(routes!(check_url))
 }
 
 /// Read the policy, with every default filled in
@@ -68,35 +67,95 @@ async fn get_policy(As(admin, control): As<Admin>) -> Result<Tagged> {
 )]
 async fn put_policy(
     As(admin, control): As<Admin>,
-    Extension(long): Extension<Arc<LongPolicies>>,
+    State(api): State<Arc<Api>>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(HeaderMap, Tagged)> {
-    let may_be_long = body.size_hint().upper().is_none_or(|size| size > SHORT_POLICY);
-    let own_turn = if may_be_long { long.turn_of(admin.org()).await } else { None };
-    let body = read_body(body, MAX_DOCUMENT_BYTES).await?;
-    if body.trim_ascii().is_empty() {
-        return Err(invalid("the body is empty; send the policy as JSON or YAML, or {} for the default"));
-    }
-    let reader =
-        if body.len() as u64 > SHORT_POLICY { long.readers.clone().acquire_owned().await.ok() } else { None };
-    // The turns go with the parse, which a client cannot stop by hanging up.
-    let read = tokio::task::spawn_blocking(move || {
-        (read_text(body.as_ref()).and_then(|text| read_policy_document(&text)), own_turn, reader)
-    });
-    let (read, _own_turn, _reader) = read.await.map_err(|_| invalid("the policy cannot be read"))?;
-    let ReadPolicy { policy, warnings, .. } = read?;
+    let (ReadPolicy { policy, warnings, .. }, _turn) = read_policy(&api, &admin, body).await?;
     let warning = |warning: &Problem| {
         Some((WARNING, warning.to_string().chars().take(500).collect::<String>().try_into().ok()?))
     };
     let warnings = warnings.iter().take(MOST_WARNINGS).filter_map(warning).collect();
+    Ok((warnings, tagged(control.put_policy(&admin, policy, may_replace(&headers)).await?)))
+}
 
-    let may_replace = |version| {
+/// List the policy's versions with their authors, newest first
+#[utoipa::path(get, path = "/v1/policy/versions", tag = "admin", params(Paging), responses((status = 200, body = Page<PolicyHead>)))]
+async fn list_policy_versions(
+    As(admin, control): As<Admin>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<PolicyHead>>> {
+    Ok(Json(control.policy_versions(&admin, &paging).await?))
+}
+
+/// Read a version, and how it differs from another
+#[utoipa::path(get, path = "/v1/policy/versions/{version}", tag = "admin", params(Comparing), responses((status = 200, body = VersionView)))]
+async fn get_policy_version(
+    As(admin, control): As<Admin>,
+    Path(version): Path<u32>,
+    Query(Comparing { against }): Query<Comparing>,
+) -> Result<Json<VersionView>> {
+    Ok(Json(control.policy_version(&admin, version.into(), against).await?))
+}
+
+/// Roll back: save an earlier version as the newest
+#[utoipa::path(
+    post, path = "/v1/policy/versions/{version}/restore", tag = "admin",
+    params(("If-Match" = Option<String>, Header, description = "The ETag of the version that this replaces")),
+    responses((status = 200, body = Policy, headers(("ETag" = String)))),
+)]
+async fn restore_policy(
+    As(admin, control): As<Admin>,
+    Path(version): Path<u32>,
+    headers: HeaderMap,
+) -> Result<Tagged> {
+    Ok(tagged(control.restore_policy(&admin, version.into(), may_replace(&headers)).await?))
+}
+
+/// Say what a draft would newly refuse and allow of recent traffic. Nothing is saved
+#[utoipa::path(
+    post, path = "/v1/policy/replay", tag = "admin", params(Replaying),
+    request_body(content((Policy = "application/json"), (Policy = "application/yaml"))),
+    responses((status = 200, body = Replay)),
+)]
+async fn replay_policy(
+    As(admin, control): As<Admin>,
+    State(api): State<Arc<Api>>,
+    Query(Replaying { since }): Query<Replaying>,
+    body: Body,
+) -> Result<Json<Replay>> {
+    let (read, _turn) = read_policy(&api, &admin, body).await?;
+    Ok(Json(control.replay(&admin, &read.policy, read_time("since", since)?).await?))
+}
+
+/// Say what the policy would do with a URL. Nothing is looked up
+#[utoipa::path(post, path = "/v1/policy/check", tag = "admin", request_body = Question, responses((status = 200, body = Judgement)))]
+async fn check_url(
+    As(admin, control): As<Admin>,
+    extract::Body(question): extract::Body<Question>,
+) -> Result<Json<Judgement>> {
+    Ok(Json(control.judge(&admin, &question, None).await?))
+}
+
+async fn read_policy(api: &Api, admin: &Admin, body: Body) -> Result<(ReadPolicy, Turn)> {
+    let turn = api.turns.before_reading(admin.org(), &body).await;
+    let body = read_body(body, MAX_DOCUMENT_BYTES).await?;
+    if body.trim_ascii().is_empty() {
+        return Err(invalid("the body is empty; send the policy as JSON or YAML, or {} for the default"));
+    }
+    let size = body.len();
+    let read = turn
+        .work(size, move || read_text(body.as_ref()).and_then(|text| read_policy_document(&text)))
+        .await?;
+    Ok((read?, turn))
+}
+
+fn may_replace(headers: &HeaderMap) -> impl Fn(i64) -> bool {
+    |version| {
         let tags =
             headers.get_all(IF_MATCH).iter().flat_map(|line| line.to_str().unwrap_or_default().split(','));
         !headers.contains_key(IF_MATCH) || tags.map(str::trim).any(|tag| tag == "*" || tag == etag(version))
-    };
-    Ok((warnings, tagged(control.put_policy(&admin, policy, may_replace).await?)))
+    }
 }
 
 fn tagged(Versioned { version, policy }: Versioned) -> Tagged {

@@ -1,5 +1,5 @@
 use axum::Json;
-use lockkeeper_control::{Accountant, Auditor, Report, UsageFilter, UsagePage};
+use lockkeeper_control::{Accountant, Auditor, Depth, Report, UsageFilter, UsagePage};
 use utoipa_axum::routes;
 
 use super::Routes;
@@ -15,7 +15,7 @@ pub(super) fn routes() -> Routes {
 /// Answer a security questionnaire from the live configuration, and verify the trail
 #[utoipa::path(get, path = "/v1/report", tags = ["auditor", "admin"], responses((status = 200, body = Report)))]
 async fn get_report(As(auditor, control): As<Auditor>) -> Result<Json<Report>> {
-    Ok(Json(control.report(&auditor).await?))
+    Ok(Json(control.report(&auditor, Depth::Thorough).await?))
 }
 
 /// Read what the organisation has used, by day or by actor, beside its quotas

@@ -112,3 +112,8 @@ fn session(actor: &Actor, private: bool) -> SessionSpec {
         mcp: false,
     }
 }
+
+/// The session of an actor whom no rule names.
+pub(crate) fn anybody() -> SessionSpec {
+    session(&nobody(), false)
+}

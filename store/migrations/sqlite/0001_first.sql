@@ -179,6 +179,21 @@ CREATE TABLE person_tokens (
 );
 CREATE INDEX person_tokens_by_voucher ON person_tokens (voucher);
 
+-- One-time links to the console, and the browsers that are signed in to it.
+CREATE TABLE passes (
+    hash BLOB PRIMARY KEY,
+    org TEXT NOT NULL REFERENCES orgs ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    voucher TEXT REFERENCES api_keys ON DELETE CASCADE,
+    format BIGINT NOT NULL,
+    holder TEXT NOT NULL,
+    -- Where a link leads. NULL for a browser.
+    page TEXT,
+    expires_at BIGINT NOT NULL
+);
+CREATE INDEX passes_by_name ON passes (org, name);
+CREATE INDEX passes_by_voucher ON passes (voucher);
+
 CREATE TABLE calls (
     id TEXT PRIMARY KEY,
     org TEXT NOT NULL REFERENCES orgs ON DELETE CASCADE,

@@ -13,8 +13,9 @@ pub fn is_in_namespace() -> bool {
 /// This program again, in a new namespace. It is an ordinary user there, who may manage the network.
 pub fn enter_namespace() -> Command {
     let [a, b, c] = PUBLIC_RANGE;
+    // A shell's background jobs inherit an ignored SIGINT, which some tests send.
     let set_up = format!(
-        "PATH=$PATH:/usr/sbin; ip link set lo up && ip route add local {a}.{b}.{c}.0/24 dev lo && exec \"$@\""
+        "PATH=$PATH:/usr/sbin; ip link set lo up && ip route add local {a}.{b}.{c}.0/24 dev lo && exec env --default-signal=INT \"$@\""
     );
     let mut command = Command::new("unshare");
     command.args(["--map-user=1000", "--map-group=1000", "--keep-caps", "--net", "sh", "-c", &set_up, "sh"]);

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use axum::extract::FromRequestParts;
 use http::request::Parts;
+use jiff::Timestamp;
 use lockkeeper_audit::Search;
 use lockkeeper_control::Error;
 use lockkeeper_policy::{Actor, Decision, Host, Kind};
@@ -40,7 +41,7 @@ pub(super) struct Filter {
 }
 
 /// `T` has all the other parameters, and refuses those that it does not know.
-pub(super) struct Filtered<T>(pub Search, pub T);
+pub(crate) struct Filtered<T>(pub Search, pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Filtered<T> {
     type Rejection = Problem;
@@ -60,7 +61,6 @@ impl<T: DeserializeOwned> Filtered<T> {
             problem.detail += &format!("; the filters are {}", NAMES.join(", "));
             problem
         })?;
-        let time = |text: &str| text.parse().map_err(|_| "write a time such as 2030-01-31T09:00:00Z");
         let label = |text: &str| {
             text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
         };
@@ -79,8 +79,8 @@ impl<T: DeserializeOwned> Filtered<T> {
             tool: filter.tool,
             call: filter.call,
             label: read("label", filter.label, label)?,
-            since: read("since", filter.since, time)?,
-            until: read("until", filter.until, time)?,
+            since: read_time("since", filter.since)?,
+            until: read_time("until", filter.until)?,
             ..Search::default()
         };
         match search.since.zip(search.until).is_some_and(|(since, until)| until < since) {
@@ -88,6 +88,10 @@ impl<T: DeserializeOwned> Filtered<T> {
             false => Ok(Self(search, rest)),
         }
     }
+}
+
+pub(crate) fn read_time(field: &str, text: Option<String>) -> Result<Option<Timestamp>> {
+    read(field, text, |text| text.parse().map_err(|_| "write a time such as 2030-01-31T09:00:00Z"))
 }
 
 pub(super) fn read<T, E: Display>(

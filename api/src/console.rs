@@ -1,0 +1,43 @@
+//! The console: pages made on the server, from the same functions of `control` that the API calls.
+//!
+//! Markup is made only by `html!`, which escapes all that it is given. What outsiders have written also passes
+//! through `show::untrusted`.
+
+mod assets;
+mod chart;
+mod controls;
+mod draft;
+mod form;
+mod frame;
+mod gate;
+mod pages;
+mod show;
+mod site;
+mod visit;
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    middleware::from_fn_with_state,
+    response::{IntoResponse, Response},
+};
+use http::{HeaderMap, header::ACCEPT};
+
+pub(crate) use self::site::Site;
+use crate::{Api, problem::Problem};
+
+type Routes = Router<Arc<Api>>;
+
+pub(crate) fn routes(api: Arc<Api>) -> Routes {
+    pages::routes().route_layer(from_fn_with_state(api, gate::pass)).merge(assets::routes())
+}
+
+/// An address that leads nowhere: a page for a browser, and `problem` for a program.
+pub(crate) fn for_whoever_asks(headers: &HeaderMap, mut problem: Problem) -> Response {
+    if !headers.get(ACCEPT).is_some_and(|accepted| accepted.as_bytes().starts_with(b"text/html")) {
+        return problem.into_response();
+    }
+    problem.detail = "there is no page at this address".into();
+    gate::finish(problem.into_response(), None)
+}

@@ -1,0 +1,168 @@
+//! A form's fields and what is wrong with them. A field is named as the API names it, so errors find their place.
+
+use http::StatusCode;
+use lockkeeper_config::{Document, Problem as Mistake};
+use lockkeeper_control::{Error, Input};
+use lockkeeper_store::TokenHash;
+use maud::{Markup, html};
+use serde_json::{Map, Value};
+
+use super::show::{sentence, untrusted};
+use crate::{
+    extract::invalid,
+    problem::{Problem, Result},
+};
+
+pub(super) const TOKEN: &str = "token";
+/// A field whose name begins so is never written into a page.
+pub(super) const SECRET: &str = "secret.";
+const MOST_FIELDS: usize = 20_000;
+
+#[derive(Clone, Default)]
+pub(super) struct Form {
+    fields: Vec<(String, String)>,
+    /// Against forgery: the one that belongs to this browser's sign-in.
+    token: Option<String>,
+    refusal: Option<Problem>,
+}
+
+impl Form {
+    pub fn read(encoded: &[u8], token: Option<String>) -> Result<Self> {
+        let pairs = url::form_urlencoded::parse(encoded).take(MOST_FIELDS + 1);
+        let fields: Vec<_> =
+            pairs.map(|(name, value)| (name.into_owned(), value.replace("\r\n", "\n"))).collect();
+        match fields.len() > MOST_FIELDS {
+            true => Err(invalid(format!("a form has at most {MOST_FIELDS} fields"))),
+            false => Ok(Self { fields, token, refusal: None }),
+        }
+    }
+
+    /// Compares hashes, so that the time taken tells nothing.
+    pub fn has_its_token(&self) -> bool {
+        let sent = TokenHash::of(self.text(TOKEN).as_bytes());
+        self.token.as_ref().is_some_and(|token| TokenHash::of(token.as_bytes()) == sent)
+    }
+
+    /// Whether it was sent by POST, and so is being shown again.
+    pub fn was_sent(&self) -> bool {
+        self.has_its_token()
+    }
+
+    pub fn all<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> {
+        self.fields.iter().filter(move |(known, _)| known == name).map(|(_, value)| value.as_str())
+    }
+
+    /// Exactly as it was typed.
+    pub fn text(&self, name: &str) -> &str {
+        self.all(name).next().unwrap_or_default()
+    }
+
+    pub fn given(&self, name: &str) -> Option<&str> {
+        Some(self.text(name).trim()).filter(|text| !text.is_empty())
+    }
+
+    pub fn repeatable(&self) -> impl Iterator<Item = (&str, &str)> {
+        let fields = self.fields.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        fields.filter(|(name, _)| !name.starts_with(SECRET))
+    }
+
+    pub fn clear(&mut self) {
+        self.fields.clear();
+    }
+
+    pub fn set(&mut self, name: &str, values: impl IntoIterator<Item = impl ToString>) {
+        self.fields.retain(|(known, _)| known != name);
+        self.fields.extend(values.into_iter().map(|value| (name.to_owned(), value.to_string())));
+    }
+
+    /// Sets each named field from the place of that name in `value`.
+    pub fn fill(&mut self, value: &Value, names: &[&str]) {
+        for name in names {
+            let values = match value.pointer(&pointer(name)) {
+                Some(Value::Array(items)) => items.iter().collect(),
+                value => Vec::from_iter(value.filter(|value| !value.is_null())),
+            };
+            self.set(name, values.into_iter().map(super::show::plain));
+        }
+    }
+
+    /// Those of the named fields that were filled in.
+    pub fn object(&self, names: &[&str]) -> Map<String, Value> {
+        let entry =
+            |name: &&str| Some((name.trim_start_matches(SECRET).to_owned(), self.given(name)?.into()));
+        names.iter().filter_map(entry).collect()
+    }
+
+    /// Lines of `Name: value`, if there are any.
+    pub fn headers(&self, name: &str) -> Result<Option<Value>> {
+        let header = |line: &str| {
+            let wrong = || {
+                Error::in_field(name.trim_start_matches(SECRET), "write each as Name: value, one to a line")
+            };
+            line.split_once(':')
+                .map(|(name, value)| (name.trim().to_owned(), Value::from(value.trim())))
+                .ok_or_else(wrong)
+        };
+        let read = |text: &str| text.lines().filter(|line| !line.trim().is_empty()).map(header).collect();
+        Ok(self.given(name).map(read).transpose().map_err(|error: Error| error)?)
+    }
+
+    pub fn refuse(&mut self, problem: impl Into<Problem>) {
+        self.refusal = Some(problem.into());
+    }
+
+    pub fn unless_refused<T>(&mut self, outcome: std::result::Result<T, impl Into<Problem>>) -> Option<T> {
+        outcome.map_err(|problem| self.refuse(problem)).ok()
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.refusal.as_ref().map_or(StatusCode::OK, Problem::status)
+    }
+
+    pub fn mistakes_in(&self, name: &str) -> impl Iterator<Item = &Mistake> {
+        let name = name.trim_start_matches(SECRET);
+        self.refusal.iter().flat_map(|refusal| &refusal.errors).filter(move |mistake| {
+            let rest = mistake.field.as_deref().and_then(|field| field.strip_prefix(name));
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['[', '.']))
+        })
+    }
+
+    pub fn summary(&self) -> Markup {
+        html! {
+            @if let Some(refusal) = &self.refusal {
+                div.notice.bad role="alert" tabindex="-1" autofocus {
+                    @if refusal.errors.is_empty() {
+                        p { (untrusted(&sentence(&refusal.detail))) }
+                    } @else {
+                        p { strong { "Nothing has changed. Please mend this first:" } }
+                        ul { @for mistake in &refusal.errors { li { (untrusted(&mistake.to_string())) } } }
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn post(&self, action: &str, content: Markup) -> Markup {
+        html! { form method="post" action=(action) { (self.token_field()) (content) } }
+    }
+
+    pub fn token_field(&self) -> Markup {
+        html! { @if let Some(token) = &self.token { input type="hidden" name=(TOKEN) value=(token); } }
+    }
+}
+
+/// Reads a request as the API would have read it.
+pub(super) fn decode<T: Input>(object: Map<String, Value>) -> Result<T> {
+    let mut document = Document::from(Value::Object(object));
+    document.normalise_rules(T::RULES)?;
+    Ok(document.decode()?)
+}
+
+/// Parted by commas or spaces.
+pub(super) fn words(text: &str) -> Vec<&str> {
+    text.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).filter(|word| !word.is_empty()).collect()
+}
+
+pub(super) fn pointer(name: &str) -> String {
+    format!("/{}", name.replace('.', "/"))
+}

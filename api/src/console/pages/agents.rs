@@ -1,0 +1,106 @@
+//! Who is connected to a connector, and the identities that an admin gives to agents.
+
+use axum::{response::Response, routing::post};
+use lockkeeper_control::{Admin, ConnectionView, ConnectorView, Error};
+use lockkeeper_policy::{Actor, ActorKind, ConnectorKind};
+use maud::{Markup, html};
+
+use super::{connections::state, connectors, first};
+use crate::{
+    console::{
+        Routes,
+        form::decode,
+        show::{below, relative, table, untrusted},
+        visit::{By, Visit, onward},
+    },
+    extract::Path,
+    problem::Result,
+};
+
+const MOST_LISTED: u32 = 200;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route("/connectors/{name}/agents", post(add))
+        .route("/connectors/{name}/disconnect/{actor}", post(remove))
+}
+
+pub(super) async fn connected(admin: &Admin, visit: &Visit, connector: &ConnectorView) -> Result<Markup> {
+    let (form, path) = (&visit.form, below("/connectors", &connector.name));
+    let all = visit.control().connections_to(admin, &connector.name, &first(MOST_LISTED)).await?;
+    let row = |connection: &ConnectionView| {
+        let consequence = match connection.actor.kind {
+            ActorKind::Person => "This removes all of this person's connections, to every connector.",
+            ActorKind::Agent => "The agent loses this connector's tools.",
+        };
+        let test = html! { input type="hidden" name="actor" value=(connection.actor); button { "Test" } };
+        [
+            untrusted(&connection.actor.to_string()),
+            connection.mailbox.as_deref().map(untrusted).unwrap_or_default(),
+            state(connection),
+            relative(connection.created_at),
+            html! { div.actions.tight {
+                (form.post(&format!("{path}/test"), test))
+                (form.dangerous(&below(&format!("{path}/disconnect"), &connection.actor), "Remove", consequence))
+            } },
+        ]
+    };
+    let identity = html! {
+        (form.input("agent", "Agent's id", ""))
+        @match connector.spec.kind {
+            ConnectorKind::Mcp => (form.textarea("secret.agent_headers", "Its headers", "Name: value, one to a line", 2)),
+            ConnectorKind::Microsoft => (form.input("mailbox", "The one mailbox that it may use", "It signs in as this connector's app.")),
+            ConnectorKind::Google => {
+                (form.input("mailbox", "The one account that it acts as", ""))
+                (form.textarea("secret.service_account", "Service account's key file", "Paste the JSON.", 3))
+            }
+        }
+        button { "Save the identity" }
+    };
+    Ok(html! {
+        @if all.items.is_empty() {
+            p.hint { "Nobody yet. People connect their own accounts, under Connections in this console." }
+        } @else {
+            (table(["Actor", "Account", "State", "Since", ""], all.items.iter().map(row)))
+            @if all.next.is_some() { p.hint { "These are the first " (MOST_LISTED) ". The API lists them all." } }
+        }
+        details open[form.given("agent").is_some()] {
+            summary { "Give an agent an identity" }
+            (form.post(&format!("{path}/agents"), identity))
+        }
+    })
+}
+
+async fn add(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
+    let form = &visit.form;
+    let outcome = async {
+        let mut identity = form.object(&["mailbox"]);
+        identity.extend(form.headers("secret.agent_headers")?.map(|headers| ("headers".into(), headers)));
+        if let Some(file) = form.given("secret.service_account") {
+            let key = serde_json::from_str(file)
+                .map_err(|_| Error::in_field("service_account", "this is not JSON"))?;
+            identity.insert("service_account".into(), key);
+        }
+        Ok(visit
+            .control()
+            .put_agent_connection(&admin, form.text("agent").trim(), &name, decode(identity)?)
+            .await?)
+    }
+    .await;
+    match visit.go_on(outcome, &below("/connectors", &name), "saved") {
+        Some(onward) => Ok(onward),
+        None => connectors::page(&admin, visit, &name, Markup::default()).await,
+    }
+}
+
+async fn remove(
+    By(admin, visit): By<Admin>,
+    Path((name, actor)): Path<(String, String)>,
+) -> Result<Response> {
+    let Actor { kind, id } = actor.parse().map_err(|invalid| Error::in_field("actor", invalid))?;
+    match kind {
+        ActorKind::Person => visit.control().disconnect_person(&admin, &id).await?,
+        ActorKind::Agent => visit.control().delete_agent_connection(&admin, &id, &name).await?,
+    }
+    Ok(onward(&below("/connectors", &name), "revoked"))
+}

@@ -1,0 +1,164 @@
+//! A person's own accounts, and the way back from a provider.
+
+use axum::{
+    response::Response,
+    routing::{get, post},
+};
+use lockkeeper_control::{
+    Admin, Callback, ConnectionView, ConnectorOption, Error, Flow, NewConnection, Person,
+};
+use maud::{Markup, html};
+use serde_json::{Map, Value};
+
+use super::{connectors, first, records::kind_in_words};
+use crate::{
+    console::{
+        Routes,
+        form::{Form, decode},
+        frame::leave_for,
+        show::{Tone, badge, below, codes, empty, facts, joined, relative, text, untrusted},
+        visit::{By, Visit, onward},
+    },
+    extract::Path,
+    problem::Result,
+};
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route("/connections", get(list))
+        .route("/connections/{name}", post(connect))
+        .route("/connections/{name}/remove", post(remove))
+        .route("/oauth/callback", get(returned).post(complete))
+}
+
+async fn list(By(person, visit): By<Person>) -> Result<Response> {
+    let options = visit.control().connector_options(&person, &first(1000)).await?.items;
+    let own = visit.control().own_connections(&person, &first(1000)).await?.items;
+    let body = html! {
+        p.lead { "Assistants work in these accounts for you. They never see your password or your tokens." }
+        @if options.is_empty() { (empty("There is nothing to connect to yet", html! { "Ask an admin to add a connector." })) }
+        @for option in &options { (offer(&visit.form, option, own.iter().find(|own| own.connector == option.name))) }
+    };
+    Ok(visit.screen("Connections", body))
+}
+
+fn offer(form: &Form, option: &ConnectorOption, own: Option<&ConnectionView>) -> Markup {
+    let path = below("/connections", &option.name);
+    let connect = html! {
+        @for header in &option.actor_headers { (form.input(&field(&option.name, header), header, "Your own key for this server.")) }
+        @if own.is_some_and(|own| own.state == "active") { button { "Connect again" } } @else { button.primary { "Connect " (option.name) } }
+    };
+    let groups = option.groups.iter().map(|group| kind_in_words(group.as_str()).to_lowercase());
+    html! {
+        section {
+            h2 { (option.name) " " span.hint { (connectors::kind_in_words(option.kind)) } }
+            @match own {
+                Some(own) => (facts([
+                    ("State", html! { (state(own)) " " span.hint { (relative(own.created_at)) } }),
+                    ("Account", own.mailbox.as_deref().map(untrusted).unwrap_or_default()),
+                    ("Tools", codes(&own.tools)),
+                ])),
+                None => (facts([("State", badge(Tone::Plain, "Not connected")), ("It would cover", text(joined(groups)))])),
+            }
+            div.actions {
+                (form.post(&path, connect))
+                @if own.is_some() { (form.dangerous(&format!("{path}/remove"), "Disconnect", "Assistants lose this account at once.")) }
+            }
+        }
+    }
+}
+
+pub(super) fn state(connection: &ConnectionView) -> Markup {
+    if connection.state == "active" {
+        badge(Tone::Good, "Connected")
+    } else {
+        badge(Tone::Bad, "Must connect again")
+    }
+}
+
+fn field(connector: &str, header: &str) -> String {
+    format!("secret.{connector}.{header}")
+}
+
+async fn connect(By(person, mut visit): By<Person>, Path(name): Path<String>) -> Result<Response> {
+    let outcome = async {
+        let (control, form) = (visit.control(), &visit.form);
+        let options = control.connector_options(&person, &first(1000)).await?.items;
+        let option = options.iter().find(|option| option.name == name).ok_or(Error::NotFound("connector"))?;
+        if option.actor_headers.is_empty() {
+            return leave_for(
+                &control
+                    .begin_connection(&person, &NewConnection { connector: name.clone() })
+                    .await?
+                    .authorize_url,
+            );
+        }
+        let headers: Value = option
+            .actor_headers
+            .iter()
+            .map(|header| (header, form.text(&field(&name, header)).trim()))
+            .collect();
+        control
+            .put_own_headers(&person, &name, decode(Map::from_iter([("headers".into(), headers)]))?)
+            .await?;
+        Ok(onward("/connections", "connected"))
+    }
+    .await;
+    match visit.form.unless_refused(outcome) {
+        Some(onward) => Ok(onward),
+        None => list(By(person, visit)).await,
+    }
+}
+
+async fn remove(By(person, visit): By<Person>, Path(name): Path<String>) -> Result<Response> {
+    visit.control().disconnect(&person, &name).await?;
+    Ok(onward("/connections", "revoked"))
+}
+
+/// Only a flow that the visitor began is finished here. Any other is for the command line or a platform to finish.
+async fn returned(visit: Visit) -> Result<Response> {
+    if flow(&visit).await?.is_none() {
+        let body = html! {
+            p { "Copy this page's whole address, and give it to the application that sent you to sign in." }
+            p { "Give it to nobody else, and to no application unless you began this sign-in there yourself." }
+        };
+        return Ok(visit.screen("One step is left", body));
+    }
+    let fields = html! {
+        (visit.form.hidden("state"))
+        input type="hidden" name="secret.query" value=[visit.address.query()];
+        button.primary data-press { "Continue" }
+    };
+    Ok(visit.screen("Finishing", visit.form.post("/oauth/callback", fields)))
+}
+
+async fn complete(mut visit: Visit) -> Result<Response> {
+    let callback_url =
+        format!("{}?{}", visit.control().broker.providers.redirect_url, visit.form.text("secret.query"));
+    let callback = Callback { callback_url };
+    match (flow(&visit).await?, visit.acting_as::<Person>(), visit.acting_as::<Admin>()) {
+        (Some(Flow::Connection), Some(person), _) => {
+            let outcome = visit.control().complete_connection(&person, &callback).await.map_err(Into::into);
+            match visit.go_on(outcome, "/connections", "connected") {
+                Some(onward) => Ok(onward),
+                None => list(By(person, visit)).await,
+            }
+        }
+        (Some(Flow::AdminConsent(name)), _, Some(admin)) => {
+            let outcome = visit.control().complete_admin_consent(&admin, &name, &callback).await;
+            match visit.form.unless_refused(outcome) {
+                Some(_) => connectors::test(By(admin, visit), Path(name)).await,
+                None => connectors::page(&admin, visit, &name, Markup::default()).await,
+            }
+        }
+        _ => {
+            Err(Error::NotFound("sign-in of yours under way; it lasts 15 minutes, and can be finished once")
+                .into())
+        }
+    }
+}
+
+async fn flow(visit: &Visit) -> Result<Option<Flow>> {
+    let Some(visitor) = &visit.visitor else { return Ok(None) };
+    Ok(visit.control().flow_of(visitor, visit.form.text("state")).await?)
+}

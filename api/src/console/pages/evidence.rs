@@ -1,0 +1,61 @@
+//! Verifying the trail, and taking it away signed.
+
+use axum::{response::Response, routing::get};
+use lockkeeper_control::{Auditor, Depth, TrailState};
+use maud::{Markup, html};
+
+use super::audit::time_fields;
+use crate::{
+    console::{
+        Routes,
+        show::{Tone, code, count, facts, link, notice, number, section, sentence, text, untrusted},
+        visit::{By, Visit},
+    },
+    problem::Result,
+};
+
+pub(super) fn routes() -> Routes {
+    Routes::new().route("/evidence", get(async |By(_, visit): By<Auditor>| page(&visit, None)).post(verify))
+}
+
+async fn verify(By(auditor, visit): By<Auditor>) -> Result<Response> {
+    Ok(page(&visit, Some(visit.control().trail_state(&auditor, Depth::Thorough).await?)))
+}
+
+fn page(visit: &Visit, state: Option<TrailState>) -> Response {
+    let body = html! {
+        p.lead { "Records are chained and signed, so that a change, a removal or a reordering shows." }
+        (section("Verify here", html! {
+            @if let Some(state) = &state { (verdict(state)) } @else { p { "This checks the newest 1 GiB of the log, which can take some seconds." } }
+            (visit.form.button("/evidence", "Verify the log"))
+        }))
+        (section("Export, signed", html! {
+            form method="get" action="/audit/export" {
+                p { "Leave the times empty for the whole log. A range is widened to the nearest signatures." }
+                div.columns.small { (time_fields(&visit.form)) }
+                button.primary { "Download" }
+            }
+            h3 { "Verify it without trusting this server" }
+            pre { "lockkeeper audit verify audit.jsonl" }
+        }))
+    };
+    visit.screen("Verify and export", body)
+}
+
+pub(super) fn verdict(TrailState { problem, verified, retention, .. }: &TrailState) -> Markup {
+    html! {
+        @if let Some(problem) = problem {
+            (notice(Tone::Bad, html! { p role="status" { strong { "The log does not verify. " } (untrusted(&sentence(problem))) } }))
+        }
+        @if let Some(intact) = verified {
+            (notice(Tone::Good, html! { p role="status" { strong { "The log is intact: " (count(intact.records, "records")) " verified." } } }))
+            (facts([
+                ("Older, not checked", html! { @if intact.after_seq > 0 { (number(intact.after_seq)) " records" } }),
+                ("Gaps from crashes", html! { @if intact.gaps > 0 { (link("/audit?kind=trail_gap", &number(intact.gaps))) } }),
+                ("Signed at", text(&intact.signed_at)),
+                ("Public key", code(&intact.key)),
+                ("Kept for", text(retention)),
+            ]))
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Who can get in: keys, sign-in links, and those who are signed in.
+
+use axum::{
+    response::Response,
+    routing::{get, post},
+};
+use lockkeeper_control::{Admin, Error, KeyView, NewLink, Overseer, SignInView};
+use lockkeeper_policy::Role;
+use maud::{Markup, html};
+
+use super::first;
+use crate::{
+    console::{
+        Routes,
+        form::decode,
+        show::{below, relative, section, shown_once, table, text, untrusted},
+        visit::{By, Visit, onward},
+    },
+    extract::Path,
+    problem::Result,
+};
+
+const ROLES: [(&str, &str); 2] =
+    [("auditor", "Auditor: reads the log"), ("admin", "Admin: changes everything")];
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route(
+            "/keys",
+            get(async |By(admin, visit): By<Admin>| page(&admin, &visit, None).await).post(create),
+        )
+        .route("/keys/{id}/revoke", post(revoke))
+        .route("/keys/sign-out/{name}", post(sign_out))
+}
+
+async fn create(By(admin, mut visit): By<Admin>) -> Result<Response> {
+    let (control, form) = (visit.control(), &visit.form);
+    let made = async {
+        if form.given("invite").is_some() {
+            let name =
+                form.given("guest").ok_or_else(|| Error::in_field("guest", "give a name, for the log"))?;
+            let new = NewLink {
+                name: Some(name.into()),
+                role: form.text("guest_role").parse().ok(),
+                ..NewLink::default()
+            };
+            return Ok(shown_once(
+                "The link works once, for 15 minutes.",
+                &control.create_link(&overseer(&visit)?, new).await?.url,
+            ));
+        }
+        let created =
+            control.create_key(&admin, decode(form.object(&["name", "role", "expires_in"]))?).await?;
+        Result::Ok(shown_once("The key is made.", created.key.as_str()))
+    }
+    .await;
+    let made = visit.form.unless_refused(made);
+    if made.is_some() {
+        visit.form.clear();
+    }
+    page(&admin, &visit, made).await
+}
+
+async fn revoke(By(admin, visit): By<Admin>, Path(id): Path<String>) -> Result<Response> {
+    visit.control().revoke_key(&admin, &id).await?;
+    Ok(onward("/keys", "revoked"))
+}
+
+async fn sign_out(By(overseer, visit): By<Overseer>, Path(name): Path<String>) -> Result<Response> {
+    visit.control().sign_out_everywhere(&overseer, &name).await?;
+    Ok(onward("/keys", "revoked"))
+}
+
+fn overseer(visit: &Visit) -> Result<Overseer> {
+    Ok(visit.acting_as().ok_or(Error::Forbidden("an admin"))?)
+}
+
+async fn page(admin: &Admin, visit: &Visit, made: Option<Markup>) -> Result<Response> {
+    let (form, keys) = (&visit.form, visit.control().keys(admin, &visit.paging(100)).await?);
+    let signed_in = visit.control().sign_ins(&overseer(visit)?, &first(200)).await?;
+    let key = |key: &KeyView| {
+        let revoke = form.dangerous(
+            &(below("/keys", &key.id) + "/revoke"),
+            "Revoke",
+            "Whatever uses it is refused at once.",
+        );
+        [
+            untrusted(&key.name),
+            text(key.role),
+            relative(key.created_at),
+            key.expires_at.map_or_else(|| text("Never"), relative),
+            if key.role == Role::Service {
+                html! { span.hint { "The operator's to revoke" } }
+            } else {
+                revoke
+            },
+        ]
+    };
+    let visitor = |SignInView { name, by, expires_at }: &SignInView| {
+        [
+            untrusted(name),
+            text(by.role().map_or("person", Role::as_str)),
+            relative(*expires_at),
+            form.dangerous(
+                &below("/keys/sign-out", name),
+                "Sign out",
+                "In every browser. Their unused links stop working too.",
+            ),
+        ]
+    };
+    let body = html! {
+        (made.unwrap_or_default())
+        (section("Keys", html! {
+            p.hint { "For scripts and the command line." }
+            (table(["Name", "Role", "Made", "Expires", ""], keys.items.iter().map(key)))
+            (visit.pager(keys.next.as_deref(), "More"))
+        }))
+        (section("Signed in to the console", html! {
+            (table(["Name", "Role", "Ends", ""], signed_in.items.iter().map(visitor)))
+            @if signed_in.next.is_some() { p.hint { "These are the first 200. The API lists them all." } }
+        }))
+        div.columns {
+            (section("Make a key", form.post("/keys", html! {
+                (form.input("name", "Name", "The log calls it this."))
+                (form.select("role", "Role", "", &ROLES))
+                (form.input("expires_in", "Expires in", "Such as 90d. Never, if left empty."))
+                button.primary { "Make the key" }
+            })))
+            (section("Let a colleague in", form.post("/keys", html! {
+                (form.input("guest", "Their name", "The log calls them this."))
+                (form.select("guest_role", "Their role", "They stay signed in for 8 hours.", &ROLES))
+                button name="invite" value="link" { "Make a sign-in link" }
+            })))
+        }
+    };
+    Ok(visit.screen("Keys and people", body))
+}

@@ -1,0 +1,140 @@
+//! Static credentials, and where each may go.
+
+use axum::{
+    response::Response,
+    routing::{get, post},
+};
+use lockkeeper_config::{ListKind, Problems, read_pasted};
+use lockkeeper_control::{Admin, Error, SecretView};
+use lockkeeper_policy::Placement;
+use maud::{Markup, html};
+use serde_json::json;
+
+use super::pasted;
+use crate::{
+    console::{
+        Routes,
+        form::{Form, decode},
+        show::{below, code, codes, empty, link, relative, section, table},
+        visit::{By, Visit, onward},
+    },
+    extract::Path,
+    problem::Result,
+};
+
+const PLACES: [&str; 5] = ["header", "format", "username", "query", "env"];
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route("/secrets", get(list).post(add))
+        .route("/secrets/{name}", get(show).post(replace))
+        .route("/secrets/{name}/delete", post(delete))
+}
+
+async fn list(By(admin, visit): By<Admin>) -> Result<Response> {
+    let (form, page) = (&visit.form, visit.control().secrets(&admin, &visit.paging(100)).await?);
+    let row = |secret: &SecretView| {
+        [
+            link(&below("/secrets", &secret.name), &secret.name),
+            codes(&secret.binding.hosts),
+            placed(secret),
+            relative(secret.updated_at),
+        ]
+    };
+    let name = form.input("name", "Name", "A session is granted it as secret:NAME.");
+    let body = html! {
+        p.lead { "Lockkeeper adds a secret to a sandbox's requests on their way out. The sandbox never sees it." }
+        @if page.items.is_empty() {
+            (empty("No secrets yet", html! { "Add a token for a package registry or a code host below." }))
+        } @else {
+            section { (table(["Name", "Sent only to", "How", "Set"], page.items.iter().map(row))) }
+        }
+        (visit.pager(page.next.as_deref(), "More"))
+        (section("Add a secret", form.post("/secrets", html! { (name) (fields(form)) button.primary { "Add the secret" } })))
+    };
+    Ok(visit.screen("Secrets", body))
+}
+
+async fn show(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
+    let secret = visit.control().secret(&admin, &name).await?;
+    if !visit.form.was_sent() {
+        visit.form.fill(&json!(secret), &PLACES);
+        visit
+            .form
+            .set("hosts", [String::from_iter(secret.binding.hosts.iter().map(|rule| format!("{rule}\n")))]);
+        visit.form.set("anywhere", [matches!(secret.binding.placement, Placement::Placeholder { .. })]);
+    }
+    let (form, path) = (&visit.form, below("/secrets", &name));
+    let body = html! {
+        p.lead { "Its value cannot be read back. To change where it may go, supply the value again." }
+        section { (form.post(&path, html! { (fields(form)) button.primary { "Save" } })) }
+        (form.dangerous(&format!("{path}/delete"), "Delete", "Requests that need it will be refused."))
+    };
+    Ok(visit.screen(&format!("Secret {name}"), body))
+}
+
+async fn add(By(admin, mut visit): By<Admin>) -> Result<Response> {
+    let name = visit.form.text("name").trim();
+    let outcome = match visit.control().secret(&admin, name).await {
+        Ok(_) => Err(Error::in_field("name", "there is a secret of this name; open it to replace it").into()),
+        Err(_) => put(&admin, &visit, name).await,
+    };
+    match visit.go_on(outcome, "/secrets", "saved") {
+        Some(onward) => Ok(onward),
+        None => list(By(admin, visit)).await,
+    }
+}
+
+async fn replace(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
+    let outcome = put(&admin, &visit, &name).await;
+    match visit.go_on(outcome, "/secrets", "saved") {
+        Some(onward) => Ok(onward),
+        None => show(By(admin, visit), Path(name)).await,
+    }
+}
+
+async fn delete(By(admin, visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
+    visit.control().delete_secret(&admin, &name).await?;
+    Ok(onward("/secrets", "deleted"))
+}
+
+async fn put(admin: &Admin, visit: &Visit, name: &str) -> Result<SecretView> {
+    let (form, hosts) = (&visit.form, read_pasted(visit.form.text("hosts"), ListKind::Secret));
+    if !hosts.errors.is_empty() {
+        return Err(Problems(pasted::mistakes("hosts", &hosts)).into());
+    }
+    let mut new = form.object(&PLACES);
+    new.extend([
+        ("value".into(), form.text("secret.value").trim().into()),
+        ("hosts".into(), json!(hosts.rules)),
+        ("anywhere".into(), form.given("anywhere").is_some().into()),
+    ]);
+    Ok(visit.control().put_secret(admin, name, decode(new)?).await?)
+}
+
+fn fields(form: &Form) -> Markup {
+    html! {
+        (form.input("secret.value", "Value", "It is never shown again, not even after a mistake in this form."))
+        (form.textarea("hosts", "Sent only to", "One host to a line. Internet access must allow them too.", 3))
+        (form.input("env", "Variable", "Optional. In the sandbox it holds a placeholder, for tools that will not start without one."))
+        details open[PLACES.iter().any(|name| *name != "env" && form.given(name).is_some()) || form.text("anywhere") == "true"] {
+            summary { "Send it some other way than as a bearer token" }
+            div.columns {
+                (form.input("header", "Header", "Authorization, if left empty"))
+                (form.input("format", "Format", "{} stands for the value, as in: token {}"))
+                (form.input("username", "Or as the password of this user", "In Basic authentication"))
+                (form.input("query", "Or in this query parameter", ""))
+            }
+            (form.tick("checkbox", "anywhere", "true", "Or in place of the placeholder", "In whichever header the sandbox puts it."))
+        }
+    }
+}
+
+pub(super) fn placed(secret: &SecretView) -> Markup {
+    match &secret.binding.placement {
+        Placement::Basic { username, .. } => html! { "Password of " (code(username)) },
+        Placement::Header { header, format } => code(format!("{header}: {}", format.replace("{}", "…"))),
+        Placement::Query { query } => code(format!("?{query}=…")),
+        Placement::Placeholder { .. } => html! { "In place of its placeholder" },
+    }
+}

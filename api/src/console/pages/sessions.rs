@@ -1,0 +1,149 @@
+//! Sessions, and all that one of them did.
+
+use axum::{
+    response::Response,
+    routing::{get, post},
+};
+use lockkeeper_audit::{Order, Search};
+use lockkeeper_control::{Auditor, Error, Overseer, SessionView};
+use lockkeeper_policy::SessionState;
+use maud::{Markup, html};
+use serde_json::json;
+
+use super::records;
+use crate::{
+    console::{
+        Routes,
+        show::{
+            Tone, address, badge, below, bytes, code, codes, empty, facts, link, number, relative, section,
+            table, text, untrusted,
+        },
+        visit::{By, Visit, onward},
+    },
+    extract::{Path, invalid},
+    problem::Result,
+};
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route("/sessions", get(list))
+        .route("/sessions/{id}", get(timeline))
+        .route("/sessions/{id}/end", post(end))
+}
+
+async fn list(By(overseer, visit): By<Overseer>) -> Result<Response> {
+    let chosen = visit.form.text("state").parse().unwrap_or(SessionState::Active);
+    let page = visit.control().sessions(&overseer, Some(chosen), &visit.paging(50)).await?;
+    let body = html! {
+        nav.actions.tabs aria-label="State" { @for state in SessionState::ALL {
+            a.button href=(address("/sessions", [("state", state.as_str())])) aria-current=[(*state == chosen).then_some("true")] {
+                (in_words(*state).1)
+            }
+        } }
+        section { (listed(&visit, &page.items)) }
+        (visit.pager(page.next.as_deref(), "Older"))
+    };
+    Ok(visit.screen("Sessions", body))
+}
+
+pub(super) fn listed(visit: &Visit, sessions: &[SessionView]) -> Markup {
+    if sessions.is_empty() {
+        return empty(
+            "No sessions here",
+            html! {
+                "Your platform opens one for each piece of work. To try one, run " code { "lockkeeper session create" } "."
+            },
+        );
+    }
+    let row = |session: &SessionView| {
+        let used = &session.usage.used;
+        [
+            html! {
+                (link(&below("/sessions", &session.id), &session.spec.actor.id)) " " span.hint { (session.spec.actor.kind) }
+                @if session.spec.private { " " (badge(Tone::Wary, "Private data")) }
+            },
+            relative(session.active_at),
+            text(number(used.requests)),
+            text(number(used.calls)),
+            text(bytes(used.bytes_up)),
+            text(bytes(used.bytes_down)),
+            end_button(visit, session),
+        ]
+    };
+    table(["Actor", "Last active", "Requests#", "Calls#", "Sent#", "Received#", ""], sessions.iter().map(row))
+}
+
+/// The trail outlives the session, and is all that an auditor may read of it.
+async fn timeline(By(auditor, visit): By<Auditor>, Path(id): Path<String>) -> Result<Response> {
+    let session = match visit.acting_as::<Overseer>() {
+        Some(overseer) => match visit.control().session(&overseer, &id).await {
+            Err(Error::NotFound(_)) => None,
+            found => Some(found?),
+        },
+        None => None,
+    };
+    let after = visit.form.given("cursor").map(str::parse).transpose().map_err(invalid)?;
+    let search =
+        Search { session: Some(id.clone()), order: Order::Oldest, after, limit: 200, ..Search::default() };
+    let found = visit.control().reader(auditor).search(&search).await?;
+    if session.is_none() && found.records.is_empty() && found.next.is_none() && search.after.is_none() {
+        return Err(Error::NotFound("session").into());
+    }
+    let body = html! {
+        @if let Some(session) = &session { section { (about(session)) (end_button(&visit, session)) } }
+        (section("Timeline", html! {
+            p.hint { "Network and tools together, oldest first. " (link(&address("/audit", [("session", id.as_str())]), "Filter or export it")) "." }
+            (records::listed(&found.records))
+        }))
+        (visit.pager(found.next.map(|next| next.to_string()).as_deref(), "Later"))
+    };
+    Ok(visit.screen(&format!("Session {id}"), body))
+}
+
+fn about(SessionView { state, spec, addresses, usage, created_at, active_at, .. }: &SessionView) -> Markup {
+    let (used, (tone, state)) = (&usage.used, in_words(*state));
+    facts([
+        ("Actor", untrusted(&spec.actor.to_string())),
+        (
+            "State",
+            html! { (badge(tone, state)) @if spec.private { " " (badge(Tone::Wary, "Holds private data")) } },
+        ),
+        ("Began", html! { (relative(*created_at)) ", last active " (relative(*active_at)) }),
+        (
+            "Used",
+            html! {
+                "Requests " (number(used.requests)) " · calls " (number(used.calls)) " · sent " (bytes(used.bytes_up))
+                " · received " (bytes(used.bytes_down)) " · open now " (usage.connections)
+            },
+        ),
+        ("Granted", codes(&spec.grants)),
+        (
+            "Narrowed by",
+            html! { @for restriction in &spec.restrictions { div { (code(json!(restriction))) } } },
+        ),
+        ("Addresses", codes(addresses)),
+        ("Labels", codes(spec.labels.iter().map(|(key, value)| format!("{key}={value}")))),
+    ])
+}
+
+fn end_button(visit: &Visit, session: &SessionView) -> Markup {
+    let consequence = "Its connections close and its tokens stop working, for good.";
+    html! {
+        @if session.state != SessionState::Ended {
+            (visit.form.dangerous(&(below("/sessions", &session.id) + "/end"), "End now", consequence))
+        }
+    }
+}
+
+async fn end(By(overseer, visit): By<Overseer>, Path(id): Path<String>) -> Result<Response> {
+    visit.control().end_session(&overseer, &id).await?;
+    Ok(onward("/sessions", "ended"))
+}
+
+fn in_words(state: SessionState) -> (Tone, &'static str) {
+    match state {
+        SessionState::Active => (Tone::Good, "Active"),
+        SessionState::Resting => (Tone::Plain, "Resting"),
+        SessionState::Ended => (Tone::Plain, "Ended"),
+    }
+}

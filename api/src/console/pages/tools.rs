@@ -1,0 +1,190 @@
+//! Which tool calls need approval.
+
+use axum::{response::Response, routing::get};
+use lockkeeper_config::read_policy_value;
+use lockkeeper_control::{Admin, Outlook, Versioned};
+use lockkeeper_policy::{Action, Policy};
+use maud::{Markup, html};
+use serde_json::{Value, json};
+
+use crate::{
+    console::{
+        Routes,
+        controls::options,
+        draft::{self, BASE, Draft, Outcome},
+        form::{Form, words},
+        show::{Tone, badge, code, effect, empty, joined, link, plain, section, table},
+        visit::{By, Visit},
+    },
+    problem::Result,
+};
+
+const FIELDS: [&str; 5] = [
+    "tools.read_only",
+    "after_private_read.network",
+    "after_private_read.tools",
+    "calls.approve_within",
+    "limits.calls",
+];
+const COLUMNS: [&str; 5] = ["match", "actor", "effect", "recipients", "action"];
+const EFFECTS: [(&str, &str); 4] =
+    [("", "Any"), ("read", "Only reads"), ("write", "Changes own data"), ("outward", "Reaches others")];
+const ACTIONS: [(&str, &str); 3] = [("ask", "Ask"), ("allow", "Allow"), ("off", "Off")];
+
+/// A rule as it is typed, in the order of `COLUMNS`.
+type Row = [String; 5];
+
+pub(super) fn routes() -> Routes {
+    Routes::new().route("/tools", get(show).post(submit))
+}
+
+async fn show(By(admin, mut visit): By<Admin>) -> Result<Response> {
+    let Versioned { version, policy } = visit.control().policy(&admin).await?;
+    let cell = |value: Option<&Value>| match value {
+        Some(Value::Array(items)) => joined(items.iter().map(plain)),
+        value => value.filter(|value| !value.is_null()).map(plain).unwrap_or_default(),
+    };
+    let rows = policy.tools.rules.iter().map(|rule| COLUMNS.map(|column| cell(json!(rule).get(column))));
+    visit.form.set(BASE, [version]);
+    visit.form.fill(&json!(policy), &FIELDS);
+    set_rows(&mut visit.form, &Vec::from_iter(rows));
+    page(&admin, &visit, &policy, Markup::default()).await
+}
+
+async fn submit(By(admin, mut visit): By<Admin>) -> Result<Response> {
+    let mut all = rows(&visit.form);
+    let pressed = |button| visit.form.text(button).parse().ok().filter(|at: &usize| *at < all.len());
+    match (pressed("up"), pressed("remove")) {
+        (Some(at), _) => all.swap(at, at.saturating_sub(1)),
+        (_, Some(at)) => drop(all.remove(at)),
+        _ => {}
+    }
+    all.retain(|[pattern, actor, _, recipients, _]| {
+        [pattern, actor, recipients].iter().any(|cell| !cell.is_empty())
+    });
+    set_rows(&mut visit.form, &all);
+
+    let base = draft::base(&admin, &visit).await?;
+    let (mut policy, mut preview) = (base.policy.clone(), Markup::default());
+    let draft = Draft::read(&admin, &visit, base, move |form, base| {
+        let mut edited = json!(base);
+        draft::write_fields(&mut edited, form, &FIELDS);
+        edited
+            .pointer_mut("/tools/rules")
+            .into_iter()
+            .for_each(|rules| *rules = all.iter().map(rule).collect());
+        read_policy_value(edited)
+    })
+    .await;
+    if let Some(draft) = visit.form.unless_refused(draft) {
+        let outcome = draft.save_or_show(&admin, &visit).await;
+        match visit.form.unless_refused(outcome) {
+            Some(Outcome::Saved(onward)) => return Ok(onward),
+            Some(Outcome::Shown(shown)) => (policy, preview) = (draft.policy, shown),
+            None => {}
+        }
+    }
+    page(&admin, &visit, &policy, preview).await
+}
+
+fn rows(form: &Form) -> Vec<Row> {
+    let mut columns = COLUMNS.map(|column| form.all(column));
+    let next = |_| columns.each_mut().map(|column| column.next().unwrap_or_default().trim().to_owned());
+    form.all("match").map(next).collect()
+}
+
+fn set_rows(form: &mut Form, rows: &[Row]) {
+    for (at, column) in COLUMNS.into_iter().enumerate() {
+        form.set(column, rows.iter().filter_map(|row| row.get(at)));
+    }
+}
+
+fn rule(row: &Row) -> Value {
+    let cells = COLUMNS.into_iter().zip(row).filter(|(_, cell)| !cell.is_empty());
+    cells
+        .map(|(column, cell)| (column, if column == "recipients" { json!(words(cell)) } else { json!(cell) }))
+        .collect()
+}
+
+async fn page(admin: &Admin, visit: &Visit, policy: &Policy, preview: Markup) -> Result<Response> {
+    let (form, outlooks) = (&visit.form, visit.control().tool_outlooks(admin, policy).await?);
+    let fields = html! {
+        (draft::enter_reviews())
+        (form.hidden(BASE))
+        (preview)
+        (section("Rules", html! {
+            (editor(form))
+            p.hint { "The first match wins. A star stands for any text. To allow a call that reaches others, a rule must name that effect." }
+            (form.tick("checkbox", "tools.read_only", "true", "Read-only", "Turn off every tool that changes or sends anything."))
+            div.columns {
+                (form.input("calls.approve_within", "An approval card expires after", "Such as 1h"))
+                (form.input("limits.calls", "Calls per session", ""))
+            }
+        }))
+        (section("Once a session has read private data", html! {
+            div.columns {
+                (form.select("after_private_read.network", "Its sandbox", "", &[
+                    ("keep", "Keeps its internet access"), ("allowlist", "Reaches only the allowed domains"), ("off", "Loses the internet"),
+                ]))
+                (form.select("after_private_read.tools", "Its tools", "", &[
+                    ("keep", "Follow the same rules"), ("ask", "Ask wherever data could leave"),
+                ]))
+            }
+        }))
+        div.actions { button.primary { "Review the change" } }
+    };
+    let body = html! {
+        p.lead { "Where no rule matches, reading is allowed and everything else asks the person." }
+        (form.post("/tools", fields))
+        (section("What each tool gets", html! {
+            @if outlooks.is_empty() {
+                (empty("There are no tools yet", html! { (link("/connectors", "Add a connector")) ", and its tools appear here." }))
+            } @else {
+                p.hint { "For an actor and recipients whom no rule names." }
+                (table(["Tool", "Effect", "Gets"], outlooks.iter().take(1000).map(outlook)))
+            }
+        }))
+    };
+    Ok(visit.screen("Tool rules", body))
+}
+
+/// The last row is empty, for a new rule.
+fn editor(form: &Form) -> Markup {
+    let all = rows(form);
+    let row = |(at, [pattern, actor, effect, recipients, action]): (usize, Row)| {
+        let label = |what| format!("{what} of rule {}", at + 1);
+        let is_wrong = |name| form.mistakes_in(&format!("tools.rules[{at}].{name}")).next().map(|_| "true");
+        let input = |name, what, value: &str, example| {
+            html! {
+                input name=(name) value=(value) placeholder=(example) aria-label=(label(what)) aria-invalid=[is_wrong(name)]
+                    spellcheck="false" autocapitalize="none";
+            }
+        };
+        [
+            input("match", "Tool", &pattern, "*_mail_send"),
+            input("actor", "Actor", &actor, "Anyone"),
+            html! { select name="effect" aria-label=(label("Effect")) { (options(&EFFECTS, &effect)) } },
+            input("recipients", "Recipients", &recipients, "Anyone"),
+            html! { select name="action" aria-label=(label("Action")) { (options(&ACTIONS, &action)) } },
+            html! {
+                @if at < all.len() { div.actions.tight {
+                    @if at > 0 { button name="up" value=(at) aria-label={ "Move up rule " (at + 1) } { "↑" } }
+                    button name="remove" value=(at) aria-label={ "Remove rule " (at + 1) } { "Remove" }
+                } }
+            },
+        ]
+    };
+    table(
+        ["Tool", "Actor", "Effect", "Recipients", "Action", ""],
+        all.iter().cloned().chain([Row::default()]).enumerate().map(row),
+    )
+}
+
+fn outlook(outlook: &Outlook) -> [Markup; 3] {
+    let action = match outlook.action {
+        Action::Allow => badge(Tone::Good, "Allowed"),
+        Action::Ask => badge(Tone::Wary, "Asks"),
+        Action::Off => badge(Tone::Plain, "Off"),
+    };
+    [code(&outlook.tool), effect(outlook.effect), action]
+}

@@ -1,0 +1,163 @@
+//! Where alerts, approvals and records are sent.
+
+use axum::{
+    response::Response,
+    routing::{get, post},
+};
+use lockkeeper_control::{Admin, DeliveryState, DeliveryView, Error, WebhookView};
+use maud::{Markup, html};
+use serde_json::json;
+
+use super::first;
+use crate::{
+    console::{
+        Routes,
+        form::{Form, decode},
+        show::{
+            Tone, badge, below, code, empty, joined, link, notice, relative, section, sentence, shown_once,
+            table, text, untrusted,
+        },
+        visit::{By, Visit, onward},
+    },
+    extract::Path,
+    problem::Result,
+};
+
+const EVENTS: [(&str, &str, &str); 4] = [
+    ("alert", "Alerts", ""),
+    ("approval", "Approvals", "Asked, decided and expired"),
+    ("record", "Every record", "For a SIEM"),
+    ("callback", "Callbacks", "What a worker hands to it"),
+];
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route("/webhooks", get(list).post(add))
+        .route("/webhooks/{name}", get(show).post(save))
+        .route("/webhooks/{name}/test", post(test))
+        .route("/webhooks/{name}/delete", post(delete))
+}
+
+async fn list(By(admin, mut visit): By<Admin>) -> Result<Response> {
+    if !visit.form.was_sent() {
+        visit.form.set("events", ["alert", "approval"]);
+    }
+    let (form, hooks) = (&visit.form, visit.control().webhooks(&admin, &first(1000)).await?.items);
+    let row = |hook: &WebhookView| {
+        [
+            link(&below("/webhooks", &hook.name), &hook.name),
+            code(&hook.spec.url),
+            text(joined(&hook.spec.events)),
+        ]
+    };
+    let body = html! {
+        p.lead { "Each delivery is signed, and tried again until it arrives." }
+        @if hooks.is_empty() {
+            (empty("No webhooks yet", html! { "Add one below, so that somebody hears of an alert without opening this console." }))
+        } @else {
+            section { (table(["Name", "Address", "Gets"], hooks.iter().map(row))) }
+        }
+        (section("Add a webhook", form.post("/webhooks", html! {
+            (form.input("name", "Name", "")) (fields(form)) button.primary { "Add the webhook" }
+        })))
+    };
+    Ok(visit.screen("Webhooks", body))
+}
+
+async fn show(By(admin, visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
+    page(&admin, visit, &name, Markup::default()).await
+}
+
+async fn add(By(admin, mut visit): By<Admin>) -> Result<Response> {
+    let name = visit.form.text("name").trim().to_owned();
+    let outcome = match visit.control().webhook(&admin, &name).await {
+        Ok(_) => Err(Error::in_field("name", "there is a webhook of this name; open it to change it").into()),
+        Err(_) => put(&admin, &visit, &name).await,
+    };
+    match visit.form.unless_refused(outcome) {
+        Some(news) => page(&admin, visit, &name, news).await,
+        None => list(By(admin, visit)).await,
+    }
+}
+
+async fn save(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
+    let outcome = put(&admin, &visit, &name).await;
+    let news = visit.form.unless_refused(outcome).unwrap_or_default();
+    page(&admin, visit, &name, news).await
+}
+
+async fn test(By(admin, visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
+    let news = match visit.control().try_webhook(&admin, &name).await?.failure {
+        None => notice(Tone::Good, html! { p role="status" { "The test arrived." } }),
+        Some(why) => notice(
+            Tone::Bad,
+            html! { p role="status" { "The test did not arrive. " (untrusted(&sentence(&why))) } },
+        ),
+    };
+    page(&admin, visit, &name, news).await
+}
+
+async fn delete(By(admin, visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
+    visit.control().delete_webhook(&admin, &name).await?;
+    Ok(onward("/webhooks", "deleted"))
+}
+
+async fn put(admin: &Admin, visit: &Visit, name: &str) -> Result<Markup> {
+    let mut new = visit.form.object(&["url", "min_severity"]);
+    new.insert("events".into(), visit.form.all("events").collect());
+    new.insert("new_secret".into(), visit.form.given("new_secret").is_some().into());
+    Ok(match visit.control().put_webhook(admin, name, decode(new)?).await?.secret {
+        Some(secret) => shown_once("Saved. Deliveries are signed with this secret.", &secret),
+        None => notice(Tone::Good, html! { p role="status" { "Saved." } }),
+    })
+}
+
+async fn page(admin: &Admin, mut visit: Visit, name: &str, news: Markup) -> Result<Response> {
+    let hook = visit.control().webhook(admin, name).await?;
+    if visit.form.status().is_success() {
+        visit.form.fill(&json!(hook), &["url", "events", "min_severity", "new_secret"]);
+    }
+    let (form, path) = (&visit.form, below("/webhooks", name));
+    let deliveries = visit.control().deliveries(admin, name, &first(25)).await?.items;
+    let body = html! {
+        (news)
+        div.actions {
+            (form.button(&format!("{path}/test"), "Send a test"))
+            (form.dangerous(&format!("{path}/delete"), "Delete", "Deliveries that still wait are dropped."))
+        }
+        (section("Latest deliveries", html! {
+            @if deliveries.is_empty() { p.hint { "None yet." } }
+            @else { (table(["Event", "When", "State", "Attempts#"], deliveries.iter().map(delivery))) }
+        }))
+        (section("Settings", form.post(&path, html! {
+            (fields(form))
+            (form.tick("checkbox", "new_secret", "true", "Make a new signing secret", "A new address always gets one."))
+            button.primary { "Save" }
+        })))
+    };
+    Ok(visit.screen(&format!("Webhook {name}"), body))
+}
+
+fn fields(form: &Form) -> Markup {
+    html! {
+        (form.input("url", "Address", "Public, and https."))
+        fieldset {
+            legend { "What it gets" }
+            div.columns.small { @for (event, label, hint) in EVENTS { (form.tick("checkbox", "events", event, label, hint)) } }
+        }
+        (form.select("min_severity", "Which alerts", "", &[("high", "High only"), ("medium", "Medium and high"), ("low", "All")]))
+    }
+}
+
+fn delivery(delivery: &DeliveryView) -> [Markup; 4] {
+    let state = html! {
+        @match delivery.state {
+            DeliveryState::Delivered => (badge(Tone::Good, "Delivered")),
+            DeliveryState::Waiting => (badge(Tone::Wary, "Waiting")),
+            DeliveryState::Failed => (badge(Tone::Bad, "Given up")),
+        }
+        @if let Some(failure) = &delivery.failure { " " (untrusted(failure)) }
+        @if let Some(next) = delivery.next_attempt_at { span.hint { " Next try " (relative(next)) } }
+    };
+    [code(&delivery.event), relative(delivery.created_at), state, text(delivery.attempts)]
+}

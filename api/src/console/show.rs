@@ -1,0 +1,176 @@
+//! How values look on a page.
+
+use std::fmt::Display;
+
+use jiff::Timestamp;
+use lockkeeper_broker::visible;
+use lockkeeper_policy::Effect;
+use maud::{Markup, html};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+
+#[derive(Clone, Copy)]
+pub(super) enum Tone {
+    Plain,
+    Good,
+    Wary,
+    Bad,
+}
+
+/// Text that cannot hide anything, nor turn its neighbours around.
+pub(super) fn untrusted(text: &str) -> Markup {
+    html! { bdi { (visible(text)) } }
+}
+
+pub(super) fn code(text: impl Display) -> Markup {
+    html! { code { (untrusted(&text.to_string())) } }
+}
+
+pub(super) fn codes(all: impl IntoIterator<Item = impl Display>) -> Markup {
+    html! { @for one in all { (code(one)) " " } }
+}
+
+pub(super) fn joined(all: impl IntoIterator<Item = impl Display>) -> String {
+    Vec::from_iter(all.into_iter().map(|one| one.to_string())).join(", ")
+}
+
+/// A string without its quotes, and anything else as JSON.
+pub(super) fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// The API's messages begin in lower case and have no full stop.
+pub(super) fn sentence(message: &str) -> String {
+    let mut text = message.trim_end_matches('.').to_owned() + ".";
+    let begins_with_word =
+        message.split(' ').next().is_some_and(|word| word.chars().all(char::is_alphabetic));
+    text.get_mut(..1).filter(|_| begins_with_word).into_iter().for_each(str::make_ascii_uppercase);
+    text
+}
+
+pub(super) fn number(value: u64) -> String {
+    let digits = value.to_string();
+    Vec::from_iter(digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy)).join(",")
+}
+
+/// `things` is the plural, which must end in a plain `s`.
+pub(super) fn count(value: impl TryInto<u64>, things: &str) -> String {
+    match value.try_into().unwrap_or_default() {
+        1 => format!("1 {}", things.strip_suffix('s').unwrap_or(things)),
+        value => format!("{} {things}", number(value)),
+    }
+}
+
+pub(super) fn bytes(size: u64) -> String {
+    bytesize::ByteSize(size).to_string()
+}
+
+pub(super) fn moment(time: Timestamp) -> Markup {
+    html! { time datetime=(time) { (time.strftime("%Y-%m-%d %H:%M:%S")) } }
+}
+
+/// Such as "5 minutes ago" or "in 2 hours".
+pub(super) fn relative(time: Timestamp) -> Markup {
+    let seconds = time.duration_since(Timestamp::now()).as_secs();
+    let span = match seconds.unsigned_abs() {
+        0..60 => "under a minute".to_owned(),
+        length @ 60..7200 => count((length + 30) / 60, "minutes"),
+        length @ 7200..172_800 => count((length + 1800) / 3600, "hours"),
+        length => count((length + 43_200) / 86_400, "days"),
+    };
+    html! {
+        time datetime=(time) title=(time.strftime("%Y-%m-%d %H:%M:%S UTC")) {
+            @if seconds > 0 { "in " (span) } @else if seconds > -60 { "just now" } @else { (span) " ago" }
+        }
+    }
+}
+
+pub(super) fn badge(tone: Tone, words: &str) -> Markup {
+    html! { span class={ "badge " (tone.class()) } { (words) } }
+}
+
+pub(super) fn notice(tone: Tone, content: Markup) -> Markup {
+    html! { div class={ "notice " (tone.class()) } { (content) } }
+}
+
+pub(super) fn effect(effect: Effect) -> Markup {
+    match effect {
+        Effect::Read => badge(Tone::Plain, "Only reads"),
+        Effect::Write => badge(Tone::Wary, "Changes own data"),
+        Effect::Outward => badge(Tone::Bad, "Reaches others"),
+    }
+}
+
+/// Where there is nothing yet, and what to do next.
+pub(super) fn empty(fact: &str, advice: Markup) -> Markup {
+    html! { div.empty { p { strong { (fact) } } p { (advice) } } }
+}
+
+pub(super) fn section(title: &str, content: Markup) -> Markup {
+    html! { section { h2 { (title) } (content) } }
+}
+
+/// On a narrow screen each row becomes a block, with the heads as labels. A head that ends in `#` is of figures.
+pub(super) fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [Markup; N]>) -> Markup {
+    let heads = heads.map(|head| (head.trim_end_matches('#'), head.ends_with('#')));
+    html! {
+        table {
+            thead { tr { @for (head, is_figure) in heads {
+                @if head.is_empty() { td {} } @else { th.figure[is_figure] scope="col" { (head) } }
+            } } }
+            tbody { @for row in rows { tr {
+                @for ((head, is_figure), cell) in heads.iter().zip(row) {
+                    td.figure[*is_figure] data-label=(head) { @if !cell.0.is_empty() { div { (cell) } } }
+                }
+            } } }
+        }
+    }
+}
+
+/// Those that have no value are left out.
+pub(super) fn facts<'a>(all: impl IntoIterator<Item = (&'a str, Markup)>) -> Markup {
+    html! { dl { @for (name, value) in all { @if !value.0.is_empty() { dt { (untrusted(name)) } dd { (value) } } } } }
+}
+
+pub(super) fn text(value: impl Display) -> Markup {
+    html! { (value) }
+}
+
+pub(super) fn link(to: &str, words: &str) -> Markup {
+    html! { a href=(to) { (untrusted(words)) } }
+}
+
+/// A key or a link, in the one reply that holds it.
+pub(super) fn shown_once(what: &str, value: &str) -> Markup {
+    let content = html! {
+        p { strong { (what) } " Copy it now. It is not shown again." }
+        div.actions { code #once { (value) } button type="button" data-copy="once" hidden { "Copy" } }
+    };
+    notice(Tone::Good, content)
+}
+
+/// Parameters that have no value are left out.
+pub(super) fn address<'a>(path: &str, parameters: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let given = parameters.into_iter().filter(|(_, value)| !value.is_empty());
+    match url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish() {
+        query if query.is_empty() => path.to_owned(),
+        query => format!("{path}?{query}"),
+    }
+}
+
+/// `name` as one segment below `path`.
+pub(super) fn below(path: &str, name: impl Display) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+    format!("{path}/{}", utf8_percent_encode(&name.to_string(), ESCAPED))
+}
+
+impl Tone {
+    fn class(self) -> &'static str {
+        match self {
+            Self::Plain => "plain",
+            Self::Good => "good",
+            Self::Wary => "wary",
+            Self::Bad => "bad",
+        }
+    }
+}

@@ -1,0 +1,61 @@
+use axum::Json;
+use http::StatusCode;
+use lockkeeper_control::{CreatedLink, NewLink, Operator, Overseer, Page, Paging, SignInView};
+use utoipa_axum::routes;
+
+use super::{Created, Routes, created, done};
+use crate::{
+    extract::{As, Body, Path, Query},
+    problem::Result,
+};
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create_link))
+        .routes(routes!(create_org_link))
+        .routes(routes!(list_sign_ins))
+        .routes(routes!(sign_out))
+}
+
+/// Make a one-time link to the console: a service key for a person, an admin key for an admin or auditor
+#[utoipa::path(
+    post, path = "/v1/sign-in-links", tags = ["service", "admin"], request_body = NewLink,
+    responses((status = 201, body = CreatedLink)),
+)]
+async fn create_link(
+    As(overseer, control): As<Overseer>,
+    Body(new): Body<NewLink>,
+) -> Result<Created<CreatedLink>> {
+    Ok(created(control.create_link(&overseer, new).await?))
+}
+
+/// Make a one-time link to an organisation's console, for a person, a role or both. Its trail records that
+#[utoipa::path(
+    post, path = "/v1/orgs/{org}/sign-in-links", tag = "operator", request_body = NewLink,
+    responses((status = 201, body = CreatedLink)),
+)]
+async fn create_org_link(
+    As(operator, control): As<Operator>,
+    Path(org): Path<String>,
+    Body(new): Body<NewLink>,
+) -> Result<Created<CreatedLink>> {
+    Ok(created(control.create_link_for(&operator, &org, new).await?))
+}
+
+/// List who is signed in to the console, by name
+#[utoipa::path(
+    get, path = "/v1/sign-ins", tags = ["service", "admin"], params(Paging),
+    responses((status = 200, body = Page<SignInView>)),
+)]
+async fn list_sign_ins(
+    As(overseer, control): As<Overseer>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<SignInView>>> {
+    Ok(Json(control.sign_ins(&overseer, &paging).await?))
+}
+
+/// Sign somebody out of every browser, and void their unused links
+#[utoipa::path(delete, path = "/v1/sign-ins/{name}", tags = ["service", "admin"], responses((status = 204)))]
+async fn sign_out(As(overseer, control): As<Overseer>, Path(name): Path<String>) -> Result<StatusCode> {
+    Ok(done(control.sign_out_everywhere(&overseer, &name).await?))
+}

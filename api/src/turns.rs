@@ -1,0 +1,68 @@
+//! Turns at reading long policies, which take enough time and memory to keep others waiting.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use axum::body::Body;
+use hyper::body::Body as _;
+use lockkeeper_policy::OrgId;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{extract::invalid, problem::Result};
+
+const SHORT: u64 = 64 << 10;
+
+/// Two long policies are read at once, and never two of one organisation.
+pub(crate) struct Turns {
+    readers: Arc<Semaphore>,
+    by_org: Mutex<HashMap<OrgId, Weak<Semaphore>>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Turn {
+    readers: Arc<Semaphore>,
+    _own: Option<Arc<OwnedSemaphorePermit>>,
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self { readers: Arc::new(Semaphore::new(2)), by_org: Mutex::default() }
+    }
+}
+
+impl Turns {
+    /// Waits for the organisation's turn, if `body` may be long.
+    pub fn before_reading(&self, org: &OrgId, body: &Body) -> impl Future<Output = Turn> + use<> {
+        let own = body.size_hint().upper().is_none_or(|size| size > SHORT).then(|| {
+            let mut by_org = self.by_org.lock();
+            by_org.retain(|_, turn| turn.strong_count() > 0);
+            let turn = by_org.get(org).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(1)));
+            by_org.insert(org.clone(), Arc::downgrade(&turn));
+            turn
+        });
+        let readers = self.readers.clone();
+        async {
+            let own = if let Some(own) = own { own.acquire_owned().await.ok() } else { None };
+            Turn { readers, _own: own.map(Arc::new) }
+        }
+    }
+}
+
+impl Turn {
+    /// Runs `work` on `size` bytes, off the threads that answer. The turn goes with it, since a client cannot stop
+    /// it by hanging up.
+    pub async fn work<T: Send + 'static>(
+        &self,
+        size: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let reader = if size as u64 > SHORT { self.readers.clone().acquire_owned().await.ok() } else { None };
+        let held = (self.clone(), reader);
+        tokio::task::spawn_blocking(move || (work(), held).0)
+            .await
+            .map_err(|_| invalid("the policy cannot be read"))
+    }
+}

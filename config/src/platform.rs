@@ -1,0 +1,39 @@
+//! The settings of a platform that draws its own pages.
+
+use serde::{Deserialize, Deserializer, de::Error as _};
+use url::Url;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Platform {
+    /// Those whose scripts may call the API, each as a browser writes it.
+    #[serde(deserialize_with = "origins")]
+    pub origins: Vec<String>,
+    /// In it, `{id}` stands for a call's. Absent: the console's card.
+    #[serde(deserialize_with = "card_address")]
+    pub approval_url: Option<String>,
+}
+
+fn origins<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let origin = |text: &String| {
+        let url =
+            web_url(text).filter(|url| url.path() == "/" && url.query().is_none() && !text.contains('*'));
+        url.map(|url| url.origin().ascii_serialization()).ok_or_else(|| {
+            D::Error::custom(format!("{text:?} is not an origin; write one such as https://app.example.org"))
+        })
+    };
+    Vec::<String>::deserialize(deserializer)?.iter().map(origin).collect()
+}
+
+fn card_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    match Option::<String>::deserialize(deserializer)? {
+        Some(text) if !text.contains("{id}") || web_url(&text).is_none() => Err(D::Error::custom(
+            "write a URL with {id} in it, such as https://app.example.org/approvals/{id}",
+        )),
+        address => Ok(address),
+    }
+}
+
+pub(crate) fn web_url(text: &str) -> Option<Url> {
+    Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()))
+}

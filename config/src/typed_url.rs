@@ -1,0 +1,45 @@
+//! A URL that somebody asks about, as the proxy would meet it.
+
+use http::{HeaderMap, Method, Uri};
+use lockkeeper_policy::{Ask, Host, Invalid, Request, Target};
+
+pub struct TypedUrl {
+    pub target: Target,
+    /// `None` for a tunnel.
+    request: Option<Request>,
+}
+
+impl TypedUrl {
+    /// A bare name means https, and `host:port` a tunnel.
+    pub fn read(url: &str, method: &str) -> Result<Self, Invalid> {
+        let method: Method = method
+            .trim()
+            .to_ascii_uppercase()
+            .parse()
+            .map_err(|_| Invalid(format!("{method:?} is not a method")))?;
+        let url = url.trim();
+        let (scheme, rest) = url.split_once("://").map_or((None, url), |(scheme, rest)| (Some(scheme), rest));
+        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        // A client turns an international name into ASCII before the proxy sees it.
+        let authority = match authority.split_once(':') {
+            _ if authority.is_ascii() => authority.to_owned(),
+            Some((host, port)) => format!("{}:{port}", Host::parse_typed(host)?),
+            None => Host::parse_typed(authority)?.to_string(),
+        };
+        let is_web =
+            |scheme: &str| ["http", "https", "ws", "wss"].iter().any(|web| scheme.eq_ignore_ascii_case(web));
+        match (scheme, Target::parse(&authority, None)) {
+            (None, Ok(target)) if path.is_empty() => return Ok(Self { target, request: None }),
+            (Some(scheme), target) if !is_web(scheme) => return Ok(Self { target: target?, request: None }),
+            _ => {}
+        }
+        let uri = format!("{}://{authority}{path}", scheme.unwrap_or("https").to_ascii_lowercase());
+        let uri = uri.parse::<Uri>().map_err(|error| Invalid(format!("this is not a URL: {error}")))?;
+        let request = (method != Method::CONNECT).then(|| Request::new(&method, &uri, &HeaderMap::new()));
+        Ok(Self { target: Target::of_url(&uri)?.0, request })
+    }
+
+    pub fn ask(&self) -> Ask<'_> {
+        self.request.as_ref().map_or(Ask::Tunnel, Ask::Request)
+    }
+}

@@ -1,0 +1,58 @@
+//! What a verified token's claims mean here.
+
+use lockkeeper_config::Oidc;
+use lockkeeper_policy::{Role, check_text};
+use serde_json::Value;
+
+pub(crate) struct Identity {
+    /// A name or an id.
+    pub org: String,
+    pub person: String,
+    pub role: Option<Role>,
+    /// What the trail calls them in their role, if the token has something more readable than their id.
+    pub name: Option<String>,
+}
+
+impl Identity {
+    pub(super) fn of(claims: &Value, settings: &Oidc) -> Result<Self, String> {
+        let is_verified = claims.get("email_verified").is_some_and(|flag| *flag == true || *flag == "true");
+        let one = |name: &str| match values(claims, name).as_slice() {
+            // At some issuers anyone can write any address into their own profile.
+            [_] if name == "email" && !is_verified => {
+                Err("the token does not say that its email is verified".to_owned())
+            }
+            [value] if check_text(value, 256).is_ok() => Ok(value.clone()),
+            _ => Err(format!("the token has no single, short `{name}` claim; the operator can map another")),
+        };
+        let org = match (&settings.org_claim, &settings.orgs) {
+            (None, _) => settings.org.clone().unwrap_or_default(),
+            (Some(claim), None) => one(claim)?,
+            (Some(claim), Some(orgs)) => {
+                let mut named = values(claims, claim).into_iter().filter_map(|value| orgs.get(&value));
+                let first = named.next().filter(|first| named.all(|other| other == *first));
+                first
+                    .ok_or(format!("the token's `{claim}` claim names no organisation here, or several"))?
+                    .clone()
+            }
+        };
+        let held = values(claims, settings.role_claim.as_deref().unwrap_or("groups"));
+        let roles = [(Role::Admin, &settings.admins), (Role::Auditor, &settings.auditors)];
+        let role = roles.into_iter().find(|(_, granting)| granting.iter().any(|value| held.contains(value)));
+        Ok(Self {
+            org,
+            person: one(settings.person_claim.as_deref().unwrap_or("sub"))?,
+            role: role.map(|(role, _)| role),
+            name: one("email").or_else(|_| one("preferred_username")).ok(),
+        })
+    }
+}
+
+/// A name with dots may be a claim of its own, as a URL is, or a path.
+fn values(claims: &Value, name: &str) -> Vec<String> {
+    let text =
+        |value: &Value| value.as_str().map(str::to_owned).or_else(|| value.as_u64().map(|id| id.to_string()));
+    match claims.get(name).or_else(|| name.split('.').try_fold(claims, |inner, key| inner.get(key))) {
+        Some(Value::Array(several)) => several.iter().filter_map(text).collect(),
+        one => one.and_then(text).into_iter().collect(),
+    }
+}

@@ -1,0 +1,235 @@
+//! Recent traffic, decided again by a draft of the policy.
+//!
+//! The hourly totals name every host that was asked for. Records are read only for the hosts on which the draft
+//! differs, so the work follows the size of the change and not that of the trail.
+
+use std::{cmp::Reverse, time::Duration};
+
+use http::HeaderMap;
+use jiff::Timestamp;
+use lockkeeper_audit::{Attempt, Order, Search};
+use lockkeeper_live::Org;
+use lockkeeper_policy::{Ask, Decision, Host, Kind, Lists, Mode, Policy, Request, Rulebook, Target};
+use lockkeeper_store::Dimension;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::{Admin, Control, Result, judge::verdict, now};
+
+const RECENT: Duration = Duration::from_secs(7 * 86_400);
+/// Of records, shared among the hosts that need them.
+const BYTES_READ: usize = 12 << 20;
+const HOSTS_READ: usize = 200;
+const MOST_LISTED: usize = 1000;
+const REFUSALS_READ: usize = 300;
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct Replay {
+    #[schema(value_type = String, format = DateTime)]
+    pub since: Timestamp,
+    /// How many hosts were asked for since then.
+    pub hosts: usize,
+    /// Each list has the busiest first, and at most 1000.
+    pub newly_refused: Vec<Affected>,
+    pub newly_allowed: Vec<Affected>,
+    /// Tunnels that the draft would look inside. Their clients must trust the organisation's CA, and what they
+    /// asked for is not known.
+    pub newly_inspected: Vec<Affected>,
+    /// How many hosts the draft treats differently, but were too many to read or to list. They are the quietest.
+    pub hosts_left_out: usize,
+    /// False if any host was left out, or if only the newest records of one were read.
+    pub complete: bool,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct Affected {
+    pub host: String,
+    /// Requests and tunnels.
+    pub count: u64,
+    /// The draft's code for refusing them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<&'static str>,
+    /// The first few that differ. Empty if all that went to the host would be refused.
+    pub examples: Vec<String>,
+}
+
+/// A place that the allowlist has lately refused, and still does.
+pub struct Wanted {
+    pub target: Target,
+    pub count: u64,
+    pub last_at: Timestamp,
+    pub actor: String,
+}
+
+impl Control {
+    /// It compares the draft with the policy in force. Sessions' own restrictions play no part.
+    pub async fn replay(&self, admin: &Admin, draft: &Policy, since: Option<Timestamp>) -> Result<Replay> {
+        self.check_lists(&mut self.store.of(&admin.0.org).await?, draft).await?;
+        let (org, draft) = (self.current_org(admin).await?, Rulebook::of_policy(&draft.egress));
+        let range = Search { since: Some(since.unwrap_or_else(|| now() - RECENT)), ..Search::default() };
+        let mut found = self.trail.totals(&org.id, Dimension::Host, &range).await?;
+        self.trail.note_read(&org.id, &admin.0.author, Kind::TrailRead, "replay", &Search::default());
+        found.totals.sort_by_key(|total| Reverse(total.totals.requests + total.totals.refusals));
+        let asked = found
+            .totals
+            .iter()
+            .filter_map(|total| Some((Host::of_record(total.name.as_ref()?)?, total.totals)));
+        let mut replay = Replay::new(found.since.unwrap_or(Timestamp::UNIX_EPOCH), found.is_complete);
+
+        let mut to_read = Vec::new();
+        org.with_egress(|current, lists| {
+            for (host, totals) in asked {
+                replay.hosts += 1;
+                let (before, after) = (current.terms_for(lists, &host), draft.terms_for(lists, &host));
+                if before != after && !after.refuses_all() {
+                    to_read.push(host);
+                } else if before != after && !before.refuses_all() && totals.requests > 0 {
+                    let target = Target { host, port: 443 };
+                    let code =
+                        verdict(&org, &draft, lists, &target, Ask::Tunnel).err().map(|why| why.denial.code());
+                    let (host, count) = (target.host.to_string(), totals.requests);
+                    replay.newly_refused.push(Affected { host, count, code, examples: Vec::new() });
+                }
+            }
+        });
+
+        let (mut bytes_left, mut hosts_left) = (BYTES_READ, to_read.len().min(HOSTS_READ));
+        for host in to_read {
+            if hosts_left == 0 || bytes_left == 0 {
+                replay.hosts_left_out += 1;
+                continue;
+            }
+            let sample =
+                self.trail.sample(&org.id, &host, replay.since, bytes_left.div_ceil(hosts_left)).await?;
+            (bytes_left, hosts_left) = (bytes_left.saturating_sub(sample.bytes_read), hosts_left - 1);
+            replay.complete &= sample.is_whole;
+            org.with_egress(|current, lists| {
+                for (attempt, count) in &sample.attempts {
+                    replay.add(&org, [current, &draft], lists, &host, attempt, *count);
+                }
+            });
+        }
+        Ok(replay.finish())
+    }
+
+    /// Of the newest refusals, those that one allow rule would end. The latest first.
+    pub async fn wanted_hosts(&self, admin: &Admin, policy: &Policy) -> Result<Vec<Wanted>> {
+        let mut egress = policy.egress.clone();
+        egress.turn_on();
+        if egress.mode != Mode::Allowlist {
+            return Ok(Vec::new());
+        }
+        let newest = Search {
+            since: Some(now() - RECENT),
+            order: Order::Newest,
+            limit: REFUSALS_READ,
+            ..Search::default()
+        };
+        let search = match egress.report_only {
+            true => Search { code: Some("host_not_allowed".into()), ..newest },
+            false => Search { decision: Some(Decision::Deny), ..newest },
+        };
+        let (org, records) =
+            (self.current_org(admin).await?, self.trail.search(&admin.0.org, &search).await?.records);
+        self.trail.note_read(&org.id, &admin.0.author, Kind::TrailRead, "refused hosts", &Search::default());
+
+        let mut wanted = Vec::<Wanted>::new();
+        for new in records.into_iter().filter_map(|record| Wanted::of(&record.into())) {
+            match wanted.iter_mut().find(|known| known.rule() == new.rule()) {
+                Some(known) => known.count += 1,
+                None => wanted.push(new),
+            }
+        }
+        org.with_egress(|current, lists| {
+            wanted.retain(|Wanted { target, .. }| {
+                let verdict = verdict(&org, current, lists, target, Ask::Tunnel);
+                let refused = verdict.as_ref().map_or_else(Some, |allowed| allowed.waived());
+                refused.is_some_and(|refused| is_for_lack_of_a_rule(refused.denial.code()))
+                    && org.dialer.check_unresolved(target).is_ok()
+            });
+        });
+        Ok(wanted)
+    }
+}
+
+fn is_for_lack_of_a_rule(code: &str) -> bool {
+    ["host_not_allowed", "port_not_allowed", "internet_off"].contains(&code)
+}
+
+impl Wanted {
+    fn of(record: &serde_json::Value) -> Option<Self> {
+        let text = |pointer| record.pointer(pointer)?.as_str();
+        let port =
+            record.get("port").and_then(serde_json::Value::as_u64).map_or(Ok(443), u16::try_from).ok()?;
+        (is_for_lack_of_a_rule(text("/code")?) && text("/tool").is_none()).then_some(Self {
+            target: Target { host: Host::of_record(text("/host")?)?, port },
+            count: 1,
+            last_at: text("/time")?.parse().ok()?,
+            actor: text("/actor/id").unwrap_or_default().to_owned(),
+        })
+    }
+
+    /// The narrowest plain rule that allows it.
+    pub fn rule(&self) -> String {
+        match self.target.port {
+            80 | 443 => self.target.host.to_string(),
+            _ => self.target.to_string(),
+        }
+    }
+}
+
+impl Replay {
+    fn new(since: Timestamp, complete: bool) -> Self {
+        let (newly_refused, newly_allowed, newly_inspected) = Default::default();
+        Self { since, hosts: 0, newly_refused, newly_allowed, newly_inspected, hosts_left_out: 0, complete }
+    }
+
+    /// A host's attempts come one after another.
+    fn add(
+        &mut self,
+        org: &Org,
+        rulebooks: [&Rulebook; 2],
+        lists: &Lists,
+        host: &Host,
+        attempt: &Attempt,
+        count: u64,
+    ) {
+        let target = Target { host: host.clone(), port: attempt.port.unwrap_or(443) };
+        let request = attempt.request.as_ref().and_then(|(method, path)| {
+            let uri = path.replace(|c: char| !c.is_ascii_graphic() || "<>`".contains(c), "_").parse().ok()?;
+            Some(Request::new(&method.parse().ok()?, &uri, &HeaderMap::new()))
+        });
+        let ask = request.as_ref().map_or(Ask::Tunnel, Ask::Request);
+        let (list, code) = match rulebooks.map(|rulebook| verdict(org, rulebook, lists, &target, ask)) {
+            [Ok(_), Err(refused)] => (&mut self.newly_refused, Some(refused.denial.code())),
+            [Err(_), Ok(_)] => (&mut self.newly_allowed, None),
+            [Ok(before), Ok(after)]
+                if request.is_none() && after.must_inspect() && !before.must_inspect() =>
+            {
+                (&mut self.newly_inspected, None)
+            }
+            _ => return,
+        };
+        let example = match &attempt.request {
+            Some((method, path)) => format!("{method} {target}{path}"),
+            None => target.to_string(),
+        };
+        match list.last_mut().filter(|last| last.host == host.to_string()) {
+            Some(known) => {
+                known.count += count;
+                known.examples.extend((known.examples.len() < 3).then_some(example));
+            }
+            None => list.push(Affected { host: host.to_string(), count, code, examples: vec![example] }),
+        }
+    }
+
+    fn finish(mut self) -> Self {
+        for list in [&mut self.newly_refused, &mut self.newly_allowed, &mut self.newly_inspected] {
+            list.sort_by(|one, other| other.count.cmp(&one.count).then_with(|| one.host.cmp(&other.host)));
+            self.hosts_left_out += list.len().saturating_sub(MOST_LISTED);
+            list.truncate(MOST_LISTED);
+        }
+        self.complete &= self.hosts_left_out == 0;
+        self
+    }
+}

@@ -1,0 +1,86 @@
+//! The policy's past versions, and a draft tried on past traffic.
+
+use anyhow::Result;
+use http::Method;
+use jiff::Timestamp;
+use lockkeeper_config::ReadPolicy;
+use lockkeeper_policy::{Difference, Role, Span};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::cli::{
+    Context,
+    client::Call,
+    output::{Column, cell, printable, say, say_json},
+};
+
+const VERSIONS: [Column; 4] =
+    [("version", "/version"), ("saved", "/created_at"), ("by", "/by/name"), ("with", "/by/kind")];
+const AFFECTED: [Column; 4] =
+    [("host", "/host"), ("count", "/count"), ("code", "/code"), ("such as", "/examples")];
+
+pub fn list(context: &Context) -> Result<()> {
+    let versions = context.as_member(Role::Admin)?.list(&["policy", "versions"], &[])?;
+    context.print_list(
+        &versions,
+        &VERSIONS,
+        "The policy is the default, version 0, and has never been changed.",
+    )
+}
+
+pub fn diff(context: &Context, version: u32, against: Option<u32>) -> Result<()> {
+    let query = Vec::from_iter(against.map(|against| ("against", against.to_string())));
+    let view = context.as_member(Role::Admin)?.page(&["policy", "versions", &version.to_string()], &query)?;
+    if context.json {
+        return say_json(&view);
+    }
+    let differences = Vec::<Difference>::deserialize(view.get("differences").unwrap_or(&view))?;
+    if differences.is_empty() {
+        return say(format_args!("Version {version} is the same as version {}.", cell(&view, "/against")));
+    }
+    for Difference { field, removed, added } in differences {
+        say(field)?;
+        for (sign, value) in
+            removed.iter().map(|value| ('-', value)).chain(added.iter().map(|value| ('+', value)))
+        {
+            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            say(format_args!("  {sign} {}", printable(&text)))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn roll_back(context: &Context, version: u32) -> Result<()> {
+    let path = ["policy", "versions", &version.to_string(), "restore"];
+    let reply = context.as_member(Role::Admin)?.call(&Call::new(Method::POST, &path))?;
+    let newest = reply.etag.unwrap_or_default().replace('"', "");
+    match context.json {
+        true => say_json(&reply.body),
+        false => say(format_args!("Saved version {version} again, as version {newest}.")),
+    }
+}
+
+pub fn replay(context: &Context, read: ReadPolicy, last: Span) -> Result<()> {
+    let client = context.as_member(Role::Admin)?;
+    let mut draft = serde_json::from_value(client.page(&["policy"], &[])?)?;
+    super::set(&mut draft, read);
+    let (draft, query) = (json!(draft), [("since", (Timestamp::now() - last.duration()).to_string())]);
+    let call = Call { body: Some(&draft), query: &query, ..Call::new(Method::POST, &["policy", "replay"]) };
+    let replay = client.call(&call)?.body;
+    if context.json {
+        return say_json(&replay);
+    }
+    say(format_args!("Hosts asked for since {}: {}.", cell(&replay, "/since"), cell(&replay, "/hosts")))?;
+    for what in ["refused", "allowed", "inspected"] {
+        say(format_args!("\nNewly {what}:"))?;
+        let affected = replay.get(format!("newly_{what}")).and_then(Value::as_array);
+        context.print_list(affected.map_or(&[], Vec::as_slice), &AFFECTED, "Nothing.")?;
+    }
+    if cell(&replay, "/complete") != "true" {
+        let left_out = cell(&replay, "/hosts_left_out");
+        say(format_args!(
+            "\nThere was too much to read it all, so counts may be low. Quiet hosts left out: {left_out}."
+        ))?;
+    }
+    Ok(())
+}
