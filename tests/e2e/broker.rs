@@ -15,7 +15,7 @@ mod emulator;
 mod files;
 mod mail;
 mod markers;
-mod mcp;
+pub mod mcp;
 mod references;
 mod rules;
 mod sending;

@@ -126,11 +126,8 @@ async fn a_dead_ipv6_address_beside_a_working_ipv4_one_is_raced() {
     world.sandbox().await.get(Way::EndToEnd, "a.test:443", "/").await.assert_ok();
 }
 
-/// Runs the README's own lines, on a server with no settings. The namespace's DNS and roots stand in for the internet's.
-#[tokio::test]
-#[ignore = "needs network namespaces and curl"]
-async fn the_readmes_first_commands_work_as_written() {
-    in_namespace!();
+/// No settings. The namespace's DNS and roots stand in for the internet's.
+async fn first_start() -> (Dns, Origin, Launch) {
     let (dns, origin) = (Dns::start_on(53).await, web_origin(&public(14), 443).await);
     dns.answer("org", Answer::of(&[&public(14)]));
     let mut launch = Launch::new(env!("CARGO_BIN_EXE_lockkeeper"), dns.address);
@@ -138,37 +135,52 @@ async fn the_readmes_first_commands_work_as_written() {
     let with_our_dns = "mount --bind resolv.conf /etc/resolv.conf && exec \"$0\" \"$@\"";
     launch.through = ["unshare", "--mount", "sh", "-c", with_our_dns].map(String::from).into();
     (launch.settings, launch.env) = (Value::Null, vec![("SSL_CERT_FILE", "origins.pem".into())]);
-    let server = launch.start().await;
-    let readme = include_str!("../../README.md");
-    let lines: Vec<_> =
-        readme.lines().filter_map(|line| line.strip_prefix("target/release/lockkeeper ")).collect();
-    assert!(lines.len() > 3 && lines[..3].iter().all(|line| server.output().contains(line)));
+    (dns, origin, launch)
+}
 
-    let mut said = String::new();
-    for line in lines {
-        let shell =
-            Launch { through: vec!["sh".into(), "-c".into(), format!("\"$0\" {line}")], ..launch.clone() }
-                .command();
-
-        let ran = run(shell, SECRET).await;
-        said += &(ran.out + &ran.err);
+/// Types three lines into a shell, which must reach example.org, be refused example.net, and list both.
+async fn follow(launch: &Launch, lines: Vec<&str>) -> String {
+    assert_eq!(lines.len(), 3, "{lines:?}");
+    let script = format!("PATH=$(dirname \"$0\"):$PATH\n{}", lines.join("\n"));
+    let through = [launch.through.clone(), vec!["sh".into(), "-c".into(), script]].concat();
+    let ran = run(Launch { through, ..launch.clone() }.command(), "").await;
+    let said = ran.out + &ran.err;
+    for parts in [
+        &["HTTP/2 200"][..],
+        &["403 Forbidden (host_not_allowed: example.net is not on the allowlist)"],
+        &["tunnel", "allow", "example.org:443"],
+        &["tunnel", "deny", "example.net:443"],
+    ] {
+        assert!(said.lines().any(|line| parts.iter().all(|part| line.contains(part))), "{parts:?} in {said}");
     }
+    said
+}
 
-    let sent: Vec<_> =
-        origin.take().iter().map(|seen| seen.header("authorization").map(str::to_owned)).collect();
-    assert_eq!(
-        (sent, dns.lookups()),
-        (vec![None, Some(format!("Bearer {SECRET}"))], vec!["example.org".to_owned(); 2])
-    );
-    assert!(said.contains("lockkeeper-placeholder-demo") && !said.contains(SECRET));
-    let has_line = |parts: &[&str]| said.lines().any(|line| parts.iter().all(|part| line.contains(part)));
-    assert!(
-        has_line(&["HTTP/2 200"])
-            && has_line(&["403 Forbidden (host_not_allowed: example.net is not on the allowlist)"]),
-        "{said}"
-    );
-    assert!(
-        has_line(&["tunnel", "allow", "example.org:443"]) && has_line(&["tunnel", "deny", "example.net:443"]),
-        "{said}"
-    );
+#[tokio::test]
+#[ignore = "needs network namespaces and curl"]
+async fn the_readmes_first_commands_work_as_written() {
+    in_namespace!();
+    let (dns, origin, launch) = first_start().await;
+    let is_example = |line: &&str| line.contains("lockkeeper run --") || *line == "lockkeeper audit list";
+
+    let said = follow(&launch, include_str!("../../README.md").lines().filter(is_example).collect()).await;
+
+    let sent = Vec::from_iter(origin.take().iter().map(|seen| seen.header("x-key").map(str::to_owned)));
+    assert_eq!(sent, [None, Some("my-real-key".to_owned())]);
+    assert_eq!(dns.lookups(), ["example.org"; 2]);
+    assert!(said.contains("lockkeeper-placeholder") && !said.contains("my-real-key"), "{said}");
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and curl"]
+async fn the_commands_that_a_new_server_prints_work_as_written() {
+    in_namespace!();
+    let (dns, origin, launch) = first_start().await;
+    let server = launch.start().await;
+    let greeting = server.output();
+
+    let commands = greeting.lines().skip_while(|line| !line.contains("in another terminal")).skip(1);
+    follow(&launch, commands.take_while(|line| line.starts_with("  ")).collect()).await;
+
+    assert_eq!((origin.only().method.as_str(), dns.lookups()), ("HEAD", vec!["example.org".to_owned()]));
 }

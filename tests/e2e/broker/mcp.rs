@@ -1,7 +1,7 @@
 //! The MCP gateway: its endpoint, and the servers behind it.
 
 #[macro_use]
-mod gateway;
+pub mod gateway;
 
 mod approvals;
 mod commands;

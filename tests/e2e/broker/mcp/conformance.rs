@@ -7,6 +7,7 @@ use std::process::Command;
 
 use super::{gateway::*, peers::*};
 use crate::cli::run;
+use crate::outside::*;
 
 const PIXEL: &str = "iVBORw0KGgo=";
 

@@ -2,43 +2,10 @@
 //!
 //! They are under `LOCKKEEPER_TEST_REFERENCES`: npm's packages in `node_modules`, and Python's `mcp` in `venv`.
 
-use std::{
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
-};
-
-use tokio::io::{AsyncBufReadExt, BufReader};
+use std::process::Stdio;
 
 use super::gateway::*;
-use crate::cli::run;
-
-pub fn peer(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/peers").join(name)
-}
-
-/// With nothing of the tester's environment but `PATH`, in the folder where its packages are.
-pub fn bare(program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let mut command = Command::new(program);
-    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).current_dir(reference(""));
-    command
-}
-
-/// From its text, so that its imports are looked for where it runs.
-pub fn script(name: &str) -> Command {
-    let mut node = bare("node");
-    node.args(["--input-type=module", "-e", &std::fs::read_to_string(peer(name)).unwrap()]);
-    node
-}
-
-/// Starts a server that prints its port.
-pub async fn listening(command: Command) -> (tokio::process::Child, u16) {
-    let (mut child, mut line) = (
-        tokio::process::Command::from(command).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap(),
-        String::new(),
-    );
-    patiently("a port", BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line)).await.unwrap();
-    (child, line.trim().parse().unwrap())
-}
+use crate::{cli::run, outside::*};
 
 /// The operator lets connectors use http on `localhost`, where these peers listen.
 pub async fn office_with_localhost() -> Office {

@@ -1,0 +1,63 @@
+//! The console, in Chromium and on the wire.
+
+mod browser;
+mod editing;
+mod gallery;
+mod issuer;
+mod journeys;
+mod managing;
+mod safety;
+mod signing_in;
+mod tab;
+
+use self::{browser::Browser, tab::Tab};
+use crate::{broker::mcp::gateway::*, evidence::with_webhooks};
+
+const SITE: &str = "http://console.test";
+/// Markup that would run, and load something, wherever it stopped being text.
+const HOSTILE: &str =
+    r#"</textarea></pre>"'><img src=//far.test/x onerror=alert(1)><script>alert(2)</script>"#;
+
+fn with_console(launch: &mut Launch) {
+    launch.settings["public_url"] = SITE.into();
+    with_webhooks(launch);
+}
+
+async fn world() -> World {
+    World::with(with_console).await
+}
+
+async fn office() -> Office {
+    Office::with(Kind::Microsoft, with_console).await
+}
+
+async fn gateway() -> Gateway {
+    Gateway::in_office(office().await, McpServer::start(Style::Modern).await, json!({})).await
+}
+
+impl World {
+    /// A one-time link for `who`, which is a role or else a person.
+    async fn link(&self, who: &str) -> String {
+        let (maker, wanted) = match who {
+            "admin" | "auditor" => (&self.admin, json!({"role": who})),
+            _ => (&self.service, json!({"person": who})),
+        };
+        text(&maker.post("/v1/sign-in-links", wanted).await.ok()["url"]).into()
+    }
+
+    async fn policy(&self) -> Value {
+        self.admin.get("/v1/policy").await.ok()
+    }
+
+    /// Once the trail has `count` records that match.
+    async fn recorded(&self, filter: &str, count: usize) -> Vec<Value> {
+        eventually(filter, async || Some(self.records(filter).await).filter(|all| all.len() >= count)).await
+    }
+}
+
+#[track_caller]
+fn assert_says(page: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(page.contains(part), "{part:?} is not in:\n{page}");
+    }
+}
