@@ -8,9 +8,10 @@ mod journeys;
 mod managing;
 mod safety;
 mod signing_in;
-mod tab;
 
-use self::{browser::Browser, tab::Tab};
+use lockkeeper_testkit::tab::Tab;
+
+use self::browser::Browser;
 use crate::{broker::mcp::gateway::*, evidence::with_webhooks};
 
 const SITE: &str = "http://console.test";
@@ -43,6 +44,12 @@ impl World {
             _ => (&self.service, json!({"person": who})),
         };
         text(&maker.post("/v1/sign-in-links", wanted).await.ok()["url"]).into()
+    }
+
+    async fn tab(&self, who: &str) -> Tab {
+        let mut tab = Tab::new(&self.server);
+        assert_eq!(tab.use_link(&self.link(who).await).await.status, 303);
+        tab
     }
 
     async fn policy(&self) -> Value {

@@ -83,6 +83,6 @@ async fn a_draft_is_replayed_on_past_traffic(engine: Engine) {
     let said = world.cli("policy replay squid.conf").await.ok();
     assert!(said.contains("dropped.test") && !said.contains("wanted.test"), "{said}");
     let check = world.admin.post("/v1/policy/check", json!({"url": format!("http://{dropped}/")})).await.ok();
-    assert_has(&check, json!({"decision": "allow", "rule": dropped}));
+    assert_has(&check, json!({"decision": "allow", "rule": format!("allow {dropped}")}));
     assert_eq!(world.admin.get("/v1/policy").await.header("etag"), Some("\"1\""));
 }

@@ -9,6 +9,7 @@ const SITE = "http://console.test";
 const rules = `MAP console.test ${process.env.CONSOLE}, MAP *.test 127.0.0.1, MAP * ~NOTFOUND`;
 const browser = await chromium.launch({ executablePath: "/usr/bin/chromium", args: [`--host-resolver-rules=${rules}`] });
 const WIDE = { width: 1280, height: 800 };
+const NARROW = { width: 375, height: 700 };
 const context = await browser.newContext({ viewport: WIDE, baseURL: SITE, javaScriptEnabled: !process.env.NO_SCRIPT });
 context.setDefaultTimeout(15_000);
 const page = await context.newPage();
@@ -81,8 +82,9 @@ const commands = {
     const [download] = await Promise.all([page.waitForEvent("download"), named(name).click()]);
     return readFile(await download.path(), "utf8");
   },
+  narrow: () => page.setViewportSize(NARROW),
   picture: async (path) => {
-    for (const [look, viewport, colorScheme] of [["narrow", { width: 375, height: 700 }, "light"], ["dark", WIDE, "dark"], ["wide", WIDE, "light"]]) {
+    for (const [look, viewport, colorScheme] of [["narrow", NARROW, "light"], ["dark", WIDE, "dark"], ["wide", WIDE, "light"]]) {
       await page.setViewportSize(viewport);
       await page.emulateMedia({ colorScheme });
       await page.screenshot({ path: `${path}-${look}.png`, fullPage: true });

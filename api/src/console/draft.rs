@@ -3,7 +3,7 @@
 use axum::response::Response;
 use lockkeeper_config::{Problem as Mistake, Problems, ReadPolicy, read_policy_value};
 use lockkeeper_control::{Admin, Affected, Error, Replay, Versioned};
-use lockkeeper_policy::{Difference, Policy, Rule};
+use lockkeeper_policy::{Difference, Mode, Policy, Rule};
 use lockkeeper_store::TokenHash;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -11,7 +11,10 @@ use serde_json::{Value, json};
 
 use super::{
     form::{Form, pointer},
-    show::{Tone, code, codes, count, notice, number, plain, sentence, table, text, untrusted},
+    show::{
+        Tone, code, codes, count, field_name, joined, mode_in_words, notice, number, plain, sentence, table,
+        text, untrusted,
+    },
     visit::{Visit, onward},
 };
 use crate::problem::Result;
@@ -150,14 +153,10 @@ pub(super) fn enter_reviews() -> Markup {
 }
 
 pub(super) fn differences(all: &[Difference]) -> Markup {
-    let lines = |values: &[Value], is_added: bool| {
-        let shown = |value: &Value| match value.get("host") {
-            Some(_) => Rule::deserialize(value).map_or_else(|_| plain(value), |rule| rule.to_string()),
-            None => plain(value),
-        };
+    let lines = |field: &str, values: &[Value], is_added: bool| {
         html! {
             @for value in values.iter().take(MOST_SHOWN) {
-                li { @if is_added { ins { (code(shown(value))) } } @else { del { (code(shown(value))) } } }
+                li { @if is_added { ins { (entry(field, value)) } } @else { del { (entry(field, value)) } } }
             }
             @if values.len() > MOST_SHOWN {
                 li.hint { "and " (values.len() - MOST_SHOWN) " more " @if is_added { "added" } @else { "removed" } }
@@ -167,7 +166,7 @@ pub(super) fn differences(all: &[Difference]) -> Markup {
     html! {
         dl.diff { @for Difference { field, removed, added } in all {
             dt { (field_name(field)) }
-            dd { ul { (lines(removed, false)) (lines(added, true)) } }
+            dd { ul { (lines(field, removed, false)) (lines(field, added, true)) } }
         } }
     }
 }
@@ -209,14 +208,13 @@ pub(super) fn replayed(replay: &Replay) -> Markup {
     }
 }
 
-fn field_name(field: &str) -> &str {
-    match field {
-        "egress.mode" => "Internet access",
-        "egress.allow" => "Allowed domains",
-        "egress.deny" => "Blocked domains",
-        "egress.allow_lists" => "Allowed lists",
-        "egress.deny_lists" => "Blocked lists",
-        "tools.rules" => "Tool rules",
-        field => field,
+fn entry(field: &str, value: &Value) -> Markup {
+    match (field, value) {
+        ("egress.mode", _) if let Ok(mode) = Mode::deserialize(value) => text(mode_in_words(mode).0),
+        (_, Value::Object(_)) if let Ok(rule) = Rule::deserialize(value) => code(rule),
+        (_, Value::Object(parts)) => {
+            code(joined(parts.iter().map(|(name, part)| format!("{name}: {}", plain(part)))))
+        }
+        _ => code(plain(value)),
     }
 }

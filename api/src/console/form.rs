@@ -7,7 +7,7 @@ use lockkeeper_store::TokenHash;
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 
-use super::show::{sentence, untrusted};
+use super::show::{field_name, sentence, untrusted};
 use crate::{
     extract::invalid,
     problem::{Problem, Result},
@@ -135,7 +135,11 @@ impl Form {
                         p { (untrusted(&sentence(&refusal.detail))) }
                     } @else {
                         p { strong { "Nothing has changed. Please mend this first:" } }
-                        ul { @for mistake in &refusal.errors { li { (untrusted(&mistake.to_string())) } } }
+                        ul { @for Mistake { line, field, message } in &refusal.errors { li {
+                            @if let Some(field) = field { (untrusted(field_name(field))) @if line.is_some() { ", " } @else { ": " } }
+                            @if let Some(line) = line { "line " (line) ": " }
+                            (untrusted(message))
+                        } } }
                     }
                 }
             }

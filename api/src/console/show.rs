@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 use lockkeeper_broker::visible;
-use lockkeeper_policy::Effect;
+use lockkeeper_policy::{Effect, Mode};
 use maud::{Markup, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
@@ -98,6 +98,27 @@ pub(super) fn effect(effect: Effect) -> Markup {
         Effect::Read => badge(Tone::Plain, "Only reads"),
         Effect::Write => badge(Tone::Wary, "Changes own data"),
         Effect::Outward => badge(Tone::Bad, "Reaches others"),
+    }
+}
+
+/// Its name, and what it means.
+pub(super) fn mode_in_words(mode: Mode) -> (&'static str, &'static str) {
+    match mode {
+        Mode::Off => ("No internet", "Every request is refused."),
+        Mode::Allowlist => ("Only some domains", "Those that you allow below."),
+        Mode::Open => ("The internet", "Any public address that you do not block."),
+    }
+}
+
+pub(super) fn field_name(field: &str) -> &str {
+    match field {
+        "egress.mode" => "Internet access",
+        "egress.allow" | "allow" => "Allowed domains",
+        "egress.deny" | "deny" => "Blocked domains",
+        "egress.allow_lists" => "Allowed lists",
+        "egress.deny_lists" => "Blocked lists",
+        "tools.rules" => "Tool rules",
+        field => field,
     }
 }
 

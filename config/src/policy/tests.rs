@@ -31,12 +31,33 @@ fn a_list_reads_the_same_however_it_was_typed_or_saved() {
         "\"host\"\n\"a.test\"\n\"*.b.test\"",
         "---\n- a.test\n- \"*.b.test\"",
         "[\"a.test\", \"*.b.test\"]",
+        "acl ours dstdomain a.test\nacl ours dstdomain -n *.b.test # cdn\nhttp_access allow ours\nhttp_access deny all",
+        "acl ours dstdomain a.test *.b.test\nhttp_access deny !ours",
+        "Owner,Domain name,Note\r\nWeb,a.test,\"see c.test, or\r\nask\"\r\n,,\r\nData,*.b.test,\r\n",
+        "Hosts of the build;;\n;;\nURL;Owner\nhttps://a.test/;c.test team\n*.b.test;Data",
+        "#\tHost\n1\ta.test\n2\t*.b.test",
         "a.test\u{a0}*.b.test x.b.test *.x.b.test a.test:443",
         "egress:\n  mode: Allowlist\n  allow:\n    - HTTPS://A.TEST/\n    -\n    - \"*.b.test\"\n  deny:\n",
         "\u{feff}{\r\n\t\"egress\": {\"mode\": \"allowlist\", \"allow\": [\"a.test\", {\"host\": \"*.b.test\"}]}\r\n}",
     ] {
         assert_eq!(allowed(text), ["a.test", "*.b.test"], "{text:?}");
         assert_eq!(read_policy(text).unwrap().policy.egress.mode, Mode::Allowlist);
+    }
+}
+
+#[test]
+fn a_sheet_or_squid_file_that_says_more_than_a_list_is_refused_on_its_line() {
+    for (text, error) in [
+        ("Domain,Action\na.test,allow\nb.test,deny", "line 1: the column \"Action\""),
+        ("Host;Port\na.test;22", "line 1: the column \"Port\""),
+        ("Domain,URL,Note\na.test,b.test,x", "line 1: both"),
+        ("Owner,Domain\n\nWeb,a.test\n\nData,*.com", "line 5: "),
+        ("acl ours dstdomain a.test\nhttp_access deny ours", "line 2: this says more"),
+        ("acl blocked_sites dstdomain a.test", "line 1: a plain list is an allowlist"),
+        ("acl ours dstdomain \"/etc/squid/ours.txt\"", "line 1: this names the file"),
+        ("a.test\nacl ours dstdom_regex .*", "line 2: of Squid's lists"),
+    ] {
+        assert!(errors(text).starts_with(error), "{text:?}: {}", errors(text));
     }
 }
 

@@ -44,7 +44,7 @@ async fn a_pasted_list_is_explained_line_by_line_and_never_lost() {
     let policy = world.policy().await;
     assert_has(
         &policy["egress"],
-        json!({"mode": "allowlist", "allow": [".example.net", "docs.example.org"]}),
+        json!({"mode": "allowlist", "allow": ["docs.example.org", ".example.net"]}),
     );
     assert_eq!((&policy["limits"]["upload"], &policy["sessions"]["idle"]), (&json!("10MiB"), &json!("7m")));
 }
@@ -100,7 +100,7 @@ async fn a_draft_is_tried_on_a_url_and_on_past_traffic_and_can_be_rolled_back() 
 #[ignore = "needs Chromium"]
 async fn saving_an_untouched_editor_changes_nothing() {
     let world = world().await;
-    let allow = json!([".a.test", "b.test:22", "[2001:db8::1]", {"host": "c.test", "methods": ["GET"], "paths": ["/a#b, c/**"]}, {"host": "d.test", "inspect": true}]);
+    let allow = json!([".a.test", "b.test:22", "[2001:db8::1]", {"host": "c.test", "methods": ["GET"], "paths": ["/a,b;c/**"]}, {"host": "d.test", "inspect": true}]);
     let rules = json!([{"match": "*_send", "actor": "night shift", "effect": "outward", "recipients": ["*@a.test", "b@b.test"], "action": "allow"}]);
     let policy = json!({"egress": {"mode": "open", "allow": allow, "deny": ["e.test"], "report_only": true}, "tools": {"rules": rules}, "limits": {"upload": 1234567}});
     world.set_policy(policy).await;
@@ -155,7 +155,7 @@ fn save_button(preview: &Reply) -> String {
 async fn two_admins_editing_at_once_do_not_overwrite_each_other() {
     let world = world().await;
     world.allow(json!(["kept.test", "gone.test"])).await;
-    let (first, second) = (Tab::of(&world, "admin").await, Tab::of(&world, "admin").await);
+    let (first, second) = (world.tab("admin").await, world.tab("admin").await);
     let (ours, theirs) = ("kept.test\nours.test", "kept.test\ngone.test\ntheirs.test");
     let previews = (send(&first, ours, &[]).await, send(&second, theirs, &[]).await);
 
@@ -174,7 +174,7 @@ async fn two_admins_editing_at_once_do_not_overwrite_each_other() {
 async fn only_the_change_that_was_previewed_is_saved() {
     let world = world().await;
     world.allow(json!(["a.test"])).await;
-    let tab = Tab::of(&world, "admin").await;
+    let tab = world.tab("admin").await;
     let shown = save_button(&send(&tab, "b.test", &[]).await);
 
     assert_says(&send(&tab, "c.test", &[("save", &shown)]).await.text(), &["Not saved yet"]);
@@ -188,7 +188,7 @@ async fn allowing_a_refused_host_neither_saves_nor_drops_what_else_was_typed() {
     world.allow(json!(["a.test"])).await;
     let form = [("base", "1"), ("egress.mode", "open"), ("allow", "a.test\nhalf typed"), ("host", "b.test")];
 
-    let page = Tab::of(&world, "admin").await.post("/internet/allow", &form).await.text();
+    let page = world.tab("admin").await.post("/internet/allow", &form).await.text();
 
     assert_says(&page, &["a.test\nhalf typed\nb.test\n", r#"value="open" checked"#]);
     assert_has(&world.policy().await["egress"], json!({"mode": "allowlist", "allow": ["a.test", "b.test"]}));

@@ -153,4 +153,10 @@ async fn every_page_of_an_ordinary_day_is_accessible_and_fits() {
     pictures(&mut browser, "", &["approvals", "connections"]).await;
     browser.open(text(&card["approval_url"])).await;
     picture(&mut browser, "card").await;
+
+    browser.ask(json!(["narrow"])).await;
+    for step in ["Menu", "Connections"] {
+        browser.press(step).await;
+    }
+    browser.see("Assistants work in these accounts").await;
 }

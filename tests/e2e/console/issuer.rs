@@ -88,7 +88,7 @@ async fn where_the_operator_requires_it_only_the_persons_own_sign_on_approves() 
         format!("/approvals/{}", text(&first["id"])),
         [("decision", "approve"), ("digest", text(&first["digest"]))],
     );
-    assert_eq!(Tab::of(&office, "ana").await.post(&card, &form).await.status, 403);
+    assert_eq!(office.tab("ana").await.post(&card, &form).await.status, 403);
     assert!(office.account().sent.is_empty());
 
     let mut browser = Browser::of(&office, "ana").await;

@@ -63,6 +63,10 @@ async fn crawl(tab: &Tab) -> BTreeMap<String, Reply> {
     found
 }
 
+fn is_asset(path: &str) -> bool {
+    ["/console.css?", "/console.js?", "/icon.svg?"].iter().any(|asset| path.starts_with(asset))
+}
+
 /// Where these pages' forms are sent by POST.
 fn actions(pages: &BTreeMap<String, Reply>) -> BTreeSet<String> {
     let of = |page: String| {
@@ -78,7 +82,7 @@ fn actions(pages: &BTreeMap<String, Reply>) -> BTreeSet<String> {
 /// All that has been recorded, but for reads. Every change leaves a record.
 async fn changes(world: &World) -> Vec<Value> {
     let mut records = world.records("").await;
-    records.retain(|record| record["by"].is_object() && record["kind"] != "trail_exported");
+    records.retain(|record| record["by"].is_object() && record["kind"] != "report_read");
     records
 }
 
@@ -86,14 +90,14 @@ async fn changes(world: &World) -> Vec<Value> {
 async fn every_page_keeps_outsiders_text_as_text_under_a_strict_policy_and_changes_nothing() {
     let gateway = furnished().await;
     for (who, pages_with_hostile_text) in ROLES.into_iter().zip([10, 3, 2]) {
-        let tab = Tab::of(&gateway, who).await;
+        let tab = gateway.tab(who).await;
         let before = changes(&gateway).await;
 
         let pages = crawl(&tab).await;
 
         let with_it = pages.values().filter(|reply| reply.text().contains("&lt;img src=//far.test"));
         assert!(with_it.count() >= pages_with_hostile_text, "{who}: {:?}", pages.keys());
-        for (path, reply) in pages.iter().filter(|(path, _)| !path.starts_with("/assets/")) {
+        for (path, reply) in pages.iter().filter(|(path, _)| !is_asset(path)) {
             assert_eq!(
                 (reply.header("cache-control"), reply.header("x-content-type-options")),
                 (Some("no-store"), Some("nosniff")),
@@ -129,7 +133,7 @@ async fn every_page_keeps_outsiders_text_as_text_under_a_strict_policy_and_chang
 async fn no_form_is_taken_from_another_site_or_without_its_own_token() {
     let gateway = furnished().await;
     for (who, at_least) in ROLES.into_iter().zip([25, 2, 4]) {
-        let (tab, other) = (Tab::of(&gateway, who).await, Tab::of(&gateway, who).await);
+        let (tab, other) = (gateway.tab(who).await, gateway.tab(who).await);
         let (actions, before) = (actions(&crawl(&tab).await), changes(&gateway).await);
         assert!(actions.len() >= at_least, "{actions:?}");
         for action in &actions {
@@ -168,10 +172,10 @@ async fn each_role_and_each_organisation_gets_only_its_own_pages_and_forms() {
     let gateway = furnished().await;
     let mut known = Vec::new();
     for who in ROLES {
-        let tab = Tab::of(&gateway, who).await;
+        let tab = gateway.tab(who).await;
         known.push((crawl(&tab).await, tab));
     }
-    let (bo, mut stranger) = (Tab::of(&gateway, "bo").await, Tab::new(&gateway.server));
+    let (bo, mut stranger) = (gateway.tab("bo").await, Tab::new(&gateway.server));
     stranger.enter("/sign-in", &[("secret.key", &gateway.other_org().await.admin.key)]).await;
     let before = changes(&gateway).await;
     let without_query = |path: &String| path.split('?').next().unwrap().to_owned();
@@ -207,7 +211,7 @@ async fn each_role_and_each_organisation_gets_only_its_own_pages_and_forms() {
 #[tokio::test]
 async fn pages_answer_only_to_the_consoles_own_name_and_the_api_takes_no_cookie() {
     let world = world().await;
-    let tab = Tab::of(&world, "admin").await;
+    let tab = world.tab("admin").await;
     for (host, status) in [
         ("CONSOLE.test:80", 200),
         ("localhost:1", 200),

@@ -24,6 +24,7 @@ mod reply;
 mod sandbox;
 mod server;
 mod socket;
+pub mod tab;
 
 use std::time::Duration;
 

@@ -34,8 +34,8 @@ pub(super) fn routes() -> Routes {
 async fn list(By(person, visit): By<Person>) -> Result<Response> {
     let page = visit.control().approvals(&person, &visit.paging(25)).await?;
     let row = |Approval { id, card, .. }: &Approval| {
-        let gist = card.fields.iter().filter(|field| !matches!(field.kind, FieldKind::LongText)).take(3);
-        let gist = Vec::from_iter(gist.map(|field| String::from_iter(field.value.chars().take(60))));
+        let gist = card.fields.iter().filter(|field| !matches!(field.kind, FieldKind::LongText)).take(5);
+        let gist = Vec::from_iter(gist.map(|field| format!("{}: {:.60}", field.label, field.value)));
         [
             html! { (link(&below("/approvals", id), &card.title)) div.hint { (untrusted(&gist.join(" · "))) } },
             effect(card.effect),

@@ -7,6 +7,7 @@ use axum::{
 use lockkeeper_control::{
     Admin, Callback, ConnectionView, ConnectorOption, Error, Flow, NewConnection, Person,
 };
+use lockkeeper_policy::ConnectorKind;
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 
@@ -16,7 +17,7 @@ use crate::{
         Routes,
         form::{Form, decode},
         frame::leave_for,
-        show::{Tone, badge, below, codes, empty, facts, joined, relative, text, untrusted},
+        show::{Tone, badge, below, codes, count, empty, facts, joined, relative, text, untrusted},
         visit::{By, Visit, onward},
     },
     extract::Path,
@@ -44,9 +45,11 @@ async fn list(By(person, visit): By<Person>) -> Result<Response> {
 
 fn offer(form: &Form, option: &ConnectorOption, own: Option<&ConnectionView>) -> Markup {
     let path = below("/connections", &option.name);
+    let may_need_nothing = option.kind == ConnectorKind::Mcp && option.actor_headers.is_empty();
     let connect = html! {
         @for header in &option.actor_headers { (form.input(&field(&option.name, header), header, "Your own key for this server.")) }
-        @if own.is_some_and(|own| own.state == "active") { button { "Connect again" } } @else { button.primary { "Connect " (option.name) } }
+        @if own.is_some_and(|own| own.state == "active") { button { "Connect again" } }
+        @else { button.primary[own.is_some() || !may_need_nothing] { "Connect " (option.name) } }
     };
     let groups = option.groups.iter().map(|group| kind_in_words(group.as_str()).to_lowercase());
     html! {
@@ -56,8 +59,9 @@ fn offer(form: &Form, option: &ConnectorOption, own: Option<&ConnectionView>) ->
                 Some(own) => (facts([
                     ("State", html! { (state(own)) " " span.hint { (relative(own.created_at)) } }),
                     ("Account", own.mailbox.as_deref().map(untrusted).unwrap_or_default()),
-                    ("Tools", codes(&own.tools)),
+                    ("Gives", html! { @if !own.tools.is_empty() { details { summary { (count(own.tools.len(), "tools")) } (codes(&own.tools)) } } }),
                 ])),
+                None if may_need_nothing => p { "Assistants use it without an account of yours. Connect one if they tell you that it needs one." },
                 None => (facts([("State", badge(Tone::Plain, "Not connected")), ("It would cover", text(joined(groups)))])),
             }
             div.actions {

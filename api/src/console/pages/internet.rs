@@ -17,8 +17,8 @@ use crate::{
         draft::{self, BASE, Draft, Outcome},
         form::Form,
         show::{
-            Tone, address, code, count, link, notice, number, relative, section, sentence, table, text,
-            untrusted,
+            Tone, address, code, count, link, mode_in_words, notice, number, relative, section, sentence,
+            table, text, untrusted,
         },
         visit::{By, Visit, onward},
     },
@@ -153,7 +153,7 @@ async fn page(admin: &Admin, visit: &Visit, in_force: &Policy, findings: Finding
             fieldset.choices {
                 legend { "What may sandboxes reach?" }
                 div.columns.small { @for mode in Mode::ALL {
-                    @let (name, meaning) = in_words(*mode);
+                    @let (name, meaning) = mode_in_words(*mode);
                     (form.tick("radio", "egress.mode", mode.as_str(), name, meaning))
                 } }
             }
@@ -189,14 +189,6 @@ async fn page(admin: &Admin, visit: &Visit, in_force: &Policy, findings: Finding
         div.actions { button.primary { "Review the change" } span.hint { "Nothing is saved until you have seen what it would do." } }
     };
     Ok(visit.screen("Internet access", form.post("/internet", fields)))
-}
-
-pub(super) fn in_words(mode: Mode) -> (&'static str, &'static str) {
-    match mode {
-        Mode::Off => ("No internet", "Every request is refused."),
-        Mode::Allowlist => ("Only some domains", "Those that you allow below."),
-        Mode::Open => ("The internet", "Any public address that you do not block."),
-    }
 }
 
 fn refused(wanted: &[Wanted]) -> Markup {

@@ -67,7 +67,8 @@ impl Record<'_> {
             let path = String::from_iter(self.text("path").unwrap_or_default().chars().take(80));
             format!("{host}{}{path}", port.unwrap_or_default())
         });
-        let named = ["name", "tool", "version"].into_iter().find_map(|name| self.inner("detail", name));
+        let named =
+            ["name", "tool", "version", "kind"].into_iter().find_map(|name| self.inner("detail", name));
         let thing = self.text("tool").or(place.as_deref()).or(named).or(self.text("connector"));
         html! {
             @match self.text("method") {
@@ -76,8 +77,8 @@ impl Record<'_> {
             }
             @if let Some(thing) = thing { " " (code(thing)) }
             span.hint {
-                @if let Some(count) = self.number("count") { " × " (count) }
-                @if let Some(code) = self.text("code") { " · " (untrusted(code)) }
+                @if let Some(count) = self.number("count").filter(|count| *count > 1) { " × " (count) }
+                @if let Some(code) = self.text("code").filter(|code| *code != kind) { " · " (untrusted(code)) }
                 @else if let Some(sent) = self.number("bytes_up") { " · sent " (bytes(sent)) }
             }
         }

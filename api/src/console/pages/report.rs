@@ -5,13 +5,13 @@ use lockkeeper_control::{Allowing, Auditor, Depth, Listed, Report};
 use lockkeeper_policy::{Mode, ToolsAfterRead};
 use maud::{Markup, html};
 
-use super::{evidence::verdict, internet::in_words, secrets::placed};
+use super::{evidence::verdict, secrets::placed};
 use crate::{
     console::{
         Routes,
         show::{
-            Tone, badge, code, codes, count, effect, facts, joined, moment, number, section, table, text,
-            untrusted,
+            Tone, badge, code, codes, count, effect, facts, joined, mode_in_words, moment, number, section,
+            table, text, untrusted,
         },
         visit::By,
     },
@@ -41,7 +41,7 @@ async fn show(By(auditor, visit): By<Auditor>) -> Result<Response> {
 }
 
 fn network(Report { network, after_private_read, .. }: &Report) -> Markup {
-    let mode = |mode: Mode| text(in_words(mode).0);
+    let mode = |mode: Mode| text(mode_in_words(mode).0);
     let rules = |rules: &Listed<Allowing>| {
         html! {
             @if rules.count == 0 { "None" }

@@ -127,7 +127,7 @@ async fn page(admin: &Admin, mut visit: Visit, name: &str, refreshed: Option<Ref
             ]))))
         }
     };
-    Ok(visit.screen(&format!("Tools of {name}"), body))
+    Ok(visit.screen(&format!("Review of {name}"), body))
 }
 
 fn definitions(tool: &ToolReview) -> impl Iterator<Item = &DefinitionView> {
@@ -144,7 +144,7 @@ fn compared(form: &Form, tool: &ToolReview, new: &DefinitionView) -> Markup {
     html! {
         section {
             h2 { (code(&tool.name)) " " (if old.is_some() { badge(Tone::Bad, "Changed") } else { badge(Tone::Wary, "New") }) }
-            p.hint { "Seen " (relative(new.seen_at)) @if !new.shown_to.is_empty() { ", with the credentials of " (untrusted(&joined(&new.shown_to))) } "." }
+            p.hint { "Seen " (relative(new.seen_at)) @if !new.shown_to.is_empty() { ". Shown to: " (untrusted(&joined(&new.shown_to))) } "." }
             @for warning in &new.warnings { (notice(Tone::Wary, html! { p { (sentence(warning)) } })) }
             @match old {
                 Some(old) => (side_by_side(&written_out(old), &written_out(new))),

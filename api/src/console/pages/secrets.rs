@@ -58,7 +58,9 @@ async fn list(By(admin, visit): By<Admin>) -> Result<Response> {
 async fn show(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
     let secret = visit.control().secret(&admin, &name).await?;
     if !visit.form.was_sent() {
-        visit.form.fill(&json!(secret), &PLACES);
+        let is_bearer = matches!(&secret.binding.placement, Placement::Header { header, format }
+            if header.eq_ignore_ascii_case("authorization") && format == "Bearer {}");
+        visit.form.fill(&json!(secret), if is_bearer { &["env"] } else { &PLACES });
         visit
             .form
             .set("hosts", [String::from_iter(secret.binding.hosts.iter().map(|rule| format!("{rule}\n")))]);

@@ -90,6 +90,7 @@ async fn timeline(By(auditor, visit): By<Auditor>, Path(id): Path<String>) -> Re
         return Err(Error::NotFound("session").into());
     }
     let body = html! {
+        p.lead { (code(&id)) }
         @if let Some(session) = &session { section { (about(session)) (end_button(&visit, session)) } }
         (section("Timeline", html! {
             p.hint { "Network and tools together, oldest first. " (link(&address("/audit", [("session", id.as_str())]), "Filter or export it")) "." }
@@ -97,7 +98,7 @@ async fn timeline(By(auditor, visit): By<Auditor>, Path(id): Path<String>) -> Re
         }))
         (visit.pager(found.next.map(|next| next.to_string()).as_deref(), "Later"))
     };
-    Ok(visit.screen(&format!("Session {id}"), body))
+    Ok(visit.screen("Session", body))
 }
 
 fn about(SessionView { state, spec, addresses, usage, created_at, active_at, .. }: &SessionView) -> Markup {

@@ -1,10 +1,10 @@
-//! A browser's requests, written by hand.
+//! A browser's requests to the console, written by hand.
 
 use std::net::SocketAddr;
 
 use url::form_urlencoded::Serializer;
 
-use super::*;
+use crate::{Reply, Server, Socket};
 
 #[derive(Clone)]
 pub struct Tab {
@@ -18,12 +18,6 @@ pub struct Tab {
 impl Tab {
     pub fn new(server: &Server) -> Self {
         Self { address: server.api, host: "console.test", cookie: String::new(), token: String::new() }
-    }
-
-    pub async fn of(world: &World, who: &str) -> Self {
-        let mut tab = Self::new(&world.server);
-        assert_eq!(tab.use_link(&world.link(who).await).await.status, 303);
-        tab
     }
 
     pub async fn use_link(&mut self, url: &str) -> Reply {
