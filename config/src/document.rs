@@ -13,6 +13,7 @@ use serde_saphyr::Spanned;
 use crate::{
     MAX_DOCUMENT_BYTES, Problem, Problems,
     strict::{DistinctKeys, Strict},
+    tidy::tidied,
 };
 
 /// Each one after the first costs another pass over the document.
@@ -37,6 +38,7 @@ impl Document {
                 max_total_scalar_bytes: MAX_DOCUMENT_BYTES,
             },
         };
+        let text = &tidied(text);
         let root: Node =
             serde_saphyr::from_str_with_options(text, options).map_err(|e| syntax_problems(text, &e))?;
         let mut lines = HashMap::new();

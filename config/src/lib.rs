@@ -15,6 +15,7 @@ mod providers;
 mod rules;
 mod settings;
 mod strict;
+mod tidy;
 mod typed_url;
 
 pub use audit::{Audit, OperatorsWebhook};

@@ -10,6 +10,7 @@ use crate::{
     Document, ListKind, Problem, Problems,
     policy::has_structure,
     rules::{Findings, Written},
+    tidy::tidied,
 };
 
 /// All that can be said of a pasted list, whether or not it has mistakes.
@@ -31,7 +32,7 @@ pub fn read_rules(text: &str, kind: ListKind) -> Result<Vec<Rule>, Problems> {
 
 /// Reads a plain list, a spreadsheet, Squid's `dstdomain` lines, or an array in JSON or YAML.
 pub fn read_pasted(text: &str, kind: ListKind) -> Pasted {
-    let (text, mut findings) = (text.trim_start_matches('\u{feff}'), Findings::default());
+    let (text, mut findings) = (&tidied(text), Findings::default());
     let written = match has_structure(text).then(|| Document::from_yaml(text)) {
         None => entries(text, kind, &mut findings),
         Some(Ok(ref document @ Document { value: Value::Array(ref items), .. })) => {

@@ -6,6 +6,7 @@ use serde_json::Value;
 use crate::{
     Document, ListKind, Problem, Problems, list,
     rules::{self, Findings},
+    tidy::tidied,
 };
 
 #[derive(Debug)]
@@ -34,7 +35,7 @@ impl ReadPolicy {
 
 /// Reads either form.
 pub fn read_policy(text: &str) -> Result<ReadPolicy, Problems> {
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &tidied(text);
     let mut findings = Findings::default();
     let entries = if has_structure(text) {
         let document = Document::from_yaml(text)?;

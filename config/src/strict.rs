@@ -2,6 +2,7 @@
 //!
 //! A key with nothing after it is an empty list or section, and is still checked for its spelling.
 //! A list is never taken for a section's values in order. A key may not be given twice.
+//! A whole number may be in quotes, or end in `.0`, as templates write it.
 
 use std::{collections::HashSet, fmt};
 
@@ -17,8 +18,22 @@ use serde_json::{Error, Value};
 #[derive(Clone, Copy)]
 pub(crate) struct Strict<'a>(pub &'a Value);
 
+macro_rules! whole_numbers {
+    ($($method:ident),+) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+            let written = self.0.as_str().map_or_else(|| self.0.to_string(), str::to_owned);
+            match written.strip_suffix(".0").unwrap_or(&written).parse() {
+                Ok(number) => visitor.visit_u64(number),
+                Err(_) => self.deserialize_any(visitor),
+            }
+        }
+    )+};
+}
+
 impl<'de> Deserializer<'de> for Strict<'de> {
     type Error = Error;
+
+    whole_numbers!(deserialize_u16, deserialize_u32, deserialize_u64);
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.0 {
@@ -59,7 +74,7 @@ impl<'de> Deserializer<'de> for Strict<'de> {
     }
 
     serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit unit_struct
+        bool i8 i16 i32 i64 u8 f32 f64 char str string bytes byte_buf unit unit_struct
         newtype_struct tuple tuple_struct map identifier ignored_any
     }
 }

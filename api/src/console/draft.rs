@@ -67,9 +67,6 @@ pub(super) fn write_fields(policy: &mut Value, form: &Form, names: &[&str]) {
         *place = match (default, form.given(name)) {
             (Value::Array(_), _) => form.all(name).collect(),
             (Value::Bool(_), given) => given.is_some().into(),
-            (Value::Number(_), Some(given)) => {
-                given.parse::<u64>().map_or_else(|_| given.into(), Value::from)
-            }
             (_, given) => given.map_or_else(|| default.clone(), Value::from),
         };
     }

@@ -35,6 +35,9 @@ fn a_list_reads_the_same_however_it_was_typed_or_saved() {
         "acl ours dstdomain a.test *.b.test\nhttp_access deny !ours",
         "Owner,Domain name,Note\r\nWeb,a.test,\"see c.test, or\r\nask\"\r\n,,\r\nData,*.b.test,\r\n",
         "Hosts of the build;;\n;;\nURL;Owner\nhttps://a.test/;c.test team\n*.b.test;Data",
+        "```\na.test\n*.b.test\n```",
+        "```json\r\n// c.test is gone\r\n[\"a.test\", \"*.b.test\"]\r\n```\r\n",
+        "egress:\n\u{a0} mode:\u{a0}allowlist\n  allow:\n  -\u{a0}a.test\n  - '*.b.test'",
         "#\tHost\n1\ta.test\n2\t*.b.test",
         "a.test\u{a0}*.b.test x.b.test *.x.b.test a.test:443",
         "egress:\n  mode: Allowlist\n  allow:\n    - HTTPS://A.TEST/\n    -\n    - \"*.b.test\"\n  deny:\n",
@@ -59,6 +62,15 @@ fn a_sheet_or_squid_file_that_says_more_than_a_list_is_refused_on_its_line() {
     ] {
         assert!(errors(text).starts_with(error), "{text:?}: {}", errors(text));
     }
+}
+
+#[test]
+fn a_whole_number_may_be_quoted_or_have_a_point() {
+    for written in ["70", "'70'", "70.0"] {
+        let policy = read_policy(&format!("limits: {{connections: {written}}}")).unwrap().policy;
+        assert_eq!(policy.limits.connections.get(), 70);
+    }
+    assert!(errors("```yaml\nlimits:\n  connections: 70.5\n```").starts_with("line 3: limits.connections: "));
 }
 
 #[test]
