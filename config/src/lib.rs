@@ -20,7 +20,7 @@ mod typed_url;
 
 pub use audit::{Audit, OperatorsWebhook};
 pub use document::Document;
-pub use list::{Pasted, read_pasted, read_rules};
+pub use list::{Pasted, read_pasted, read_rules, write_rules};
 pub use named::{NamedLists, read_list};
 pub use oidc::Oidc;
 pub use platform::Platform;

@@ -84,7 +84,7 @@ pub(crate) fn entries(text: &str, kind: ListKind, findings: &mut Findings) -> Ve
                 Err(problems) => problems.0.into_iter().for_each(|problem| refuse(problem.message)),
             }
         } else if squid::is_directive(line) {
-            match squid.domains(line, kind) {
+            match squid.domains(number, line, kind) {
                 Ok(domains) => entries.extend(domains.into_iter().map(|domain| written(domain.into()))),
                 Err(message) => refuse(message),
             }
@@ -96,7 +96,14 @@ pub(crate) fn entries(text: &str, kind: ListKind, findings: &mut Findings) -> Ve
             entries.extend(words(line).map(|word| written(word.into())));
         }
     }
+    findings.errors.extend(squid.unused());
     entries
+}
+
+/// One to a line, so that they read back the same. A name of one label would be taken for a title.
+pub fn write_rules(rules: &[Rule]) -> String {
+    let line = |rule: String| if is_prose(&rule) { format!("{{host: {rule:?}}}\n") } else { rule + "\n" };
+    rules.iter().map(ToString::to_string).map(line).collect()
 }
 
 /// What to do instead, if a list's title or name says that it is of the other kind.

@@ -195,6 +195,12 @@ role!(
     Role::Service | Role::Admin,
     "a service or admin key"
 );
+impl Overseer {
+    pub(crate) fn is_service(&self) -> bool {
+        self.0.author.role() == Some(Role::Service)
+    }
+}
+
 role!(
     /// May read usage, which is any key's right.
     Accountant,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use lockkeeper_policy::{Author, Kind, OrgId, Role, Span, Voucher, check_text};
-use lockkeeper_store::{Change, Holder, PassRow, Subject, Token, TokenHash};
+use lockkeeper_store::{Change, Holder, PassRow, Subject, Token, TokenHash, pass_name};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -104,10 +104,9 @@ impl Control {
         if !change.delete_pass(&TokenHash::of(link.as_bytes())).await? {
             return Err(SPENT);
         }
-        self.admit(change, holder, None, page.unwrap_or_default()).await
+        self.admit(change, holder, page.unwrap_or_default()).await
     }
 
-    /// The sign-in lasts no longer than the key.
     pub async fn sign_in_by_key(&self, key: &str, page: &str) -> Result<Admitted> {
         let key = self.store.find_key(&TokenHash::of(key.trim().as_bytes()), now()).await?;
         let key = key.filter(|key| key.role != Role::Service).ok_or(Error::Untrusted(
@@ -115,7 +114,7 @@ impl Control {
         ))?;
         let holder =
             Holder { author: Author::Key { id: key.id, name: key.name, role: key.role }, person: None };
-        self.admit(self.store.change(&key.org).await?, holder, key.expires_at, page.to_owned()).await
+        self.admit(self.store.change(&key.org).await?, holder, page.to_owned()).await
     }
 
     /// Whoever this cookie stands for.
@@ -134,41 +133,35 @@ impl Control {
         .await
     }
 
-    /// By name.
+    /// People first, by name. A service key sees only them.
     pub async fn sign_ins(&self, overseer: &Overseer, paging: &Paging) -> Result<Page<SignInView>> {
         let (mut rows, after) =
             (self.store.of(&overseer.0.org).await?, paging.cursor.as_deref().unwrap_or_default());
-        let mut passes = rows.browsers(after, paging.rows_to_read()?, now()).await?;
-        passes.dedup_by(|one, other| one.holder.author.name() == other.holder.author.name());
+        let mut passes = rows.browsers(overseer.is_service(), after, paging.rows_to_read()?, now()).await?;
+        passes.dedup_by(|one, other| pass_name(&one.holder.author) == pass_name(&other.holder.author));
         let view = |PassRow { holder: Holder { author, .. }, expires_at, .. }| SignInView {
             name: author.name().to_owned(),
             by: author,
             expires_at,
         };
-        paging.page(passes.into_iter().map(view), |view| view.name.clone())
+        paging.page(passes.into_iter().map(view), |view| pass_name(&view.by))
     }
 
     /// In every browser, and with their unused links. It is no error if there are none.
     pub async fn sign_out_everywhere(&self, overseer: &Overseer, name: &str) -> Result<()> {
         let mut change = self.store.change(&overseer.0.org).await?;
-        if !change.delete_passes_of(name).await? {
+        if !change.delete_passes_of(name, overseer.is_service()).await? {
             return Ok(());
         }
         let record = record(Kind::SignedOut, &overseer.0.author).with_detail([("name", name.to_owned())]);
         self.commit(change, Subject::Key, record).await
     }
 
-    pub(crate) async fn admit(
-        &self,
-        mut change: Change,
-        holder: Holder,
-        at_most_until: Option<Timestamp>,
-        page: String,
-    ) -> Result<Admitted> {
-        let expires_at = (now() + SIGN_IN_LASTS).min(at_most_until.unwrap_or(Timestamp::MAX));
-        let (cookie, row) =
+    pub(crate) async fn admit(&self, mut change: Change, holder: Holder, page: String) -> Result<Admitted> {
+        let expires_at = now() + SIGN_IN_LASTS;
+        let (cookie, mut row) =
             (Token::generate(BROWSER), PassRow { org: change.id().clone(), holder, page: None, expires_at });
-        insert(&mut change, &cookie, &row).await?;
+        insert(&mut change, &cookie, &mut row).await?;
         self.commit(
             change,
             Subject::Key,
@@ -186,7 +179,7 @@ impl Control {
         }
         let page = own_page(new.page.as_deref().unwrap_or("/"))
             .ok_or_else(|| Error::in_field("page", "write a path of the console, such as /approvals"))?;
-        let row = PassRow {
+        let mut row = PassRow {
             org: change.id().clone(),
             page: Some(page.to_owned()),
             expires_at: now() + life(new.expires_in)?,
@@ -194,7 +187,7 @@ impl Control {
                 .ok_or_else(|| Error::in_field("role", "give a person, or the role admin or auditor"))?,
         };
         let link = Token::generate(LINK);
-        insert(&mut change, &link, &row).await?;
+        insert(&mut change, &link, &mut row).await?;
         self.commit(change, Subject::Key, record(Kind::SignInLinkCreated, by).with_detail(detail(&row)))
             .await?;
         let url = format!("{}/sign-in?link={}", self.broker.providers.public_url, link.as_str());
@@ -236,10 +229,11 @@ pub(crate) fn holder(
     Some(Holder { author, person })
 }
 
-/// The key that vouches may have been revoked since it was shown.
-async fn insert(change: &mut Change, token: &Token, row: &PassRow) -> Result<()> {
+/// It lasts no longer than the key that vouches, which may also have been revoked since it was shown.
+async fn insert(change: &mut Change, token: &Token, row: &mut PassRow) -> Result<()> {
     if let Some(key) = row.holder.author.voucher().key {
-        change.key(key.as_str()).await?.ok_or(Error::Unauthenticated)?;
+        let key = change.key(key.as_str()).await?.ok_or(Error::Unauthenticated)?;
+        row.expires_at = row.expires_at.min(key.expires_at.unwrap_or(Timestamp::MAX));
     }
     Ok(change.insert_pass(&token.hash(), row).await?)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use lockkeeper_config::read_policy_value;
-use lockkeeper_policy::{Difference, Kind, Policy, Rule};
+use lockkeeper_policy::{Difference, Kind, Mode, Policy, Rule};
 use lockkeeper_store::{PolicyHead, PolicyRow, StoreError, Subject};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -84,10 +84,15 @@ impl Control {
     pub async fn allow(&self, admin: &Admin, rule: &Rule) -> Result<Versioned> {
         for _ in 0..5 {
             let Versioned { version, mut policy } = self.policy(admin).await?;
-            if policy.egress.allow.contains(rule) {
+            policy.egress.turn_on();
+            if policy.egress.mode == Mode::Off {
+                return Err(Error::in_field(
+                    "egress.mode",
+                    "internet access has been turned off, so no rule would help",
+                ));
+            } else if policy.egress.allow.contains(rule) {
                 return Ok(Versioned { version, policy });
             }
-            policy.egress.turn_on();
             policy.egress.allow.push(rule.clone());
             let policy = read_policy_value(serde_json::json!(policy))?.policy;
             match self.put_policy(admin, policy, |current| current == version).await {

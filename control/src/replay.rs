@@ -5,7 +5,6 @@
 
 use std::{cmp::Reverse, time::Duration};
 
-use http::HeaderMap;
 use jiff::Timestamp;
 use lockkeeper_audit::{Attempt, Order, Search};
 use lockkeeper_live::Org;
@@ -197,7 +196,7 @@ impl Replay {
         let target = Target { host: host.clone(), port: attempt.port.unwrap_or(443) };
         let request = attempt.request.as_ref().and_then(|(method, path)| {
             let uri = path.replace(|c: char| !c.is_ascii_graphic() || "<>`".contains(c), "_").parse().ok()?;
-            Some(Request::new(&method.parse().ok()?, &uri, &HeaderMap::new()))
+            Some(Request::recorded(&method.parse().ok()?, &uri))
         });
         let ask = request.as_ref().map_or(Ask::Tunnel, Ask::Request);
         let (list, code) = match rulebooks.map(|rulebook| verdict(org, rulebook, lists, &target, ask)) {

@@ -64,7 +64,7 @@ impl Control {
         let identity = issuer.redeem(&challenge, callback).await?;
         let change = self.store.change(&self.org_of(&identity).await?).await?;
         let holder = holder(Some(identity.person), identity.role, identity.name, issuer.voucher());
-        self.admit(change, holder.ok_or(Error::Unauthenticated)?, None, page).await
+        self.admit(change, holder.ok_or(Error::Unauthenticated)?, page).await
     }
 
     pub(crate) async fn org_of(&self, identity: &Identity) -> Result<OrgId> {

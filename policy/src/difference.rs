@@ -29,21 +29,48 @@ impl Policy {
         differences
     }
 
-    /// `theirs`, with each change that leads from `base` to this. Where both set one value, this one's stands.
-    pub fn rebased(&self, base: &Self, theirs: &Self) -> Value {
-        let mut merged = json!(theirs);
+    /// `theirs`, with each change that leads from `base` to this, and the fields where that undoes a change of theirs.
+    pub fn rebased(&self, base: &Self, theirs: &Self) -> (Value, Vec<String>) {
+        let (mut merged, mut clashes) = (json!(theirs), Vec::new());
         for Difference { field, removed, added } in self.differences_from(base) {
             match merged.pointer_mut(&format!("/{}", field.replace('.', "/"))) {
-                Some(Value::Array(items)) if field == ORDERED => *items = added,
+                Some(Value::Array(items)) if field == ORDERED => {
+                    let is_reordered = common(items, &removed) != common(&removed, items);
+                    *items = merged_in_order(&removed, added, items);
+                    clashes.extend(is_reordered.then_some(field));
+                }
                 Some(Value::Array(items)) => {
                     *items = [only_in(items, &removed), only_in(&added, items)].concat()
                 }
-                Some(value) => *value = added.into_iter().next().unwrap_or_default(),
+                Some(value) => {
+                    clashes.extend((!removed.contains(value) && !added.contains(value)).then_some(field));
+                    *value = added.into_iter().next().unwrap_or_default();
+                }
                 None => {}
             }
         }
-        merged
+        (merged, clashes)
     }
+}
+
+/// Each rule that they have added stays right behind the one that it follows there, or first.
+fn merged_in_order(base: &[Value], ours: Vec<Value>, theirs: &[Value]) -> Vec<Value> {
+    let (mut merged, mut at) = (only_in(&ours, &only_in(base, theirs)), 0);
+    for rule in theirs {
+        match merged.iter().position(|known| known == rule) {
+            Some(place) => at = place + 1,
+            None if base.contains(rule) => {}
+            None => {
+                merged.insert(at, rule.clone());
+                at += 1;
+            }
+        }
+    }
+    merged
+}
+
+fn common(these: &[Value], those: &[Value]) -> Vec<Value> {
+    only_in(these, &only_in(these, those))
 }
 
 fn compare(field: &str, before: &Value, after: &Value, differences: &mut Vec<Difference>) {
@@ -91,7 +118,23 @@ mod tests {
         let mut expected = theirs.clone();
         expected["egress"]["allow"] = json!(["c.test", "e.test", "f.test", "d.test"]);
         expected["limits"]["calls"] = json!(1);
-        assert_eq!(policy(policy(ours).rebased(&base, &policy(theirs))), policy(expected));
+        let (merged, clashes) = policy(ours).rebased(&base, &policy(theirs));
+        assert_eq!((policy(merged), clashes), (policy(expected), vec!["limits.calls".into()]));
+    }
+
+    #[test]
+    fn tool_rules_merge_in_order_and_clash_only_where_they_have_been_reordered() {
+        let with = |names: &str| {
+            policy(
+                json!({"tools": {"rules": Vec::from_iter(names.chars().map(|name| json!({"match": name, "action": "off"})))}}),
+            )
+        };
+        for (ours, theirs, expected, clashes) in
+            [("abcx", "yabc", "yabcx", 0), ("bxc", "aby", "byx", 0), ("abcx", "bac", "abcx", 1)]
+        {
+            let (merged, found) = with(ours).rebased(&with("abc"), &with(theirs));
+            assert_eq!((policy(merged), found.len()), (with(expected), clashes), "{ours} {theirs}");
+        }
     }
 
     #[test]

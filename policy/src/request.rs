@@ -52,6 +52,11 @@ impl Request {
         request
     }
 
+    /// One of which only the method and path were recorded. A POST to git's path is taken for a fetch.
+    pub fn recorded(method: &Method, uri: &Uri) -> Self {
+        Self { is_typed_as_fetch: method == Method::POST, ..Self::new(method, uri, &HeaderMap::new()) }
+    }
+
     /// HTTP/2 can send a body that no header announces, so the caller says.
     pub fn with_body(self, has_body: bool) -> Self {
         Self { has_body, ..self }

@@ -93,7 +93,7 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
         Command::Check { file, url, method } => return check::check(context, &file, &url, &method),
         Command::Lint { file } => match read(&file)? {
             ReadPolicy { policy, form: Form::List, .. } if !context.json => {
-                policy.egress.allow.iter().try_for_each(say)
+                lockkeeper_config::write_rules(&policy.egress.allow).lines().try_for_each(say)
             }
             read => print(context, &read.policy),
         },

@@ -50,7 +50,7 @@ pub use keys::{KeyRow, PersonTokenRow};
 pub use lists::ListHead;
 pub use open::Location;
 pub use orgs::{OrgRow, Standing};
-pub use passes::{Holder, PassRow};
+pub use passes::{Holder, PassRow, pass_name};
 pub use policies::{PolicyHead, PolicyRow};
 pub use replicas::ReplicaRow;
 pub use secrets::{SealedSecret, SecretRow};

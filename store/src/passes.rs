@@ -29,6 +29,11 @@ pub struct Holder {
     pub person: Option<String>,
 }
 
+/// A person and an admin may be called the same.
+pub fn pass_name(author: &Author) -> String {
+    format!("{}:{}", if author.role().is_some() { "user" } else { "person" }, author.name())
+}
+
 impl Store {
     pub async fn find_pass(&self, hash: &TokenHash, now: Timestamp) -> Result<Option<PassRow>> {
         const SQL: &str = "SELECT * FROM passes WHERE hash = $1 AND expires_at > $2";
@@ -41,13 +46,21 @@ impl Store {
 }
 
 impl OrgStore {
-    /// The browsers of the names after `after`, in order of name.
-    pub async fn browsers(&mut self, after: &str, limit: u32, now: Timestamp) -> Result<Vec<PassRow>> {
+    /// The browsers of the names after the [`pass_name`] `after`, in order.
+    pub async fn browsers(
+        &mut self,
+        only_people: bool,
+        after: &str,
+        limit: u32,
+        now: Timestamp,
+    ) -> Result<Vec<PassRow>> {
         const SQL: &str = "SELECT * FROM passes WHERE org = $1 AND page IS NULL AND expires_at > $4 AND name IN (
-                SELECT DISTINCT name FROM passes WHERE org = $1 AND page IS NULL AND expires_at > $4 AND name > $2
+                SELECT DISTINCT name FROM passes WHERE org = $1 AND page IS NULL AND expires_at > $4 AND name > $2 AND name LIKE $5
                 ORDER BY name LIMIT $3
             ) ORDER BY name, expires_at DESC";
-        self.conn.all(SQL, args![&self.org, after, limit, now]).await
+        self.conn
+            .all(SQL, args![&self.org, after, limit, now, if only_people { "person:%" } else { "%" }])
+            .await
     }
 }
 
@@ -58,8 +71,11 @@ impl Change {
             ORDER BY expires_at DESC LIMIT $4)";
         const INSERT: &str = "INSERT INTO passes (hash, org, name, voucher, format, holder, page, expires_at)
                               VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
-        let (name, key, holder) =
-            (row.holder.author.name(), row.holder.author.voucher().key, serde_json::to_string(&row.holder)?);
+        let (name, key, holder) = (
+            &pass_name(&row.holder.author),
+            row.holder.author.voucher().key,
+            serde_json::to_string(&row.holder)?,
+        );
         let (OrgStore { conn, org }, page) = (&mut **self, row.page.as_ref());
         conn.execute(TRIM, args![&*org, name, page, MOST_AT_ONCE - 1]).await?;
         let key = key.as_ref().map(|key| key.as_str());
@@ -76,10 +92,13 @@ impl Change {
     }
 
     /// Their unused links go too. False if there was nothing.
-    pub async fn delete_passes_of(&mut self, name: &str) -> Result<bool> {
-        let OrgStore { conn, org } = &mut **self;
+    pub async fn delete_passes_of(&mut self, name: &str, only_people: bool) -> Result<bool> {
+        let (OrgStore { conn, org }, user) = (&mut **self, (!only_people).then(|| format!("user:{name}")));
         let deleted = conn
-            .rows("DELETE FROM passes WHERE org = $1 AND name = $2 RETURNING org", args![&*org, name])
+            .rows(
+                "DELETE FROM passes WHERE org = $1 AND name IN ('person:' || $2, $3) RETURNING org",
+                args![&*org, name, user.as_ref()],
+            )
             .await?;
         Ok(!deleted.is_empty())
     }

@@ -58,8 +58,12 @@ async fn a_draft_is_replayed_on_past_traffic(engine: Engine) {
         sandbox.get(Way::Plain, host, path).await;
     }
     sandbox.get(Way::EndToEnd, &narrowed, "/").await.assert_ok();
-    world.traffic::<8>(&sandbox).await;
-    let draft = json!({"egress": {"mode": "allowlist", "allow": [kept, wanted, {"host": narrowed, "paths": ["/docs/**"]}]}});
+    sandbox
+        .fetch(Way::Plain, &kept, Request::post("/a/git-upload-pack").body(full("")).unwrap())
+        .await
+        .assert_ok();
+    world.traffic::<9>(&sandbox).await;
+    let draft = json!({"egress": {"mode": "allowlist", "allow": [{"host": kept, "download_only": true}, wanted, {"host": narrowed, "paths": ["/docs/**"]}]}});
 
     let replay = world.admin.post("/v1/policy/replay", draft.clone()).await.ok();
 

@@ -1,5 +1,6 @@
 //! A form's controls. Each has a label, holds what was typed, and shows what is wrong with it.
 
+use jiff::Timestamp;
 use maud::{Markup, html};
 
 use super::{
@@ -89,6 +90,11 @@ impl Form {
     fn invalid(&self, name: &str) -> Option<&'static str> {
         self.mistakes_in(name).next().map(|_| "true")
     }
+}
+
+/// For [`Form::check_fresh`].
+pub(super) fn seen(updated_at: Timestamp) -> Markup {
+    html! { input type="hidden" name="seen" value=(updated_at); }
 }
 
 pub(super) fn options(choices: &[(&str, &str)], chosen: &str) -> Markup {

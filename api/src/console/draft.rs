@@ -29,6 +29,8 @@ pub(super) struct Draft {
     current: Versioned,
     /// What that is.
     theirs: Vec<Difference>,
+    /// The fields in which this would undo that.
+    clashes: Vec<String>,
     changes: Vec<Difference>,
     warnings: Vec<Mistake>,
     /// Of the policy and the version that it replaces.
@@ -82,16 +84,18 @@ impl Draft {
     ) -> Result<Self> {
         let current = visit.control().policy(admin).await?;
         let work = move |form: &Form| {
-            let (mut read, mut theirs) = (read(form, &base.policy)?, Vec::new());
+            let (mut read, mut theirs, mut clashes) = (read(form, &base.policy)?, Vec::new(), Vec::new());
             if base.version != current.version {
                 theirs = current.policy.differences_from(&base.policy);
-                read = read_policy_value(read.policy.rebased(&base.policy, &current.policy))?;
+                let merged;
+                (merged, clashes) = read.policy.rebased(&base.policy, &current.policy);
+                read = read_policy_value(merged)?;
             }
             let ReadPolicy { policy, warnings, .. } = read;
             let changes = policy.differences_from(&current.policy);
             let digest =
                 format!("{:x}", TokenHash::of(json!([current.version, changes]).to_string().as_bytes()));
-            Ok(Self { policy, current, theirs, changes, warnings, digest })
+            Ok(Self { policy, current, theirs, clashes, changes, warnings, digest })
         };
         in_turn(visit, work).await?
     }
@@ -103,7 +107,8 @@ impl Draft {
     /// It is saved only by the button of a preview that still holds.
     pub async fn save_or_show(&self, admin: &Admin, visit: &Visit) -> Result<Outcome> {
         let (control, previewed) = (visit.control(), visit.form.given("save"));
-        if previewed == Some(&self.digest) {
+        let is_holding = previewed == Some(&self.digest);
+        if is_holding && (self.clashes.is_empty() || visit.form.given("replace") == previewed) {
             control.put_policy(admin, self.policy.clone(), |version| version == self.current.version).await?;
             return Ok(Outcome::Saved(onward(visit.path(), "in-force")));
         }
@@ -114,7 +119,7 @@ impl Draft {
         Ok(Outcome::Shown(html! {
             section #preview .preview {
                 h2 { "Review before saving" }
-                @if previewed.is_some() {
+                @if previewed.is_some() && !is_holding {
                     (notice(Tone::Wary, html! { p { "Not saved yet: the change is no longer the one that was shown. This is how it stands now." } }))
                 }
                 @if let Some(newest) = newest.filter(|_| !self.theirs.is_empty()) {
@@ -134,6 +139,11 @@ impl Draft {
                         (notice(Tone::Wary, html! { p { (untrusted(&sentence(&warning.message))) } }))
                     }
                     @if let Some(replay) = &replay { (replayed(replay)) }
+                    @if !self.clashes.is_empty() {
+                        @let fields = joined(self.clashes.iter().map(|field| field_name(field)));
+                        (notice(Tone::Bad, visit.form.tick("checkbox", "replace", &self.digest, "Replace their change with mine",
+                            &format!("You have both changed: {fields}. Nothing is saved unless you tick this."))))
+                    }
                     div.actions {
                         button.primary name="save" value=(self.digest) formaction=(visit.path()) { "Save" }
                         a href=(visit.path()) { "Discard the change" }
@@ -193,12 +203,15 @@ pub(super) fn replayed(replay: &Replay) -> Markup {
         h3 { "The last 7 days of traffic, replayed" }
         @if replay.hosts == 0 {
             p { "There has been no traffic to try it on." }
-        } @else if replay.newly_refused.is_empty() {
+        } @else if replay.newly_refused.is_empty() && replay.newly_inspected.is_empty() && replay.complete {
             p { "Nothing that passed would be refused. Sandboxes asked for " (count(replay.hosts, "hosts")) "." }
         }
         (list("Would now be refused", Tone::Bad, &replay.newly_refused))
         (list("Would now be allowed", Tone::Good, &replay.newly_allowed))
         (list("Would now be inspected, so clients must trust your CA", Tone::Wary, &replay.newly_inspected))
+        @if !replay.newly_inspected.is_empty() {
+            p.hint { "What they asked those hosts for was not seen, so the new rules may refuse it." }
+        }
         @if !replay.complete {
             p.hint { "There was too much to replay it all. This is the newest traffic of the busiest hosts." }
         }

@@ -1,6 +1,7 @@
 //! A form's fields and what is wrong with them. A field is named as the API names it, so errors find their place.
 
 use http::StatusCode;
+use jiff::Timestamp;
 use lockkeeper_config::{Document, Problem as Mistake};
 use lockkeeper_control::{Error, Input};
 use lockkeeper_store::TokenHash;
@@ -105,6 +106,13 @@ impl Form {
         };
         let read = |text: &str| text.lines().filter(|line| !line.trim().is_empty()).map(header).collect();
         Ok(self.given(name).map(read).transpose().map_err(|error: Error| error)?)
+    }
+
+    /// Refuses a form that was drawn before the item's last change. It is then drawn anew, and can be sent again.
+    pub fn check_fresh(&self, updated_at: Timestamp) -> Result<()> {
+        let detail = "somebody has changed this since you opened it; save again to replace their change with what stands here";
+        let stale = || Problem::new(StatusCode::PRECONDITION_FAILED, "stale_version", detail);
+        (self.text("seen").parse().ok() == Some(updated_at)).then_some(()).ok_or_else(stale)
     }
 
     pub fn refuse(&mut self, problem: impl Into<Problem>) {

@@ -24,7 +24,6 @@ const NOTICES: &[(&str, &str)] = &[
     ("deleted", "It has been removed."),
     ("ended", "The session has ended, and its connections are closed."),
     ("in-force", "Saved, and in force for open connections too."),
-    ("reviewed", "Your review is saved."),
     ("revoked", "That access has ended."),
     ("saved", "Saved."),
     ("signed-out", "You are signed out."),

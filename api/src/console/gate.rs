@@ -79,7 +79,16 @@ async fn receive(api: Arc<Api>, request: &Parts, body: Body) -> Result<Visit> {
         None => (None, LARGEST_BODY),
     };
     let form = match is_post {
-        true => Form::read(&read_body(body, limit).await?, token)?,
+        true => Form::read(
+            &read_body(body, limit).await.map_err(|mut problem| {
+                if visitor.is_none() {
+                    problem.detail +=
+                        "\nyou are signed out; sign in in another tab, and go back here to what you typed";
+                }
+                problem
+            })?,
+            token,
+        )?,
         false => Form::read(request.uri.query().unwrap_or_default().as_bytes(), token)?,
     };
     Ok(Visit { api, visitor, form, turn, address: request.uri.clone() })

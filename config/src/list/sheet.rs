@@ -8,6 +8,8 @@ const HOSTS: &str = "domain domains host hosts hostname hostnames fqdn url urls 
 /// Leaving out a column with one of these in its heading could allow more than the sheet does.
 const DECIDING: &str = "action active allow allowed approved block blocked decision denied deny enabled expires \
                         method methods path paths port ports state status";
+const REFUSING: &str =
+    "block blocked denied deny disabled expired false forbidden inactive n no off rejected revoked";
 /// Titles and empty rows may stand before the headings.
 const HEADINGS_WITHIN: usize = 20;
 
@@ -21,32 +23,37 @@ pub(super) fn host_column(lines: &[(u64, &str)], findings: &mut Findings) -> Opt
         })?;
     let (before, [(number, _), body @ ..]) = lines.split_at(at) else { return None };
     let rows = rows(body, separator)?;
-    let column = headings.iter().position(|heading| has_word(heading, HOSTS))?;
-    let others = || {
-        let cells = rows.iter().flat_map(|(_, cells)| cells.iter().enumerate());
-        cells.filter(|(at, cell)| *at != column && !cell.is_empty())
-    };
-    // A title with a comma in it, above several hosts a line, looks much the same.
-    let is_host = |cell: &str| cell.contains('.') && cell.parse::<Rule>().is_ok();
-    if others().any(|(at, _)| at >= headings.len())
-        || others().next().is_some() && others().all(|(_, cell)| is_host(cell))
-    {
-        return None;
-    }
-
+    let column = headings.iter().position(|heading| is_heading(heading))?;
     let name = headings.get(column)?;
-    for (_, other) in headings.iter().enumerate().filter(|(at, _)| *at != column) {
-        let doubt = match other {
-            _ if has_word(other, HOSTS) => {
-                format!("both {name:?} and {other:?} may hold the hosts; delete one")
-            }
-            _ if has_word(other, DECIDING) => format!(
+    for (at, other) in headings.iter().enumerate().filter(|(at, _)| *at != column) {
+        let cells = Vec::from_iter(
+            rows.iter().filter_map(|(_, cells)| cells.get(at)).filter(|cell| !cell.is_empty()),
+        );
+        let is_host = |cell: &&String| cell.contains('.') && cell.parse::<Rule>().is_ok();
+        let doubt = if is_heading(other) || !cells.is_empty() && cells.iter().all(is_host) {
+            format!(
+                "both {name:?} and {other:?} may hold the hosts; delete one, or start this line with # if it is a title"
+            )
+        } else if has_word(other, DECIDING) || cells.iter().any(|cell| is_one_of(cell, REFUSING)) {
+            format!(
                 "the column {other:?} may change what a row means; delete it and the rows that you do not want, \
                  and write a port as host:port"
-            ),
-            _ => continue,
+            )
+        } else {
+            continue;
         };
         findings.errors.push(Problem::on_line(*number, doubt));
+    }
+    for (number, cells) in rows.iter().filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty())) {
+        if cells.iter().skip(headings.len()).any(|cell| !cell.is_empty()) {
+            findings
+                .errors
+                .push(Problem::on_line(*number, "this row has more cells than there are headings"));
+        } else if cells.get(column).is_none_or(String::is_empty) {
+            findings
+                .warnings
+                .push(Problem::on_line(*number, format!("skipped, since it has nothing under {name:?}")));
+        }
     }
     let titles = before.iter().map(|(number, line)| (*number, (*line).to_owned()));
     let cells = rows.into_iter().filter_map(|(number, cells)| Some((number, cells.into_iter().nth(column)?)));
@@ -55,8 +62,10 @@ pub(super) fn host_column(lines: &[(u64, &str)], findings: &mut Findings) -> Opt
 
 fn headings(line: &str, separator: u8) -> Option<Vec<String>> {
     let (_, cells) = rows(&[(0, line)], separator)?.pop()?;
-    let is_row = cells.iter().filter(|cell| !cell.is_empty()).count() > 1 && !line.starts_with(['#', '{']);
-    (is_row && cells.iter().any(|cell| has_word(cell, HOSTS))).then_some(cells)
+    // A column of row numbers is often headed `#`.
+    let is_other = line.starts_with(['#', '{']) && cells.first()? != "#";
+    let is_row = cells.iter().filter(|cell| !cell.is_empty()).count() > 1 && !is_other;
+    (is_row && cells.iter().any(|cell| is_heading(cell))).then_some(cells)
 }
 
 fn rows(lines: &[(u64, &str)], separator: u8) -> Option<Vec<Row>> {
@@ -73,9 +82,19 @@ fn rows(lines: &[(u64, &str)], separator: u8) -> Option<Vec<Row>> {
     reader.from_reader(text.as_bytes()).records().map(|record| row(record.ok()?)).collect()
 }
 
-/// A heading is a word or two, such as `Domain name`.
-fn has_word(heading: &str, known: &str) -> bool {
-    let words: Vec<_> = heading.split([' ', '_', '-', '?', ':']).filter(|word| !word.is_empty()).collect();
-    let is_known = |word: &&str| known.split_whitespace().any(|known| known.eq_ignore_ascii_case(word));
-    words.len() <= 2 && !heading.contains('.') && words.iter().any(is_known)
+/// That of the hosts is a word or two, such as `Domain name`.
+fn is_heading(cell: &str) -> bool {
+    words(cell).count() <= 2 && !cell.contains('.') && has_word(cell, HOSTS)
+}
+
+fn has_word(text: &str, known: &str) -> bool {
+    words(text).any(|word| is_one_of(word, known))
+}
+
+fn is_one_of(word: &str, known: &str) -> bool {
+    known.split_whitespace().any(|known| known.eq_ignore_ascii_case(word))
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split([' ', '_', '-', '?', ':']).filter(|word| !word.is_empty())
 }

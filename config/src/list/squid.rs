@@ -1,11 +1,17 @@
 //! The lines of a `squid.conf` that list domains.
 
-use super::says_the_opposite;
-use crate::ListKind;
+use std::collections::{BTreeMap, BTreeSet};
 
-/// The names of the lists that have been read so far.
+use super::says_the_opposite;
+use crate::{ListKind, Problem};
+
 #[derive(Default)]
-pub(super) struct Lines(Vec<String>);
+pub(super) struct Lines {
+    /// Each list's first line, by its name.
+    lists: BTreeMap<String, u64>,
+    /// The lists that `http_access` lines name. `None` if there is no such line.
+    used: Option<BTreeSet<String>>,
+}
 
 pub(super) fn is_directive(line: &str) -> bool {
     matches!(line.split_whitespace().next(), Some("acl" | "http_access"))
@@ -13,17 +19,28 @@ pub(super) fn is_directive(line: &str) -> bool {
 
 impl Lines {
     /// An `http_access` line gives none. It is refused unless it does with a list what this list does.
-    pub fn domains<'a>(&mut self, line: &'a str, kind: ListKind) -> Result<Vec<&'a str>, String> {
+    pub fn domains<'a>(
+        &mut self,
+        number: u64,
+        line: &'a str,
+        kind: ListKind,
+    ) -> Result<Vec<&'a str>, String> {
         let (ours, opposite) = if kind == ListKind::Deny { ("deny", "allow") } else { ("allow", "deny") };
-        let is_read = |name: &str| self.0.iter().any(|read| read == name);
-        match Vec::from_iter(line.split_whitespace()).as_slice() {
+        let (words, is_read) =
+            (Vec::from_iter(line.split_whitespace()), |name: &str| self.lists.contains_key(name));
+        if let ["http_access", _, names @ ..] = words.as_slice() {
+            self.used
+                .get_or_insert_default()
+                .extend(names.iter().map(|name| name.trim_start_matches('!').to_owned()));
+        }
+        match words.as_slice() {
             ["acl", name, "dstdomain", values @ ..] => {
                 if let Some(advice) = says_the_opposite(name, kind) {
                     return Err(format!("{advice}, or else give {name} another name"));
                 } else if let Some(file) = values.iter().find(|value| value.starts_with('"')) {
                     return Err(format!("this names the file {file}; give that file's lines instead"));
                 }
-                self.0.push((*name).to_owned());
+                self.lists.entry((*name).to_owned()).or_insert(number);
                 Ok(values.iter().copied().filter(|value| !["-n", "--"].contains(value)).collect())
             }
             ["acl", ..] => {
@@ -40,5 +57,16 @@ impl Lines {
                 "this says more than to {ours} a list above it; take it out, and the lists that you do not want"
             )),
         }
+    }
+
+    /// Squid would do nothing with these.
+    pub fn unused(&self) -> impl Iterator<Item = Problem> {
+        let unused = self
+            .lists
+            .iter()
+            .filter(|(name, _)| self.used.as_ref().is_some_and(|used| !used.contains(*name)));
+        unused.map(|(name, line)| {
+            Problem::on_line(*line, format!("no http_access line names {name}; take it out, or name it"))
+        })
     }
 }

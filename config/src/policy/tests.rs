@@ -53,6 +53,14 @@ fn a_sheet_or_squid_file_that_says_more_than_a_list_is_refused_on_its_line() {
     for (text, error) in [
         ("Domain,Action\na.test,allow\nb.test,deny", "line 1: the column \"Action\""),
         ("Host;Port\na.test;22", "line 1: the column \"Port\""),
+        ("Domain,Access\na.test,\nb.test,Deny", "line 1: the column \"Access\""),
+        ("Domain,Approved by security\na.test,later", "line 1: the column"),
+        ("Domain,Vendor\na.test,Vendor.test", "line 1: both"),
+        ("Domain,Note\na.test,old, or b.test", "line 2: this row has more cells"),
+        (
+            "acl ok dstdomain a.test\nacl bad dstdomain b.test\nhttp_access allow ok",
+            "line 2: no http_access line names bad",
+        ),
         ("Domain,URL,Note\na.test,b.test,x", "line 1: both"),
         ("Owner,Domain\n\nWeb,a.test\n\nData,*.com", "line 5: "),
         ("acl ours dstdomain a.test\nhttp_access deny ours", "line 2: this says more"),
@@ -62,6 +70,7 @@ fn a_sheet_or_squid_file_that_says_more_than_a_list_is_refused_on_its_line() {
     ] {
         assert!(errors(text).starts_with(error), "{text:?}: {}", errors(text));
     }
+    assert!(warnings("Name,Domain\nWeb,a.test\nb.test").contains("line 3: skipped"));
 }
 
 #[test]

@@ -102,7 +102,7 @@ async fn saving_an_untouched_editor_changes_nothing() {
     let world = world().await;
     let allow = json!([".a.test", "b.test:22", "[2001:db8::1]", {"host": "c.test", "methods": ["GET"], "paths": ["/a,b;c/**"]}, {"host": "d.test", "inspect": true}]);
     let rules = json!([{"match": "*_send", "actor": "night shift", "effect": "outward", "recipients": ["*@a.test", "b@b.test"], "action": "allow"}]);
-    let policy = json!({"egress": {"mode": "open", "allow": allow, "deny": ["e.test"], "report_only": true}, "tools": {"rules": rules}, "limits": {"upload": 1234567}});
+    let policy = json!({"egress": {"mode": "open", "allow": allow, "deny": ["intranet", "z.test"], "report_only": true}, "tools": {"rules": rules}, "limits": {"upload": 1234567}});
     world.set_policy(policy).await;
     let mut browser = Browser::of(&world, "admin").await;
 
@@ -171,6 +171,30 @@ async fn two_admins_editing_at_once_do_not_overwrite_each_other() {
 }
 
 #[tokio::test]
+async fn a_value_that_another_admin_has_changed_is_replaced_only_on_purpose() {
+    let (world, hooks) = (world().await, Origin::start().await);
+    world.allow(json!(["a.test"])).await;
+    world.put_webhook("siem", &hooks, json!({"events": ["alert"]})).await;
+    let tab = world.tab("admin").await;
+    let seen = tab::hidden(&tab.page("/webhooks/siem").await, "seen").unwrap();
+    world.set_policy(json!({"limits": {"idle": "1m"}})).await;
+    world.put_webhook("siem", &hooks, json!({"events": ["record"]})).await;
+    let shown = save_button(&send(&tab, "a.test", &[("limits.idle", "2m")]).await);
+
+    for (replace, idle) in [("", "1m"), (&shown, "2m")] {
+        send(&tab, "a.test", &[("limits.idle", "2m"), ("save", &shown), ("replace", replace)]).await;
+        assert_eq!(world.policy().await["limits"]["idle"], idle);
+    }
+    let form = [
+        ("seen", seen.as_str()),
+        ("url", &format!("https://{}/", hooks.at("hooks.test"))),
+        ("events", "alert"),
+    ];
+    assert_eq!(tab.post("/webhooks/siem", &form).await.status, 412);
+    assert_eq!(world.admin.get("/v1/webhooks/siem").await.ok()["events"], json!(["record"]));
+}
+
+#[tokio::test]
 async fn only_the_change_that_was_previewed_is_saved() {
     let world = world().await;
     world.allow(json!(["a.test"])).await;
@@ -188,10 +212,19 @@ async fn allowing_a_refused_host_neither_saves_nor_drops_what_else_was_typed() {
     world.allow(json!(["a.test"])).await;
     let form = [("base", "1"), ("egress.mode", "open"), ("allow", "a.test\nhalf typed"), ("host", "b.test")];
 
-    let page = world.tab("admin").await.post("/internet/allow", &form).await.text();
+    let tab = world.tab("admin").await;
+    let page = tab.post("/internet/allow", &form).await.text();
 
-    assert_says(&page, &["a.test\nhalf typed\nb.test\n", r#"value="open" checked"#]);
+    assert_says(
+        &page,
+        &["a.test\nhalf typed\nb.test\n", r#"value="open" checked"#, r#"name="base" value="2""#],
+    );
     assert_has(&world.policy().await["egress"], json!({"mode": "allowlist", "allow": ["a.test", "b.test"]}));
+
+    let array = [("base", "2"), ("egress.mode", "allowlist"), ("allow", "['d.test']"), ("host", "c.test")];
+    assert_says(&tab.post("/internet/allow", &array).await.text(), &["['d.test']</textarea>"]);
+    world.set_policy(json!({"egress": {"mode": "off", "allow": ["a.test"]}})).await;
+    assert_says(&tab.post("/internet/allow", &array).await.text(), &["has been turned off"]);
 }
 
 #[tokio::test]

@@ -139,7 +139,8 @@ async fn an_mcp_server_is_added_reviewed_whole_and_given_a_persons_own_key() {
     browser.press("Approve all 3, as chosen above").await;
     browser.see("Say what look can do").await;
     browser.fill(&[("What can it do?", "Only reads")]).await;
-    browser.press("Approve all 3, as chosen above").await;
+    browser.press("Approve note").await;
+    browser.press("Approve all 2, as chosen above").await;
 
     browser.see("Approved: 3 tools").await;
     assert_eq!(gateway.worker.tried("look").await, "done");

@@ -93,6 +93,22 @@ async fn a_sign_in_ends_with_the_key_that_vouched_for_it_and_a_link_with_its_tim
 }
 
 #[tokio::test]
+async fn a_guest_lasts_no_longer_than_the_key_and_a_service_key_signs_out_only_people() {
+    let world = world().await;
+    let key = world.admin.post("/v1/keys", json!({"role": "admin", "expires_in": "10m"})).await.ok();
+    let wanted = json!({"role": "admin", "name": "ana", "expires_in": "1h"});
+    let link = world.server.with_key(text(&key["key"])).post("/v1/sign-in-links", wanted).await.ok();
+    let (mut admin, person) = (Tab::new(&world.server), world.tab("ana").await);
+    admin.use_link(text(&link["url"])).await;
+
+    let [_, guest] = world.admin.list("/v1/sign-ins?limit=1").await.try_into().unwrap();
+    assert_eq!([&link["expires_at"], &guest["expires_at"]], [&key["expires_at"]; 2]);
+    assert_eq!(world.service.list("/v1/sign-ins?").await.len(), 1);
+    world.service.delete("/v1/sign-ins/ana").await.ok();
+    assert!(admin.is_signed_in().await && !person.is_signed_in().await);
+}
+
+#[tokio::test]
 async fn under_https_the_cookie_is_secure_and_bound_to_its_host() {
     let world = World::with(|launch| launch.settings["public_url"] = "https://console.test".into()).await;
     let mut tab = Tab::new(&world.server);

@@ -13,6 +13,7 @@ use super::{agents, connector_form, first};
 use crate::{
     console::{
         Routes,
+        controls::seen,
         frame::leave_for,
         show::{
             Tone, address, badge, below, code, codes, count, empty, facts, link, notice, relative, section,
@@ -111,7 +112,12 @@ async fn add(By(admin, mut visit): By<Admin>) -> Result<Response> {
 }
 
 async fn save(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
-    let outcome = connector_form::put(&admin, &visit, &name).await;
+    let updated_at = visit.control().connector(&admin, &name).await?.updated_at;
+    let outcome = async {
+        visit.form.check_fresh(updated_at)?;
+        connector_form::put(&admin, &visit, &name).await
+    }
+    .await;
     match visit.go_on(outcome, &below("/connectors", &name), "saved") {
         Some(onward) => Ok(onward),
         None => page(&admin, visit, &name, Markup::default()).await,
@@ -161,6 +167,7 @@ pub(super) async fn page(admin: &Admin, mut visit: Visit, name: &str, news: Mark
         button.primary { "Grant admin consent, and test" }
     };
     let settings = html! {
+        (seen(connector.updated_at))
         (form.hidden("kind"))
         (connector_form::fields(&visit, kind))
         p.hint { "With another app, tenant or address it is a new connector, and everyone must connect again." }

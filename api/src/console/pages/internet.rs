@@ -4,7 +4,7 @@ use axum::{
     response::Response,
     routing::{get, post},
 };
-use lockkeeper_config::{ListKind, Problems, read_pasted, read_policy_value};
+use lockkeeper_config::{ListKind, Problems, read_pasted, read_policy_value, write_rules};
 use lockkeeper_control::{Admin, Error, Judgement, ListOwner, ListView, Question, Versioned, Wanted};
 use lockkeeper_policy::{Decision, Mode, Policy, Rule};
 use maud::{Markup, html};
@@ -58,7 +58,7 @@ async fn show(By(admin, mut visit): By<Admin>) -> Result<Response> {
     for (name, rules) in
         [("allow", &mut without_rules.egress.allow), ("deny", &mut without_rules.egress.deny)]
     {
-        visit.form.set(name, [String::from_iter(rules.drain(..).map(|rule| format!("{rule}\n")))]);
+        visit.form.set(name, [write_rules(&std::mem::take(rules))]);
     }
     visit.form.set(BASE, [version]);
     visit.form.fill(&json!(without_rules), &fields());
@@ -89,13 +89,27 @@ async fn submit(By(admin, mut visit): By<Admin>) -> Result<Response> {
 /// One refused host is allowed at once. What else has been typed stays in the form, unsaved.
 async fn allow(By(admin, mut visit): By<Admin>) -> Result<Response> {
     let rule = visit.form.text("host").parse::<Rule>().map_err(|invalid| Error::in_field("host", invalid))?;
-    let (draft, entries) = read(&admin, &visit).await?;
+    let ((draft, entries), base) = (read(&admin, &visit).await?, draft::base(&admin, &visit).await?);
     let outcome = visit.control().allow(&admin, &rule).await;
-    if visit.form.unless_refused(outcome).is_some() {
+    if let Some(saved) = visit.form.unless_refused(outcome) {
         if draft.is_ok_and(|draft| draft.changes_nothing()) {
             return Ok(onward("/internet", "allowed"));
         }
-        visit.form.set("allow", [format!("{}\n{rule}\n", visit.form.text("allow").trim_end())]);
+        let typed = visit.form.text("allow").trim_end().to_owned();
+        let longer = format!("{typed}\n{}", write_rules(std::slice::from_ref(&rule)));
+        let fits = draft::in_turn(&visit, {
+            let (longer, rule) = (longer.clone(), rule.clone());
+            move |_| read_pasted(&longer, ListKind::Allow).entries.iter().any(|(_, read)| *read == rule)
+        })
+        .await?;
+        // Otherwise the form stays on its old version, and the preview shows this as another's change.
+        if saved.version == base.version + 1 && fits {
+            visit.form.set("allow", [longer]);
+            visit.form.set(BASE, [saved.version]);
+        }
+        if visit.form.text("egress.mode") == base.policy.egress.mode.as_str() {
+            visit.form.set("egress.mode", [saved.policy.egress.mode]);
+        }
     }
     let preview = visit.form.status().is_success().then(|| {
         notice(Tone::Good, html! { p { (code(&rule)) " is allowed. Your other changes are still here, and are not saved yet." } })

@@ -40,17 +40,17 @@ async fn show(By(admin, visit): By<Admin>, Path(name): Path<String>) -> Result<R
     page(&admin, visit, &name, None).await
 }
 
+/// It answers with the page, which so keeps what has been chosen for the other tools.
 async fn submit(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
     if visit.form.given("refresh").is_some() {
         let outcome = visit.control().refresh_tools(&admin, &name, NewRefresh { actor: None }).await;
         let refreshed = visit.form.unless_refused(outcome).and_then(|view| view.refreshed);
-        return page(&admin, visit, &name, refreshed).await;
+        return page(&admin, visit, &name, refreshed.as_ref().map(read_again)).await;
     }
     let outcome = decide(&admin, &visit, &name).await;
-    match visit.go_on(outcome, &(below("/connectors", &name) + "/review"), "reviewed") {
-        Some(onward) => Ok(onward),
-        None => page(&admin, visit, &name, None).await,
-    }
+    let saved = |()| notice(Tone::Good, html! { p role="status" { "Your review is saved." } });
+    let news = visit.form.unless_refused(outcome).map(saved);
+    page(&admin, visit, &name, news).await
 }
 
 /// Each definition's fields are named by its digest, so a decision covers only the one that was shown.
@@ -85,7 +85,7 @@ async fn decide(admin: &Admin, visit: &Visit, name: &str) -> Result<()> {
     Ok(())
 }
 
-async fn page(admin: &Admin, mut visit: Visit, name: &str, refreshed: Option<Refreshed>) -> Result<Response> {
+async fn page(admin: &Admin, mut visit: Visit, name: &str, news: Option<Markup>) -> Result<Response> {
     let ToolsView { page, digest, .. } = visit.control().server_tools(admin, name, &first(1000)).await?;
     let mut waiting: Vec<_> = (page.items.iter())
         .flat_map(|tool| {
@@ -111,7 +111,7 @@ async fn page(admin: &Admin, mut visit: Visit, name: &str, refreshed: Option<Ref
     };
     let body = html! {
         p.lead { "A server writes its own descriptions, and a model will follow them. A new tool is hidden until you approve it, and a changed one asks." }
-        @if let Some(refreshed) = &refreshed { (read_again(refreshed)) }
+        (news.unwrap_or_default())
         div.actions { (form.post(&path, html! { button name="refresh" value="now" { "Read the server's tools again" } })) }
         @if page.items.is_empty() {
             (empty("No tools are known yet", html! { "Read them with the button above. If the server needs a sign-in, somebody must connect first." }))

@@ -4,7 +4,7 @@ use axum::{
     response::Response,
     routing::{get, post},
 };
-use lockkeeper_config::{ListKind, Problems, read_pasted};
+use lockkeeper_config::{ListKind, Problems, read_pasted, write_rules};
 use lockkeeper_control::{Admin, Error, SecretView};
 use lockkeeper_policy::Placement;
 use maud::{Markup, html};
@@ -14,6 +14,7 @@ use super::pasted;
 use crate::{
     console::{
         Routes,
+        controls::seen,
         form::{Form, decode},
         show::{below, code, codes, empty, link, relative, section, table},
         visit::{By, Visit, onward},
@@ -61,15 +62,13 @@ async fn show(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Resu
         let is_bearer = matches!(&secret.binding.placement, Placement::Header { header, format }
             if header.eq_ignore_ascii_case("authorization") && format == "Bearer {}");
         visit.form.fill(&json!(secret), if is_bearer { &["env"] } else { &PLACES });
-        visit
-            .form
-            .set("hosts", [String::from_iter(secret.binding.hosts.iter().map(|rule| format!("{rule}\n")))]);
+        visit.form.set("hosts", [write_rules(&secret.binding.hosts)]);
         visit.form.set("anywhere", [matches!(secret.binding.placement, Placement::Placeholder { .. })]);
     }
     let (form, path) = (&visit.form, below("/secrets", &name));
     let body = html! {
         p.lead { "Its value cannot be read back. To change where it may go, supply the value again." }
-        section { (form.post(&path, html! { (fields(form)) button.primary { "Save" } })) }
+        section { (form.post(&path, html! { (seen(secret.updated_at)) (fields(form)) button.primary { "Save" } })) }
         (form.dangerous(&format!("{path}/delete"), "Delete", "Requests that need it will be refused."))
     };
     Ok(visit.screen(&format!("Secret {name}"), body))
@@ -88,7 +87,12 @@ async fn add(By(admin, mut visit): By<Admin>) -> Result<Response> {
 }
 
 async fn replace(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
-    let outcome = put(&admin, &visit, &name).await;
+    let updated_at = visit.control().secret(&admin, &name).await?.updated_at;
+    let outcome = async {
+        visit.form.check_fresh(updated_at)?;
+        put(&admin, &visit, &name).await
+    }
+    .await;
     match visit.go_on(outcome, "/secrets", "saved") {
         Some(onward) => Ok(onward),
         None => show(By(admin, visit), Path(name)).await,

@@ -59,9 +59,7 @@ async fn submit(By(admin, mut visit): By<Admin>) -> Result<Response> {
         (_, Some(at)) => drop(all.remove(at)),
         _ => {}
     }
-    all.retain(|[pattern, actor, _, recipients, _]| {
-        [pattern, actor, recipients].iter().any(|cell| !cell.is_empty())
-    });
+    all.retain(|[cells @ .., action]| cells.iter().any(|cell| !cell.is_empty()) || action != "ask");
     set_rows(&mut visit.form, &all);
 
     let base = draft::base(&admin, &visit).await?;

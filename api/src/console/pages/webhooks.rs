@@ -12,6 +12,7 @@ use super::first;
 use crate::{
     console::{
         Routes,
+        controls::seen,
         form::{Form, decode},
         show::{
             Tone, badge, below, code, empty, joined, link, notice, relative, section, sentence, shown_once,
@@ -81,7 +82,12 @@ async fn add(By(admin, mut visit): By<Admin>) -> Result<Response> {
 }
 
 async fn save(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Result<Response> {
-    let outcome = put(&admin, &visit, &name).await;
+    let updated_at = visit.control().webhook(&admin, &name).await?.updated_at;
+    let outcome = async {
+        visit.form.check_fresh(updated_at)?;
+        put(&admin, &visit, &name).await
+    }
+    .await;
     let news = visit.form.unless_refused(outcome).unwrap_or_default();
     page(&admin, visit, &name, news).await
 }
@@ -130,6 +136,7 @@ async fn page(admin: &Admin, mut visit: Visit, name: &str, news: Markup) -> Resu
             @else { (table(["Event", "When", "State", "Attempts#"], deliveries.iter().map(delivery))) }
         }))
         (section("Settings", form.post(&path, html! {
+            (seen(hook.updated_at))
             (fields(form))
             (form.tick("checkbox", "new_secret", "true", "Make a new signing secret", "A new address always gets one."))
             button.primary { "Save" }
