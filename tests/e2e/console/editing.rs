@@ -178,7 +178,8 @@ async fn a_value_that_another_admin_has_changed_is_replaced_only_on_purpose() {
     let tab = world.tab("admin").await;
     let seen = tab::hidden(&tab.page("/webhooks/siem").await, "seen").unwrap();
     world.set_policy(json!({"limits": {"idle": "1m"}})).await;
-    world.put_webhook("siem", &hooks, json!({"events": ["record"]})).await;
+    let url = format!("https://{}/siem", hooks.at("hooks.test"));
+    world.admin.put("/v1/webhooks/siem", json!({"url": url, "events": ["record"]})).await.ok();
     let shown = save_button(&send(&tab, "a.test", &[("limits.idle", "2m")]).await);
 
     for (replace, idle) in [("", "1m"), (&shown, "2m")] {
