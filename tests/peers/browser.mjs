@@ -55,7 +55,8 @@ const commands = {
   beside: async (url, name) => {
     const tab = await context.newPage();
     await tab.goto(url);
-    await tab.getByRole("button", { name }).click();
+    // Chromium can miss a request to close a tab that is between two pages.
+    await Promise.all([tab.waitForEvent("load"), tab.getByRole("button", { name }).click()]);
     await tab.close();
   },
   // Tabs to the control whose name begins so, and presses keys there.
