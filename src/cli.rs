@@ -3,11 +3,13 @@
 pub mod address;
 pub mod alert;
 pub mod audit;
+pub mod authority;
 mod client;
 pub mod connector;
 pub mod console;
 pub mod key;
 pub mod list;
+pub mod master_key;
 pub mod org;
 pub mod output;
 pub mod policy;
@@ -29,7 +31,10 @@ use lockkeeper_broker::without_nulls as given;
 use lockkeeper_config::{Problems, Settings};
 use url::Url;
 
-use crate::data_dir::DataDir;
+use crate::{
+    data_dir::DataDir,
+    environment::{self, DATABASE_URL},
+};
 
 #[derive(Args)]
 pub struct With<C: Subcommand> {
@@ -92,8 +97,17 @@ pub fn read_file<T>(path: &Path, read: impl FnOnce(&str) -> Result<T, Problems>)
 }
 
 pub fn read_settings(path: Option<&Path>) -> Result<Settings> {
-    let Some(path) = path else { return Ok(Settings::default()) };
-    read_file(path, |text| Settings::read(text, path.parent().unwrap_or(path)))
+    let read = |path: &Path| read_file(path, |text| Settings::read(text, path.parent().unwrap_or(path)));
+    let mut settings = path.map(read).transpose()?.unwrap_or_default();
+    if let Some(url) = environment::read(DATABASE_URL)? {
+        if !Settings::is_database_url(&url) || settings.database_url.is_some() {
+            return Err(bad_input(format!(
+                "{DATABASE_URL}: write postgres://USER@HOST/DATABASE, and leave database_url out of the settings"
+            )));
+        }
+        settings.database_url = Some(url);
+    }
+    Ok(settings)
 }
 
 /// `text` as one word of a POSIX shell.
@@ -106,17 +120,17 @@ pub fn shell_word(text: &str) -> String {
     }
 }
 
-/// How to start this program from any folder, so that it finds this data folder.
-pub fn own_command(settings: &Settings, folder: &DataDir) -> String {
+/// How to start this program from any folder, so that it finds these settings and this data folder.
+pub fn own_command(config: Option<&Path>, folder: &DataDir) -> String {
     let absolute = |path: &Path| {
         shell_word(&std::path::absolute(path).unwrap_or_else(|_| path.into()).to_string_lossy())
     };
     let program = env::args().next().unwrap_or_else(|| "lockkeeper".into());
     let program = if program.contains('/') { absolute(program.as_ref()) } else { shell_word(&program) };
-    match settings.data_dir.is_some() || env::var_os("LOCKKEEPER_DATA_DIR").is_some() {
-        true => format!("LOCKKEEPER_DATA_DIR={} {program}", absolute(folder.path())),
-        false => program,
-    }
+    let data = env::var_os("LOCKKEEPER_DATA_DIR")
+        .map(|_| format!("LOCKKEEPER_DATA_DIR={} ", absolute(folder.path())));
+    let config = config.map(|file| format!("LOCKKEEPER_CONFIG={} ", absolute(file)));
+    data.into_iter().chain(config).chain([program]).collect()
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {

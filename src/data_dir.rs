@@ -3,12 +3,14 @@
 use std::{
     env, fs,
     io::{self, Write},
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use lockkeeper_config::Settings;
+
+use crate::environment;
 
 /// Where `serve` says that its API listens, for the command line on the same machine.
 pub const API_URL: &str = "api-url";
@@ -19,6 +21,7 @@ pub const FIRST_ORG: &str = "default";
 pub const OPERATOR_KEY: KeySource = KeySource { variable: "LOCKKEEPER_OPERATOR_KEY", file: "operator.key" };
 pub const MASTER_KEY: KeySource = KeySource { variable: "LOCKKEEPER_MASTER_KEY", file: "master.key" };
 
+#[derive(Clone)]
 pub struct DataDir(PathBuf);
 
 impl DataDir {
@@ -68,18 +71,26 @@ impl DataDir {
         self.write(API_URL, api_url, true).map(|()| lock)
     }
 
-    /// Writes a file that only its owner can read. It is whole and on disk, or it is not there.
     pub fn write(&self, name: &str, text: &str, may_replace: bool) -> Result<()> {
-        let path = self.0.join(name);
-        let write = || -> io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
-            writeln!(file, "{text}")?;
-            file.as_file().sync_all()?;
-            if may_replace { file.persist(&path) } else { file.persist_noclobber(&path) }?;
-            fs::File::open(&self.0)?.sync_all()
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
+        write_private(&self.0.join(name), text, may_replace)
     }
+}
+
+/// Writes a file that only its owner can read. It is whole and on disk, or it is not there.
+pub fn write_private(path: &Path, text: &str, may_replace: bool) -> Result<()> {
+    let write = || -> io::Result<()> {
+        let folder = std::path::absolute(path)?.with_file_name("");
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        writeln!(file, "{text}")?;
+        file.as_file().sync_all()?;
+        // Root may be replacing a file of the server's.
+        if let Ok(old) = fs::metadata(path) {
+            std::os::unix::fs::fchown(&file, Some(old.uid()), None)?;
+        }
+        if may_replace { file.persist(path) } else { file.persist_noclobber(path) }?;
+        fs::File::open(folder)?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub struct KeySource {
@@ -90,22 +101,14 @@ pub struct KeySource {
 impl KeySource {
     /// From the variable, the file that the variable with `_FILE` names, or the data folder.
     pub fn find(&self, folder: &DataDir) -> Result<Option<String>> {
-        let name = self.variable;
-        match (env::var_os(name), self.named_file()) {
-            (Some(_), Some(_)) => bail!("set {name} or {name}_FILE, not both"),
-            (Some(key), None) => Ok(Some(key.to_string_lossy().trim().to_owned())),
-            (None, Some(path)) => {
-                let key = fs::read_to_string(&path)
-                    .with_context(|| format!("{name}_FILE: cannot read {}", path.display()))?;
-                Ok(Some(key.trim().to_owned()))
-            }
-            (None, None) => folder.read(self.file),
-        }
+        environment::read(self.variable)?.map_or_else(|| folder.read(self.file), |key| Ok(Some(key)))
     }
 
-    /// The file that the variable with `_FILE` names.
-    pub fn named_file(&self) -> Option<PathBuf> {
-        env::var_os(format!("{}_FILE", self.variable)).map(PathBuf::from)
+    /// `None` if the key is in the variable itself.
+    pub fn file_in_use(&self, folder: &DataDir) -> Option<PathBuf> {
+        env::var_os(self.variable)
+            .is_none()
+            .then(|| environment::file_of(self.variable).unwrap_or_else(|| folder.0.join(self.file)))
     }
 
     pub fn keep(&self, folder: &DataDir, key: String) -> Result<String> {

@@ -32,17 +32,28 @@ impl Given {
             let file = folder.path().join(MASTER_KEY.file);
             format!("set {} to that key, or put it in {}", MASTER_KEY.variable, file.display())
         };
+        let is_used = store.master_keys().await?.current.is_some();
         let vault = match self.vault {
             Some(vault) => vault,
-            None if store.master_key_id().await?.is_some() => {
+            None if is_used => {
                 bail!("the database is sealed with a master key, and none was given; {}", advice())
             }
             None => Vault::new(&MASTER_KEY.keep(folder, Vault::generate_master_key())?)?,
         };
-        ensure!(store.adopt(&vault).await?, "the database is sealed with another master key; {}", advice());
+        if let Some(id) = store.adopt(&vault).await? {
+            bail!("the database is sealed with another master key, whose id is {id}; {}", advice());
+        }
         let operator_key = match self.operator_key {
             Some(key) => key,
-            None => OPERATOR_KEY.keep(folder, Token::generate("lko_").as_str().to_owned())?,
+            None => {
+                if is_used {
+                    tracing::warn!(
+                        "making a new operator's key, which no other replica takes; give them all the same {}",
+                        OPERATOR_KEY.variable
+                    );
+                }
+                OPERATOR_KEY.keep(folder, Token::generate("lko_").as_str().to_owned())?
+            }
         };
         Ok((Arc::new(vault), TokenHash::of(operator_key.as_bytes())))
     }

@@ -1,8 +1,10 @@
 //! The command line, and the wiring of the parts.
 
+mod backup;
 mod cli;
 mod data_dir;
 mod descriptors;
+mod environment;
 mod keys;
 mod parts;
 #[cfg(target_os = "linux")]
@@ -10,10 +12,14 @@ mod run;
 mod serve;
 mod wall;
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A TLS handshake allocates much, and this is cheaper at it than the system's allocator.
 #[global_allocator]
@@ -68,6 +74,16 @@ enum Command {
     Org(Box<cli::With<cli::org::Command>>),
     /// Bind source addresses to sessions, as the operator
     Address(cli::With<cli::address::Command>),
+    /// Rotate an organisation's certificate authority, as the operator
+    Ca(cli::With<cli::authority::Command>),
+    /// Rotate the key that seals what is stored, as the operator
+    MasterKey(cli::With<cli::master_key::Command>),
+    /// Write the whole database to a file, while servers go on using it
+    Backup(backup::Options),
+    /// Load a backup into an empty database, of either engine
+    Restore(backup::Options),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -99,7 +115,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Serve { config } => serve::serve(cli::read_settings(config.as_deref())?)?,
+        Command::Serve { config } => serve::serve(config.as_deref())?,
         #[cfg(target_os = "linux")]
         Command::Run(options) => return run::run(&options).map(ExitCode::from),
         Command::Wall(options) => wall::print(&options)?,
@@ -117,6 +133,15 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Key(with) => cli::key::run(&with.context, with.command)?,
         Command::Org(with) => cli::org::run(&with.context, with.command)?,
         Command::Address(with) => cli::address::run(&with.context, with.command)?,
+        Command::Ca(with) => cli::authority::run(&with.context, with.command)?,
+        Command::MasterKey(with) => cli::master_key::run(&with.context, with.command)?,
+        Command::Backup(options) => backup::back_up(options)?,
+        Command::Restore(options) => backup::restore(options)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "lockkeeper", &mut script);
+            io::stdout().write_all(&script)?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -35,12 +35,18 @@ pub fn dialer(
     Ok((dialer, roots))
 }
 
+pub fn location<'a>(settings: &'a Settings, folder: &'a DataDir) -> Result<Location<'a>> {
+    match &settings.database_url {
+        Some(url) => Ok(Location::Postgres(url)),
+        None => folder.create().map(|()| Location::Sqlite(folder.path())),
+    }
+}
+
 pub async fn store(settings: &Settings, folder: &DataDir) -> Result<Arc<Store>> {
-    let location = match &settings.database_url {
-        Some(url) => Location::Postgres(url),
-        None => folder.create().map(|()| Location::Sqlite(folder.path()))?,
-    };
-    Store::open(location).await.map(Arc::new).map_err(|error| anyhow!("cannot open the database: {error}"))
+    Store::open(location(settings, folder)?)
+        .await
+        .map(Arc::new)
+        .map_err(|error| anyhow!("cannot open the database: {error}"))
 }
 
 pub async fn org(store: &Store, id_or_name: &str) -> Result<OrgRow> {
@@ -52,6 +58,7 @@ pub async fn org(store: &Store, id_or_name: &str) -> Result<OrgRow> {
 
 pub fn proxy_options(settings: &Settings, descriptors: Descriptors) -> lockkeeper_proxy::Options {
     lockkeeper_proxy::Options {
+        tls: None,
         head_timeout: settings.timeouts.head,
         keep_alive: settings.timeouts.keep_alive,
         lobby: descriptors.lobby,

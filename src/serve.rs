@@ -3,15 +3,17 @@
 mod greeting;
 mod listeners;
 mod log;
+mod renewals;
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use http_body_util::BodyExt;
 use lockkeeper_api::{Api, Unready};
 use lockkeeper_audit::{Courier, Notary, SigningSecret, Trail, Watcher};
 use lockkeeper_broker::{Broker, Providers};
-use lockkeeper_config::{OperatorsWebhook, Settings};
+use lockkeeper_certs::Serving;
+use lockkeeper_config::{OperatorsWebhook, Part, Settings};
 use lockkeeper_control::{Control, Issuer, SandboxSetup, create_first_org};
 use lockkeeper_dial::Dialer;
 use lockkeeper_live::{Footing, Live};
@@ -22,12 +24,13 @@ use tokio::{
     runtime::{Builder, Handle},
     signal::unix::{SignalKind, signal},
     task::JoinSet,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use self::listeners::Listeners;
 use crate::{
+    cli::{own_command, read_settings},
     data_dir::{DataDir, FIRST_ORG},
     descriptors::Descriptors,
     keys,
@@ -35,31 +38,46 @@ use crate::{
 };
 
 /// Traffic has threads of its own, so that reading a long policy or searching the trail never holds it up.
-pub fn serve(settings: Settings) -> Result<()> {
+pub fn serve(config: Option<&Path>) -> Result<()> {
+    let settings = read_settings(config)?;
     log::start(settings.log);
     // The databases hold sealed secrets and the trail.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     let traffic = Builder::new_multi_thread().thread_name("traffic").enable_all().build()?;
     let control = Builder::new_multi_thread().thread_name("control").enable_all().build()?;
-    let outcome = control.block_on(run(settings, traffic.handle()));
+    let outcome = control.block_on(run(settings, config, traffic.handle()));
     traffic.shutdown_background();
     outcome
 }
 
-async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
+async fn run(settings: Settings, config: Option<&Path>, traffic: &Handle) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (folder, descriptors) = (DataDir::of(&settings)?, Descriptors::claim());
-    let listeners = Listeners::bind(&settings.listen)?;
+    let listeners = Listeners::bind(&settings)?;
     let mut metrics = Registry::with_prefix("lockkeeper");
-    let Parts { control, proxy, dialer, is_new } =
-        build(&settings, &folder, &listeners, descriptors, &mut metrics).await?;
+    let Parts { control, proxy, dialer, is_new } = tokio::select! {
+        built = build(&settings, &folder, &listeners, descriptors, &mut metrics) => built?,
+        never = tell_of_waiting() => match never {},
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    };
     // There may be no data folder, or one that cannot be written. Commands then need --api.
-    let _announced = folder.announce(&listeners.api_url()).inspect_err(|error| tracing::debug!("{error:#}"));
-    let link = if is_new { Some(control.create_first_link(FIRST_ORG).await?.url) } else { None };
-    greeting::print(&settings, &folder, &listeners, link);
+    let announce = || {
+        folder
+            .announce(&listeners.url_for_commands(&settings))
+            .inspect_err(|error| tracing::debug!("{error:#}"))
+    };
+    let _announced = (settings.only != Some(Part::Proxy)).then(announce);
+    let link = if is_new && settings.only != Some(Part::Proxy) {
+        Some(control.create_first_link(FIRST_ORG).await?.url)
+    } else {
+        None
+    };
+    greeting::print(&settings, &folder, &listeners, &own_command(config, &folder), link);
 
     let mut upkeep = JoinSet::new();
     upkeep.spawn(with(control.live.clone(), async |live| live.follow().await));
+    upkeep.spawn(with(control.live.clone(), async |live| live.keep_saving().await));
     upkeep.spawn(with(control.trail.clone(), async |trail| trail.write().await));
     upkeep.spawn(with(control.clone(), async |control| control.keep_house().await));
     upkeep.spawn(with(control.broker.clone(), async |broker| broker.keep_house().await));
@@ -68,6 +86,9 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
     }));
     upkeep.spawn(with(control.clone(), async |control| control.keep_signing().await));
     upkeep.spawn(with(control.clone(), async |control| control.keep_pruning().await));
+    upkeep.spawn(with(control.clone(), async |control| control.keep_rewrapping().await));
+    let certificates = listeners.proxy_tls.iter().chain(&listeners.api_tls).cloned().collect();
+    upkeep.spawn(renewals::keep_reading(folder.clone(), control.vault.clone(), certificates));
     let watcher =
         Watcher::new(control.store.clone(), control.live.clone(), control.courier.clone(), &mut metrics);
     upkeep.spawn(with(control.clone(), async |control| control.keep_watching(watcher).await));
@@ -83,11 +104,15 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
     let mut api = tokio::spawn(lockkeeper_api::serve(
         api,
         listeners.api,
+        listeners.api_tls.as_ref().map(Serving::config).transpose()?,
         descriptors.api,
         settings.timeouts.head,
         stop_api.clone(),
     ));
-    let mut accepting = traffic.spawn(proxy.clone().serve(listeners.sandboxes));
+    let mut accepting = match listeners.sandboxes {
+        Some(sockets) => traffic.spawn(proxy.clone().serve(sockets)),
+        None => traffic.spawn(std::future::pending()),
+    };
 
     // A replica that has lost a part must not go on looking healthy.
     let outcome = tokio::select! {
@@ -116,6 +141,13 @@ async fn run(settings: Settings, traffic: &Handle) -> Result<()> {
     outcome.and(flushed)
 }
 
+async fn tell_of_waiting() -> Infallible {
+    loop {
+        sleep(Duration::from_secs(5)).await;
+        tracing::warn!("still opening the database; this replica or another may be migrating it");
+    }
+}
+
 struct Parts {
     control: Arc<Control>,
     proxy: Arc<Proxy>,
@@ -136,8 +168,7 @@ async fn build(
         listeners.addresses.iter().map(|(_, address)| *address).collect(),
         descriptors,
     )?;
-    let public_url =
-        settings.public_url.as_ref().map_or_else(|| listeners.api_url().to_string(), ToString::to_string);
+    let public_url = settings.public_url.as_ref().map_or_else(|| listeners.url("api"), ToString::to_string);
     let mut providers = Providers::new(&settings.providers, &public_url).context("providers")?;
     providers.approval_url = settings.platform.approval_url.clone().unwrap_or(providers.approval_url);
     let issuer = settings.oidc.as_ref().map(|oidc| Issuer::new(oidc, &providers.public_url, &dialer));
@@ -164,8 +195,14 @@ async fn build(
     let trail = Trail::new(store.clone(), metrics);
     let broker = Broker::new(store.clone(), vault.clone(), live.clone(), trail.clone(), providers, metrics);
     trail.recover().await?;
+    let proxy_url = settings.sandbox.proxy_url.clone().map_or_else(|| listeners.url("proxy").parse(), Ok)?;
     let sandbox = SandboxSetup {
-        proxy_authority: listeners.proxy_authority(settings.sandbox.proxy_url.as_ref()),
+        proxy_authority: format!(
+            "{}:{}",
+            proxy_url.host_str().unwrap_or_default(),
+            proxy_url.port_or_known_default().unwrap_or_default()
+        ),
+        proxy_has_tls: proxy_url.scheme() == "https",
         ca_bundle_path: settings.sandbox.ca_bundle_path.clone(),
         roots: roots.to_pem(),
     };
@@ -202,7 +239,10 @@ async fn build(
         trail.clone(),
         broker.clone(),
         tools_for_sandboxes(control.clone()),
-        parts::proxy_options(settings, descriptors),
+        lockkeeper_proxy::Options {
+            tls: listeners.proxy_tls.as_ref().map(Serving::config).transpose()?,
+            ..parts::proxy_options(settings, descriptors)
+        },
         metrics,
     );
     Ok(Parts { control, proxy, dialer, is_new })
@@ -231,10 +271,12 @@ fn tools_for_sandboxes(control: Arc<Control>) -> lockkeeper_proxy::Tools {
 
 fn readiness(control: Arc<Control>, proxy: Arc<Proxy>) -> Unready {
     Box::new(move || {
+        let has_key = control.vault.current_key_id().is_some();
         let checks = [
             (proxy.is_accepting(), "the proxy is not accepting connections"),
+            (has_key, "the database needs a master key that this replica has not been given"),
             (
-                control.live.has_lease(),
+                control.live.has_lease() || !has_key,
                 "the lease has lapsed: the database cannot be read, or the audit trail written",
             ),
             (control.trail.is_writing(), "the audit trail cannot be written"),

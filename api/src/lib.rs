@@ -11,7 +11,7 @@ mod turns;
 
 use std::sync::Arc;
 
-use lockkeeper_config::Settings;
+use lockkeeper_config::{Part, Settings};
 use lockkeeper_control::Control;
 use prometheus_client::registry::Registry;
 
@@ -30,11 +30,20 @@ pub struct Api {
     origins: Vec<String>,
     site: console::Site,
     turns: turns::Turns,
+    only_health: bool,
 }
 
 impl Api {
     pub fn new(control: Arc<Control>, settings: &Settings, metrics: Registry, unready: Unready) -> Self {
         let (origins, site) = (settings.platform.origins.clone(), console::Site(settings.public_url.clone()));
-        Self { control, metrics, unready, origins, site, turns: Default::default() }
+        Self {
+            control,
+            metrics,
+            unready,
+            origins,
+            site,
+            turns: Default::default(),
+            only_health: settings.only == Some(Part::Proxy),
+        }
     }
 }

@@ -91,6 +91,8 @@ impl From<Error> for Problem {
             Error::NameTaken | Error::OperatorsList => (StatusCode::CONFLICT, "name_taken"),
             Error::ListInUse(_) => (StatusCode::CONFLICT, "list_in_use"),
             Error::SessionInactive(_) => (StatusCode::CONFLICT, "session_inactive"),
+            Error::AuthorityInUse(_) => (StatusCode::CONFLICT, "authority_in_use"),
+            Error::KeyNotReady(_) => (StatusCode::CONFLICT, "key_not_ready"),
             Error::Stale => (StatusCode::PRECONDITION_FAILED, "stale_version"),
             Error::QuotaReached(_) => (StatusCode::TOO_MANY_REQUESTS, "quota_reached"),
         };

@@ -15,6 +15,7 @@ mod orgs;
 mod policy;
 mod report;
 mod reviews;
+mod rotation;
 mod secrets;
 mod sessions;
 mod sign_ins;
@@ -52,9 +53,17 @@ type Created<T> = (StatusCode, Json<T>);
 struct Document;
 
 pub(crate) fn router(api: Arc<Api>) -> Router {
+    if api.only_health {
+        let elsewhere = "this replica runs the proxy alone; ask one that serves the API";
+        let health = Router::from(health::routes()).layer(map_response(keep_private));
+        return health
+            .fallback(async move || Problem::new(StatusCode::NOT_FOUND, "not_found", elsewhere))
+            .with_state(api);
+    }
     let groups = [
         orgs::routes,
         keys::routes,
+        rotation::routes,
         addresses::routes,
         policy::routes,
         lists::routes,

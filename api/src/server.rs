@@ -14,9 +14,11 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use lockkeeper_dial::Transport;
 use lockkeeper_live::Lobby;
 use lockkeeper_policy::{Held, Span};
 use parking_lot::Mutex;
+use rustls::ServerConfig;
 use tokio::{net::TcpListener, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -34,6 +36,7 @@ pub(crate) struct InFlight(pub Arc<Mutex<Option<Held>>>);
 pub async fn serve(
     api: Api,
     listener: std::net::TcpListener,
+    tls: Option<Arc<ServerConfig>>,
     connections: usize,
     head_timeout: Span,
     stop: CancellationToken,
@@ -44,7 +47,7 @@ pub async fn serve(
     while let Some((stream, _, mut waiting)) = stop.run_until_cancelled(lobby.accept(&listener)).await {
         let (routes, stop, in_flight) =
             (TowerToHyperService::new(router.clone()), stop.clone(), InFlight::default());
-        let shared = in_flight.clone();
+        let (shared, tls) = (in_flight.clone(), tls.clone());
         let service = service_fn(move |mut request: http::Request<Incoming>| {
             request.extensions_mut().insert(shared.clone());
             let (answered, InFlight(place)) = (routes.call(request), shared.clone());
@@ -52,6 +55,13 @@ pub async fn serve(
         });
         tasks.spawn(async move {
             stream.set_nodelay(true).ok();
+            let accepted = tokio::select! {
+                biased;
+                accepted = timeout(head_timeout.duration(), Transport::accept(stream, tls.as_ref())) => accepted,
+                () = waiting.shown_out() => return,
+                () = stop.cancelled() => return,
+            };
+            let Ok(Ok(stream)) = accepted else { return };
             let mut builder = http1::Builder::new();
             builder
                 .timer(TokioTimer::new())

@@ -6,6 +6,7 @@
 //! alerts, and the [`Courier`] delivers.
 
 mod chain;
+mod clock;
 mod courier;
 mod export;
 mod fold;
@@ -22,6 +23,7 @@ mod watch;
 mod writer;
 
 pub use chain::{Cause, Signature, Stage};
+pub use clock::{SteadyClock, now};
 pub use courier::{Courier, Refusal, SigningSecret, queue_callback};
 pub use export::{Export, Format};
 pub use lane::{Lane, Slot};
@@ -33,9 +35,3 @@ pub use traffic::{Attempt, Sample};
 pub use verify::{Broken, Expected, Fault, Intact, Verifier};
 pub use watch::Watcher;
 pub use writer::Trail;
-
-/// To the millisecond, which is what the store keeps.
-pub fn now() -> jiff::Timestamp {
-    let now = jiff::Timestamp::now();
-    jiff::Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
-}

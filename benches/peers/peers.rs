@@ -166,6 +166,7 @@ impl Peer {
             session: json!({"ca_pem": fs::read_to_string(folder.join("squid.pem")).unwrap()}),
             credentials: None,
             source: "127.0.0.1",
+            has_tls: false,
         };
         Self { sandbox, pid: process.0.id(), kind: Kind::Squid { _process: process, log } }
     }

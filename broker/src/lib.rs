@@ -49,6 +49,8 @@ pub use direct::{DirectBody, DirectRead};
 pub use fault::Fault;
 pub use files::{FileInfo, FileReader, FileWriter};
 pub use json::without_nulls;
+#[cfg(feature = "fuzzing")]
+pub use mcp::fuzzing;
 pub use mcp::{Catalogue, DefinitionView, Progress, Refreshed, ReviewError, ReviewState, ToolReview, wire};
 pub use providers::Providers;
 pub use scrub::Scrubber;

@@ -10,6 +10,8 @@ mod definition;
 mod dialect;
 mod discovery;
 mod exchange;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod guard;
 mod listing;
 mod messages;

@@ -1,13 +1,9 @@
 //! One organisation's certificate authority.
 
-use std::{
-    num::NonZeroU32,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
-use lockkeeper_policy::{Host, OrgId};
+use lockkeeper_policy::{AuthorityId, Host, OrgId};
 use quick_cache::sync::Cache;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
@@ -38,21 +34,22 @@ pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     /// Shared by this organisation's leaves, and never stored.
     leaf_key: KeyPair,
-    leaves: Cache<Host, (Instant, Arc<ServerConfig>)>,
+    /// With the time by the wall clock, which is what a leaf is valid by, and which may jump either way.
+    leaves: Cache<Host, (OffsetDateTime, Arc<ServerConfig>)>,
     mints: DefaultDirectRateLimiter,
 }
 
 impl Authority {
-    pub fn generate(org: &OrgId) -> Result<NewAuthority, CertError> {
+    pub fn generate(org: &OrgId, id: &AuthorityId) -> Result<NewAuthority, CertError> {
         let key = new_key()?;
-        let certificate_pem = authority_params(org)?.self_signed(&key)?.pem();
+        let certificate_pem = authority_params(org, id)?.self_signed(&key)?.pem();
         Ok(NewAuthority { certificate_pem, key: key.serialize_der().into() })
     }
 
     #[expect(clippy::disallowed_methods, reason = "the only reader of an authority's key")]
-    pub fn open(org: &OrgId, key: &SecretSlice<u8>) -> Result<Self, CertError> {
+    pub fn open(org: &OrgId, id: &AuthorityId, key: &SecretSlice<u8>) -> Result<Self, CertError> {
         Ok(Self {
-            issuer: Issuer::new(authority_params(org)?, KeyPair::try_from(key.expose_secret())?),
+            issuer: Issuer::new(authority_params(org, id)?, KeyPair::try_from(key.expose_secret())?),
             leaf_key: new_key()?,
             leaves: Cache::new(LEAVES_KEPT),
             mints: RateLimiter::direct(MINTS),
@@ -61,7 +58,10 @@ impl Authority {
 
     /// How to answer a sandbox's TLS handshake as `host`, and as nothing else.
     pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>, CertError> {
-        if let Some((_, config)) = self.leaves.get(host).filter(|(minted, _)| minted.elapsed() < DAY) {
+        let now = OffsetDateTime::now_utc();
+        if let Some((_, config)) =
+            self.leaves.get(host).filter(|(minted, _)| (now - *minted).unsigned_abs() < DAY)
+        {
             return Ok(config);
         }
         self.mints.check().map_err(|_| CertError::TooMany)?;
@@ -76,7 +76,7 @@ impl Authority {
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         let config = Arc::new(config);
-        self.leaves.insert(host.clone(), (Instant::now(), config.clone()));
+        self.leaves.insert(host.clone(), (now, config.clone()));
         Ok(config)
     }
 
@@ -97,8 +97,8 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
 }
 
 /// Leaves name their issuer from this, so the subject must stay as stored certificates have it.
-fn authority_params(org: &OrgId) -> Result<CertificateParams, CertError> {
-    let mut params = params(Vec::new(), &format!("Lockkeeper CA {org}"), AUTHORITY_LIFE)?;
+fn authority_params(org: &OrgId, id: &AuthorityId) -> Result<CertificateParams, CertError> {
+    let mut params = params(Vec::new(), &format!("Lockkeeper {org} {id}"), AUTHORITY_LIFE)?;
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     Ok(params)
@@ -127,8 +127,8 @@ mod tests {
     #[test]
     fn leaves_are_kept_and_minting_is_limited_per_organisation() {
         let open = |id: &str| {
-            let org = OrgId::from(id.to_owned());
-            Authority::open(&org, &Authority::generate(&org).unwrap().key).unwrap()
+            let (org, id) = (OrgId::from(id.to_owned()), AuthorityId::from("ca_1".to_owned()));
+            Authority::open(&org, &id, &Authority::generate(&org, &id).unwrap().key).unwrap()
         };
         let host = |n: u32| Host::parse(&format!("h{n}.test")).unwrap();
         let (flooding, quiet) = (open("org_a"), open("org_b"));

@@ -2,6 +2,7 @@
 
 mod authority;
 mod roots;
+mod serving;
 mod stores;
 
 use std::{
@@ -17,6 +18,7 @@ use rustls::crypto::{
 
 pub use authority::{Authority, NewAuthority};
 pub use roots::Roots;
+pub use serving::Serving;
 pub use stores::{chromium_policy, java_keystore};
 
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +31,10 @@ pub enum CertError {
     TooMany,
     #[error("{path}: {1}; give a file of PEM certificates", path = .0.display())]
     File(PathBuf, String),
+    #[error("{path}: this is not the certificate's private key, in PEM and without a password", path = .0.display())]
+    KeyFile(PathBuf),
+    #[error("{path}: {1}", path = .0.display())]
+    Unreadable(PathBuf, std::io::Error),
 }
 
 /// The ciphers towards origins, a few of which take nothing but P-384.

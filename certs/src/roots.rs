@@ -39,6 +39,16 @@ impl Roots {
         Ok(Self { store: Arc::new(store), certificates })
     }
 
+    /// Those of a session's `ca_bundle`.
+    pub fn of_pem(bundle: &str) -> Self {
+        let (mut store, certificates) = (
+            RootCertStore::empty(),
+            Vec::from_iter(CertificateDer::pem_slice_iter(bundle.as_bytes()).flatten()),
+        );
+        store.add_parsable_certificates(certificates.iter().cloned());
+        Self { store: Arc::new(store), certificates }
+    }
+
     /// There is no configuration that skips verification.
     pub fn client_config(&self) -> Result<ClientConfig, CertError> {
         let mut config = ClientConfig::builder_with_provider(provider())

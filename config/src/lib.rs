@@ -6,6 +6,7 @@ mod audit;
 mod document;
 mod hosting;
 mod list;
+mod listen;
 mod named;
 mod oidc;
 mod platform;
@@ -21,6 +22,7 @@ mod typed_url;
 pub use audit::{Audit, OperatorsWebhook};
 pub use document::Document;
 pub use list::{Pasted, read_pasted, read_rules, write_rules};
+pub use listen::{KeyPair, Listen, Part, Tls};
 pub use named::{NamedLists, read_list};
 pub use oidc::Oidc;
 pub use platform::Platform;
@@ -28,7 +30,7 @@ pub use policy::{Form, ReadPolicy, read_policy, read_policy_document, read_polic
 pub use problem::{Problem, Problems};
 pub use providers::{App, Cloud, GoogleSettings, Providers};
 pub use rules::ListKind;
-pub use settings::{Listen, Log, LogFormat, Network, Sandbox, Settings, Timeouts};
+pub use settings::{Log, LogFormat, Network, Sandbox, Settings, Timeouts};
 pub use typed_url::TypedUrl;
 
 /// The most that a settings file, a policy or a list may weigh.

@@ -13,7 +13,7 @@ use lockkeeper_policy::{
 use serde::{Deserialize, Deserializer, de::Error as _};
 use url::Url;
 
-use crate::{Audit, Document, NamedLists, Oidc, Platform, Problems, Providers};
+use crate::{Audit, Document, Listen, NamedLists, Oidc, Part, Platform, Problems, Providers, Tls};
 
 /// Has no `Debug`, since `database_url` may hold a password.
 #[derive(Default, Deserialize)]
@@ -22,7 +22,10 @@ pub struct Settings {
     pub data_dir: Option<PathBuf>,
     pub database_url: Option<String>,
     pub public_url: Option<Url>,
+    /// Absent: both.
+    pub only: Option<Part>,
     pub listen: Listen,
+    pub tls: Tls,
     pub sandbox: Sandbox,
     pub network: Network,
     #[serde(deserialize_with = "taken")]
@@ -33,38 +36,6 @@ pub struct Settings {
     pub audit: Audit,
     pub timeouts: Timeouts,
     pub log: Log,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Listen {
-    #[serde(deserialize_with = "listen_address")]
-    pub proxy: SocketAddr,
-    #[serde(deserialize_with = "listen_address")]
-    pub api: SocketAddr,
-    /// The DNS stub of transparent mode, on UDP and TCP.
-    #[serde(deserialize_with = "optional_address")]
-    pub dns: Option<SocketAddr>,
-    /// One, or several where no rule can lead ports 80 and 443 to the same.
-    #[serde(deserialize_with = "listen_addresses")]
-    pub transparent: Vec<SocketAddr>,
-}
-
-impl Listen {
-    pub fn all(&self) -> Vec<SocketAddr> {
-        [self.proxy, self.api].into_iter().chain(self.dns).chain(self.transparent.iter().copied()).collect()
-    }
-}
-
-impl Default for Listen {
-    fn default() -> Self {
-        Self {
-            proxy: ([127, 0, 0, 1], 3128).into(),
-            api: ([127, 0, 0, 1], 3129).into(),
-            dns: None,
-            transparent: Vec::new(),
-        }
-    }
 }
 
 /// How things look from inside a sandbox.
@@ -145,6 +116,9 @@ pub enum LogFormat {
 }
 
 impl Settings {
+    pub fn is_database_url(url: &str) -> bool {
+        Url::parse(url).is_ok_and(|url| ["postgres", "postgresql"].contains(&url.scheme()))
+    }
     /// Reads the settings. Relative paths in them start from `folder`, where the file stands.
     pub fn read(text: &str, folder: &Path) -> Result<Self, Problems> {
         let mut document = Document::from_yaml(text)?;
@@ -163,6 +137,12 @@ impl Settings {
         self.providers
             .secret_files()
             .chain(self.audit.webhook.as_mut().map(|webhook| &mut webhook.secret_file))
+            .chain(
+                [&mut self.tls.proxy, &mut self.tls.api]
+                    .into_iter()
+                    .flatten()
+                    .flat_map(|pair| [&mut pair.cert_file, &mut pair.key_file]),
+            )
             .chain(self.oidc.as_mut().and_then(|oidc| oidc.client_secret_file.as_mut()))
     }
 
@@ -188,11 +168,9 @@ impl Settings {
                 mistakes.push((field.to_owned(), advice));
             }
         };
-        let is_postgres = |url: &String| {
-            Url::parse(url).is_ok_and(|url| ["postgres", "postgresql"].contains(&url.scheme()))
-        };
+
         require(
-            self.database_url.as_ref().is_none_or(is_postgres),
+            self.database_url.as_deref().is_none_or(Self::is_database_url),
             "database_url",
             "write postgres://USER@HOST/DATABASE, or leave it out to use SQLite",
         );
@@ -202,9 +180,21 @@ impl Settings {
             "write an http:// or https:// URL",
         );
         require(
-            self.sandbox.proxy_url.as_ref().is_none_or(|url| url.scheme() == "http"),
+            self.sandbox.proxy_url.as_ref().is_none_or(|url| {
+                url.scheme() == "https" || url.scheme() == "http" && self.tls.proxy.is_none()
+            }),
             "sandbox.proxy_url",
-            "write http://HOST:PORT",
+            "write http://HOST:PORT, or https:// where the proxy has TLS",
+        );
+        require(
+            self.only != Some(Part::Api) || self.sandbox.proxy_url.is_some(),
+            "only",
+            "sessions must be told where the proxy is; set sandbox.proxy_url",
+        );
+        require(
+            self.only != Some(Part::Proxy) || self.public_url.is_some(),
+            "only",
+            "links must lead to a replica that serves the API; set public_url",
         );
         require(
             self.listen.proxy != self.listen.api || self.listen.api.port() == 0,
@@ -250,28 +240,6 @@ impl Settings {
 /// For a key that has been read on its own.
 fn taken<'de, D: Deserializer<'de>>(deserializer: D) -> Result<NamedLists, D::Error> {
     serde::de::IgnoredAny::deserialize(deserializer).map(|_| NamedLists::default())
-}
-
-fn optional_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
-    let written = Option::<serde_json::Value>::deserialize(deserializer)?;
-    written.map(listen_address).transpose().map_err(D::Error::custom)
-}
-
-fn listen_addresses<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<SocketAddr>, D::Error> {
-    let written = match serde_json::Value::deserialize(deserializer)? {
-        serde_json::Value::Array(several) => several,
-        one => vec![one],
-    };
-    let given = written.into_iter().filter(|address| !address.is_null());
-    given.map(listen_address).collect::<Result<_, _>>().map_err(D::Error::custom)
-}
-
-fn listen_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
-    let written = serde_json::Value::deserialize(deserializer)?;
-    let address = written.as_str().and_then(|text| text.parse().ok());
-    address.ok_or_else(|| {
-        D::Error::custom(format!("{written} is not an address and port; write one such as 127.0.0.1:3128"))
-    })
 }
 
 fn name_servers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<SocketAddr>, D::Error> {

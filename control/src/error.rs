@@ -34,6 +34,10 @@ pub enum Error {
     OperatorsList,
     #[error("the policy uses this list in {0}; take it out there first")]
     ListInUse(&'static str),
+    #[error("this authority is in use: {0}")]
+    AuthorityInUse(String),
+    #[error("{0}")]
+    KeyNotReady(String),
     #[error("the session is {0}")]
     SessionInactive(&'static str),
     #[error("the policy has changed since it was read; read it again, and make the change there")]

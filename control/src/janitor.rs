@@ -1,15 +1,16 @@
 //! The changes that time makes.
 //!
-//! Each is checked again inside its transaction, so it does no harm if several replicas try it.
+//! The leading replica makes them. Each is checked again inside its transaction, so it does no harm if two lead.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
+use lockkeeper_audit::SteadyClock;
 use lockkeeper_live::Session;
 use lockkeeper_policy::{Author, SessionState};
 use tokio::time::sleep;
 
-use crate::{Control, Error, Result, now};
+use crate::{Control, Error, Result};
 
 const DAY: Duration = Duration::from_secs(86_400);
 /// A replica that is further behind than this reads everything again.
@@ -21,19 +22,21 @@ const USAGE_KEPT: Duration = DAY.saturating_mul(400);
 impl Control {
     /// Does its rounds for as long as it is awaited.
     pub async fn keep_house(&self) {
-        for second in (0..3600).cycle() {
-            let report = |job, outcome: Result<()>| {
-                if let Err(error) = outcome {
-                    tracing::warn!(%error, "the janitor could not {job}");
+        let (mut clock, mut seconds) = (SteadyClock::default(), (0..3600).cycle());
+        loop {
+            let (now, report) = (clock.now(), |job, outcome: Result<()>| {
+                outcome.unwrap_or_else(|error| tracing::warn!(%error, "the janitor could not {job}"))
+            });
+            self.live.forget_ended_sessions(now);
+            report("erase what was deleted", self.store.finish_erasing().await.map_err(Error::from));
+            if let Some(second) = self.live.leads().then(|| seconds.next()).flatten() {
+                if second % 5 == 0 {
+                    report("empty the outbox", self.trail.recover().await.map_err(Error::from));
                 }
-            };
-            if second % 5 == 0 {
-                report("save usage", self.live.save_usage().await.map_err(Error::from));
-                report("empty the outbox", self.trail.recover().await.map_err(Error::from));
-            }
-            report("expire sessions", self.expire(now()).await);
-            if second == 60 {
-                report("prune", self.prune(now()).await);
+                report("expire sessions", self.expire(now).await);
+                if second == 60 {
+                    report("prune", self.prune(now).await);
+                }
             }
             sleep(Duration::from_secs(1)).await;
         }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod alerts;
+mod authorities;
 mod caller;
 mod connections;
 mod connectors;
@@ -11,6 +12,7 @@ mod janitor;
 mod judge;
 mod keys;
 mod lists;
+mod master_key;
 mod orgs;
 mod page;
 mod passes;
@@ -41,6 +43,7 @@ use lockkeeper_store::{Change, OrgRow, Store, Subject, TokenHash, Vault};
 
 pub use addresses::{AddressView, NewAddress};
 pub use alerts::{AlertState, NewAcknowledgement};
+pub use authorities::{AuthorityView, NewAuthority};
 pub use caller::{Accountant, Admin, Auditor, Caller, Operator, Overseer, Person, Service, Visitor, Worker};
 pub use connections::{Callback, ConnectionView, Flow, NewConnection, OwnHeaders};
 pub use connectors::{ConnectorOption, ConnectorView, NewConnector, NewConsent, NewTrial, TrialView};
@@ -49,6 +52,7 @@ pub use issuer::Issuer;
 pub use judge::{Judgement, Outlook, Question};
 pub use keys::{CreatedKey, KeyView, NewKey};
 pub use lists::{ListOwner, ListView, NewList};
+pub use master_key::MasterKeyStatus;
 pub use orgs::{CreatedOrg, NewOrg, OrgChange, OrgView, create_first_org};
 pub use page::{Page, Paging};
 pub use passes::{Admitted, CreatedLink, NewLink, SIGN_IN_LASTS, SignInView, own_page};

@@ -3,17 +3,16 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use lockkeeper_certs::Authority;
 use lockkeeper_policy::{
     Author, Entitlement, Kind, OrgId, Quotas, Record, Role, Size, Span, check_text, given,
 };
-use lockkeeper_store::{
-    Change, OrgRow, Place, Standing, Store, StoreError, Subject, Token, Vault, random_id,
-};
+use lockkeeper_store::{Change, OrgRow, Standing, Store, Subject, Token, Vault, random_id};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Control, Error, Input, NewKey, Operator, Page, Paging, Result, keys, now, record, summary};
+use crate::{
+    Control, Error, Input, NewKey, Operator, Page, Paging, Result, authorities, keys, now, record, summary,
+};
 
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -147,7 +146,7 @@ impl Control {
 
     pub(crate) async fn erase_deleted(&self) {
         if let Err(error) = self.store.erase_deleted().await {
-            tracing::warn!(%error, "deleted values stay in the write-ahead log until it is next reused");
+            tracing::warn!(%error, "deleted values are still in the write-ahead log; trying again");
         }
     }
 
@@ -195,20 +194,13 @@ async fn insert_org(store: &Store, vault: &Vault, new: NewOrg) -> Result<(Change
         entitlements: new.entitlements.unwrap_or_else(|| Entitlement::ALL.iter().copied().collect()),
         quotas: new.quotas.unwrap_or_default(),
     };
-    let row = with_new_authority(vault, random_id(OrgId::PREFIX), name.into(), standing)?;
-    let mut change = store.change(&row.id).await?;
-    if change.insert_org(&row).await? { Ok((change, row)) } else { Err(Error::NameTaken) }
-}
-
-pub(crate) fn with_new_authority(
-    vault: &Vault,
-    id: OrgId,
-    name: String,
-    standing: Standing,
-) -> Result<OrgRow> {
-    let authority = Authority::generate(&id)?;
-    let ca_key = vault.seal(&authority.key, &id, Place::AuthorityKey).map_err(StoreError::from)?;
-    Ok(OrgRow { id, name, standing, ca_pem: authority.certificate_pem, ca_key, created_at: now() })
+    let row = OrgRow { id: random_id(OrgId::PREFIX), name: name.into(), standing, created_at: now() };
+    let (authority, mut change) = (authorities::generate(vault, &row.id)?, store.change(&row.id).await?);
+    if !change.insert_org(&row).await? {
+        return Err(Error::NameTaken);
+    }
+    change.insert_authority(&authority).await?;
+    Ok((change, row))
 }
 
 fn describe(kind: Kind, row: &OrgRow) -> Record<'static> {

@@ -32,6 +32,7 @@ const TRUST_VARIABLES: [&str; 11] = [
 pub struct SandboxSetup {
     /// `host:port`.
     pub proxy_authority: String,
+    pub proxy_has_tls: bool,
     pub ca_bundle_path: String,
     /// The public and the operator's roots, as PEM.
     pub roots: String,
@@ -58,7 +59,8 @@ impl SandboxSetup {
         token: &Token,
         granted: &[SecretRow],
     ) -> BTreeMap<String, String> {
-        let proxy = format!("http://{}:{}@{}", session.id, token.as_str(), self.proxy_authority);
+        let scheme = if self.proxy_has_tls { "https" } else { "http" };
+        let proxy = format!("{scheme}://{}:{}@{}", session.id, token.as_str(), self.proxy_authority);
         let placeholder =
             |secret: &SecretRow| Some((secret.binding.env.clone()?, placeholder_for(&secret.name)));
         network_variables(&proxy, &self.ca_bundle_path)

@@ -2,7 +2,9 @@
 
 mod forms;
 
-use lockkeeper_policy::{Author, Entitlement, Grant, Kind, OrgId, SessionId, SessionSpec, SessionState};
+use lockkeeper_policy::{
+    Author, AuthorityId, Entitlement, Grant, Kind, OrgId, SessionId, SessionSpec, SessionState,
+};
 use lockkeeper_store::{
     Change, OrgRow, OrgStore, SecretRow, SessionRow, Subject, Token, Usage, Waiting, Window, random_id,
 };
@@ -10,14 +12,15 @@ use lockkeeper_store::{
 pub use forms::{CreatedSession, NewSession, SessionChange, SessionView};
 
 use crate::{
-    Control, Error, Overseer, Page, Paging, Result, Service, caller::WORKER_TOKEN, now, record, summary,
+    Control, Error, Overseer, Page, Paging, Result, Service, authorities, caller::WORKER_TOKEN, now, record,
+    summary,
 };
 
 const MOST_RESTRICTIONS: usize = 64;
 const ENDED: Error = Error::SessionInactive("ended, and cannot be changed or resumed; open a new one");
 
 /// With its sandbox's token and its worker's.
-pub(crate) fn new_row(org: OrgId, spec: SessionSpec) -> (SessionRow, Token, Token) {
+pub(crate) fn new_row(org: OrgId, authority: AuthorityId, spec: SessionSpec) -> (SessionRow, Token, Token) {
     let (sandbox_token, worker_token, created_at) =
         (Token::generate("lks_"), Token::generate(WORKER_TOKEN), now());
     let row = SessionRow {
@@ -25,6 +28,7 @@ pub(crate) fn new_row(org: OrgId, spec: SessionSpec) -> (SessionRow, Token, Toke
         org,
         state: SessionState::Active,
         spec,
+        authority,
         sandbox_hash: sandbox_token.hash(),
         worker_hash: worker_token.hash(),
         created_at,
@@ -42,7 +46,8 @@ impl Control {
         let granted = check_grants(&mut change, &org, &spec).await?;
         check_quota(&mut change, &org).await?;
 
-        let (row, sandbox_token, worker_token) = new_row(org.id, spec);
+        let authority = authorities::current(&mut change).await?;
+        let (row, sandbox_token, worker_token) = new_row(org.id, authority.id, spec);
         change.insert_session(&row).await?;
         let SessionSpec { grants, restrictions, private, .. } = &row.spec;
         let detail = [
@@ -63,8 +68,8 @@ impl Control {
             session: SessionView::new(row, Vec::new(), 0),
             sandbox_token,
             worker_token,
-            ca_bundle: format!("{}{}", self.sandbox.roots, org.ca_pem),
-            ca_pem: org.ca_pem,
+            ca_bundle: format!("{}{}", self.sandbox.roots, authority.pem),
+            ca_pem: authority.pem,
         })
     }
 

@@ -5,7 +5,7 @@ use lockkeeper_live::Alone;
 use lockkeeper_policy::{Actor, Author, Grant, Kind, Labels, OrgId, Policy, SessionId, SessionSpec};
 use lockkeeper_store::{OrgRow, SecretRow, Vault};
 
-use crate::{NewSecret, Result, orgs, record, sessions, summary};
+use crate::{NewSecret, Result, authorities, record, sessions, summary};
 
 pub struct NewSolo {
     /// The organisation whose trail takes its records.
@@ -26,8 +26,8 @@ pub struct Solo {
 impl Solo {
     /// Records its beginning. It has a certificate authority of its own, and that and its secrets are sealed with `vault`.
     pub fn open(new: NewSolo, vault: &Vault, trail: &Trail) -> Result<(Self, Alone)> {
-        let NewSolo { org: OrgRow { id, name, standing, .. }, actor, policy, secrets, program } = new;
-        let org = orgs::with_new_authority(vault, id, name, standing)?;
+        let NewSolo { org, actor, policy, secrets, program } = new;
+        let authority = authorities::generate(vault, &org.id)?;
         let seal = |(number, (name, new)): (i64, &(String, NewSecret))| {
             Ok(SecretRow::in_memory(&org.id, name, number, new.binding(name)?, &new.value.0, vault)?)
         };
@@ -41,7 +41,7 @@ impl Solo {
             labels: Labels::new(),
             mcp: false,
         };
-        let (session, ..) = sessions::new_row(org.id.clone(), spec.clone());
+        let (session, ..) = sessions::new_row(org.id.clone(), authority.id.clone(), spec.clone());
 
         let solo = Self { org: org.id.clone(), id: session.id.clone(), spec };
         let grants = (!secrets.is_empty()).then(|| ("grants", summary(&solo.spec.grants)));
@@ -50,7 +50,7 @@ impl Solo {
             Kind::SessionCreated,
             [("run", program), ("egress", summary(&policy.egress))].into_iter().chain(grants),
         );
-        Ok((solo, Alone { org, policy, secrets, session }))
+        Ok((solo, Alone { org, authority, policy, secrets, session }))
     }
 
     pub fn end(&self, trail: &Trail, status: u8) {

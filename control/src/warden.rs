@@ -2,11 +2,12 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use lockkeeper_audit::Watcher;
+use jiff::Timestamp;
+use lockkeeper_audit::{SteadyClock, Watcher};
 use lockkeeper_policy::{AlertKind, Author, OrgId, SessionId, SessionState};
 use tokio::time::sleep;
 
-use crate::{Control, Error, Result, now};
+use crate::{Control, Error, Result};
 
 const SIGN_EVERY: Duration = Duration::from_secs(2);
 const WATCH_EVERY: Duration = Duration::from_millis(500);
@@ -65,12 +66,13 @@ impl Control {
         let (mut failures, usual) = (Failures("prune", HashSet::new()), self.retention.duration());
         // Soon after the start too, or a replica that is often restarted would never prune.
         let mut pause = (usual / 4).clamp(PRUNE_EVERY.0, Duration::from_secs(60));
+        let mut clock = SteadyClock::default();
         loop {
             sleep(pause).await;
-            let mut shortest = usual;
+            let (now, mut shortest) = (clock.now(), usual);
             for org in self.if_leading(self.store.chains()).await {
                 shortest = shortest.min(self.retention_of(&org).duration());
-                failures.note(&org, self.prune_trail(&org).await);
+                failures.note(&org, self.prune_trail(&org, now).await);
             }
             pause = (shortest / 4).clamp(PRUNE_EVERY.0, PRUNE_EVERY.1);
         }
@@ -113,8 +115,8 @@ impl Control {
             .map(|()| was_going)
     }
 
-    async fn prune_trail(&self, org: &OrgId) -> Result<()> {
-        let (before, mut has_pruned) = (now() - self.retention_of(org).duration(), false);
+    async fn prune_trail(&self, org: &OrgId, now: Timestamp) -> Result<()> {
+        let (before, mut has_pruned) = (now - self.retention_of(org).duration(), false);
         while self.notary.prune_some(org, before).await? {
             has_pruned = true;
         }

@@ -17,4 +17,4 @@ pub use dialer::{Dialer, Options, OrgDialer};
 pub use link::{Protocol, request_own_api};
 pub use pool::{Failure, HeadStart, Lease, Pool, Upstream};
 pub use socket::{Connected, Route, open_own_server};
-pub use transport::poll_gathered;
+pub use transport::Transport;

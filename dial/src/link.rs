@@ -18,10 +18,7 @@ use parking_lot::Mutex;
 use rustls::ClientConfig;
 use tokio::task::JoinSet;
 
-use crate::{
-    Body, BoxError, socket,
-    transport::{Tls, Transport},
-};
+use crate::{Body, BoxError, socket, transport::Transport};
 
 const LARGEST_HEAD: usize = 128 << 10;
 
@@ -179,12 +176,9 @@ pub async fn request_own_api(
     tls: Option<ClientConfig>,
     request: Request<Body>,
 ) -> Result<Response<Body>, BoxError> {
-    let stream = socket::open_own_server(target).await?;
-    let (address, protocol) = (stream.peer_addr()?.ip(), Protocol { tls: tls.is_some(), http2: false });
-    let transport = match tls {
-        Some(config) => Tls::new(config).handshake(&target.host, stream, false).await?,
-        None => Transport::Plain(stream),
-    };
+    let (protocol, transport) =
+        (Protocol { tls: tls.is_some(), http2: false }, socket::open_own_server(target, tls).await?);
+    let address = transport.socket().peer_addr()?.ip();
     let mut link = Link::new(transport, address, protocol).await?;
     let response = link.send(request).await.map_err(TrySendError::into_error)?;
     Ok(response.map(|body| Body::stream(body.map_frame(move |frame| (frame, &link).0).map_err(Into::into))))

@@ -11,7 +11,10 @@ use lockkeeper_policy::{
     Allowed, Denial, Span, Target, Timer,
     address::{AddressGuard, Requester},
 };
+use rustls::ClientConfig;
 use tokio::{net::TcpStream, time::timeout};
+
+use crate::transport::{Tls, Transport};
 
 /// How long an attempt runs alone before the next address is tried beside it (RFC 8305, section 5).
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
@@ -95,7 +98,13 @@ async fn open(cleared: SocketAddr) -> io::Result<Connected> {
 
 /// For the command line alone, which reaches a Lockkeeper server wherever the person at the keyboard says it is.
 #[expect(clippy::disallowed_methods, reason = "no organisation, sandbox or remote server chose this host")]
-pub async fn open_own_server(server: &Target) -> io::Result<TcpStream> {
+pub async fn open_own_server(server: &Target, tls: Option<ClientConfig>) -> io::Result<Transport> {
     let stream = TcpStream::connect((server.host.as_str(), server.port)).await?;
-    stream.set_nodelay(true).map(|()| stream)
+    stream.set_nodelay(true)?;
+    match tls {
+        Some(config) => {
+            Tls::new(config).handshake(&server.host, stream, false).await.map_err(io::Error::other)
+        }
+        None => Ok(Transport::Plain(stream)),
+    }
 }

@@ -1,4 +1,4 @@
-//! A connection to an origin, in the clear or under verified TLS.
+//! A connection, in the clear or under TLS. An origin's is always verified.
 
 use std::{
     io,
@@ -8,12 +8,12 @@ use std::{
 };
 
 use lockkeeper_policy::{Denial, Host};
-use rustls::{CertificateError, ClientConfig, pki_types::ServerName};
+use rustls::{CertificateError, ClientConfig, ServerConfig, pki_types::ServerName};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
-use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 pub(crate) struct Tls {
     http1: TlsConnector,
@@ -41,7 +41,7 @@ impl Tls {
             .map_err(|_| Denial::UpstreamFailed("has a name that no certificate can hold"))?;
         let connector = if offer_http2 { &self.either } else { &self.http1 };
         match connector.connect(name, stream).await {
-            Ok(stream) => Ok(Transport::Tls(Box::new(stream))),
+            Ok(stream) => Ok(Transport::Tls(Box::new(stream.into()))),
             Err(error) => Err(Denial::UpstreamFailed(handshake_fault(&error))),
         }
     }
@@ -63,7 +63,7 @@ fn handshake_fault(error: &io::Error) -> &'static str {
     }
 }
 
-pub(crate) enum Transport {
+pub enum Transport {
     Plain(TcpStream),
     Tls(Box<TlsStream<TcpStream>>),
 }
@@ -78,7 +78,19 @@ macro_rules! on_stream {
 }
 
 impl Transport {
-    pub fn agreed_on_http2(&self) -> bool {
+    pub async fn accept(stream: TcpStream, tls: Option<&Arc<ServerConfig>>) -> io::Result<Self> {
+        let Some(config) = tls else { return Ok(Self::Plain(stream)) };
+        Ok(Self::Tls(Box::new(Box::pin(TlsAcceptor::from(config.clone()).accept(stream)).await?.into())))
+    }
+
+    pub fn socket(&self) -> &TcpStream {
+        match self {
+            Self::Plain(stream) => stream,
+            Self::Tls(stream) => stream.get_ref().0,
+        }
+    }
+
+    pub(crate) fn agreed_on_http2(&self) -> bool {
         matches!(self, Self::Tls(stream) if stream.get_ref().1.alpn_protocol() == Some(b"h2"))
     }
 }
@@ -86,7 +98,7 @@ impl Transport {
 impl AsyncRead for Transport {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         match on_stream!(self.get_mut(), stream => Pin::new(stream).poll_read(cx, buf)) {
-            // Many servers close without close_notify. A sized or chunked body still shows if it is short.
+            // Many peers close without close_notify. A sized or chunked body still shows if it is short.
             Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
             other => other,
         }
@@ -123,7 +135,7 @@ impl AsyncWrite for Transport {
 }
 
 /// A vectored write. `writev` goes through the file layer, so a short one is cheaper copied and sent.
-pub fn poll_gathered(
+fn poll_gathered(
     stream: &mut TcpStream,
     cx: &mut Context<'_>,
     bufs: &[io::IoSlice<'_>],

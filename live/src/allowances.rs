@@ -60,6 +60,12 @@ impl Allowances {
         self.gauge(of).counted.fetch_sub(unused, Relaxed);
     }
 
+    /// What has been counted here and not yet stored, and the whole allowance, if there is one.
+    pub(crate) fn unsaved(&self, of: Allowance) -> Option<(u64, u64)> {
+        let limit = Some(self.gauge(of).limit.load(Relaxed)).filter(|limit| *limit < u64::MAX)?;
+        Some((self.gauge(of).counted.load(Relaxed).saturating_sub(self.saved.lock().of(of)), limit))
+    }
+
     pub(crate) fn set_limits(&self, quotas: &Quotas) {
         for of in Allowance::ALL {
             self.gauge(*of).limit.store(quotas.allowance(*of).unwrap_or(u64::MAX), Relaxed);

@@ -15,7 +15,7 @@ use std::{
 use jiff::Timestamp;
 use lockkeeper_policy::{Actor, List, Lists, OrgId, SessionId, SessionState};
 use lockkeeper_store::{
-    AddressRow, ListHead, OrgStore, PolicyRow, Result, SessionRow, StoreError, Subject, Window,
+    AddressRow, ChangeEntry, ListHead, OrgStore, PolicyRow, Result, SessionRow, StoreError, Subject, Window,
 };
 use tokio::{
     sync::{Mutex, Notify, watch},
@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use crate::{
-    Live, Org, Session,
+    Live, Org, Session, authority,
     org::{CompiledPolicy, OrgView},
     session::SessionView,
     upkeep::ENDED_SESSIONS_KEPT,
@@ -36,9 +36,17 @@ const POLL_AT_MOST_EVERY: Duration = Duration::from_millis(20);
 pub const TRUSTED_WITHOUT_LEASE: Duration = Duration::from_secs(60);
 const PAGE: u32 = 1000;
 
+/// Whether a policy, list or secret with a known number is the one in memory.
+#[derive(Clone, Copy, PartialEq)]
+enum Numbers {
+    Hold,
+    /// As after a restore, or a fail-over that lost commits.
+    MayBeReused,
+}
+
 pub(crate) struct Follower {
-    /// The number of the last change applied; `None` before the first full read.
-    applied: Mutex<Option<i64>>,
+    /// The last change applied; `None` before the first full read.
+    applied: Mutex<Option<ChangeEntry>>,
     origin: Instant,
     /// When the last reading that reached the log's end began, in microseconds from `origin`.
     current_as_of: AtomicU64,
@@ -95,34 +103,34 @@ impl Live {
     /// Reads the log to its end, and applies it.
     pub async fn apply_changes(&self) -> Result<()> {
         let mut applied = self.follower.applied.lock().await;
-        let mut number = match *applied {
-            Some(number) => number,
-            None => self.read_everything().await?,
-        };
         loop {
             let began = self.follower.origin.elapsed();
-            let entries = self.store.changes_after(number, PAGE).await?;
-            if entries.first().is_some_and(|first| first.number != number + 1) {
-                // The entries that we missed have been pruned.
-                number = self.read_everything().await?;
+            let page = self.store.changes_from(applied.as_ref().map_or(0, |last| last.number), PAGE).await?;
+            if page.first() != applied.as_ref() {
+                if applied.is_some() {
+                    tracing::warn!(
+                        "the change log has been pruned, or has gone back in time; reading everything again"
+                    );
+                }
+                *applied = self.read_everything().await?;
                 continue;
             }
-            for entry in &entries {
+            let entries = page.get(1..).unwrap_or_default();
+            for entry in entries {
                 match &entry.subject {
-                    Subject::Org => self.read_org(&entry.org).await?,
+                    Subject::Org => self.read_org(&entry.org, Numbers::Hold).await?,
                     Subject::Session(id) => self.read_session(&entry.org, id).await?,
                     Subject::Connections(actor) => self.read_connections(&entry.org, actor).await?,
                     Subject::Calls(id) => self.session(id.as_str()).iter().for_each(|session| session.wake()),
                     Subject::Key => {}
                 }
-                number = entry.number;
             }
-            *applied = Some(number);
-            self.lease.applied.store(number, SeqCst);
+            *applied = page.last().cloned();
+            self.lease.applied.store(page.last().map_or(0, |last| last.number), SeqCst);
             if entries.iter().any(|entry| matches!(entry.subject, Subject::Session(_))) {
                 self.lease.hurry();
             }
-            if entries.len() < PAGE as usize {
+            if page.len() < PAGE as usize {
                 self.follower.current_as_of.store(began.as_micros() as u64, SeqCst);
                 self.follower.finished.send_replace(());
                 return Ok(());
@@ -130,9 +138,9 @@ impl Live {
         }
     }
 
-    /// Gives the number of a change that is sure to be included.
-    async fn read_everything(&self) -> Result<i64> {
-        let number = self.store.last_change().await?;
+    /// Gives a change that is sure to be included.
+    async fn read_everything(&self) -> Result<Option<ChangeEntry>> {
+        let last = self.store.last_entry().await?;
 
         let mut orgs: HashSet<OrgId> = self.orgs.pin().keys().cloned().collect();
         let mut after = 0;
@@ -143,7 +151,7 @@ impl Live {
             orgs.extend(page.into_iter().map(|row| row.1.id));
         }
         for id in &orgs {
-            self.read_org(id).await?;
+            self.read_org(id, Numbers::MayBeReused).await?;
         }
 
         self.read_all_connections().await?;
@@ -173,17 +181,17 @@ impl Live {
         for (id, org) in &unseen {
             self.read_session(org, id).await?;
         }
-        Ok(number)
+        Ok(last)
     }
 
-    async fn read_org(&self, id: &OrgId) -> Result<()> {
+    async fn read_org(&self, id: &OrgId, numbers: Numbers) -> Result<()> {
         let mut rows = self.store.of(id).await?;
         let known = self.orgs.pin().get(id).cloned();
         let Some(row) = rows.org().await? else {
             known.inspect(|org| self.remove_org(org));
             return Ok(());
         };
-        let before = known.as_ref().map(|org| org.view.load_full());
+        let before = known.as_ref().filter(|_| numbers == Numbers::Hold).map(|org| org.view.load_full());
         let version = rows.policy_version().await?;
         let policy = match before.as_ref().filter(|before| before.policy.version == version) {
             Some(before) => before.policy.clone(),
@@ -198,10 +206,14 @@ impl Live {
         let lists = self.read_lists(&mut rows, before.as_deref()).await?;
         let (secrets, connectors) = (rows.secrets().await?, rows.connectors().await?);
         let webhooks = rows.webhooks().await?.into_iter().map(Arc::new).collect();
+        let authorities = authority::keeping(
+            before.as_ref().map_or(&[], |before| &before.authorities),
+            rows.authorities().await?,
+        );
         drop(rows);
         let quotas = row.standing.quotas;
         let view = OrgView::new(row.standing.clone(), policy, lists, secrets, connectors, before.as_deref());
-        let view = OrgView { webhooks, ..view };
+        let view = OrgView { webhooks, authorities, ..view };
         let org = known.unwrap_or_else(|| Arc::new(Org::new(self, row, view.clone())));
         if before.is_none_or(|before| before.standing.quotas != quotas) {
             // Every change waits for this, and so does the lease. The janitor comes by within seconds.
@@ -239,12 +251,13 @@ impl Live {
     }
 
     fn remove_org(&self, org: &Arc<Org>) {
-        let (secrets, connectors, webhooks) = Default::default();
+        let (secrets, connectors, webhooks, authorities) = Default::default();
         org.replace_view(OrgView {
             deleted: true,
             secrets,
             connectors,
             webhooks,
+            authorities,
             ..OrgView::clone(&org.view.load())
         });
         self.orgs.pin().remove(&org.id);

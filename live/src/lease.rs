@@ -5,12 +5,12 @@
 
 use std::{
     collections::HashMap,
-    sync::atomic::{AtomicI64, AtomicU64, Ordering::SeqCst},
+    sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst},
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
-use lockkeeper_store::{ReplicaRow, Result, random_id};
+use lockkeeper_store::{MasterKeys, ReplicaRow, Result, random_id};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -33,7 +33,10 @@ pub(crate) struct Lease {
     /// The last change that is in force here.
     pub applied: AtomicI64,
     others: Mutex<HashMap<String, Other>>,
+    is_shared: AtomicBool,
+    is_rotating: AtomicBool,
     awaited: Notify,
+    pub wants_saving: Notify,
 }
 
 #[derive(Clone)]
@@ -58,7 +61,10 @@ impl Lease {
             beat: AtomicI64::new(0),
             applied: AtomicI64::new(0),
             others: Mutex::default(),
+            is_shared: AtomicBool::new(false),
+            is_rotating: AtomicBool::new(false),
             awaited: Notify::new(),
+            wants_saving: Notify::new(),
         }
     }
 
@@ -71,9 +77,14 @@ impl Lease {
         self.until.store(u64::MAX, SeqCst);
     }
 
+    /// Whether there are other replicas.
+    pub fn is_shared(&self) -> bool {
+        self.is_shared.load(SeqCst)
+    }
+
     /// Renews it at once if another replica could be waiting to hear what has been applied.
     pub fn hurry(&self) {
-        if !self.others.lock().is_empty() {
+        if self.is_shared() {
             self.awaited.notify_one();
         }
     }
@@ -105,11 +116,23 @@ impl Live {
         self.lease.is_held(Instant::now())
     }
 
-    /// Whether this is the replica that signs, watches, delivers and prunes. For a moment two may think so,
+    /// Whether this is the replica that signs, watches, delivers, expires and prunes. For a moment two may think so,
     /// and the store then takes the work of only one.
     pub fn leads(&self) -> bool {
         let is_older = |other: &Other| other.row.id < self.lease.id && !other.has_lapsed();
         self.has_lease() && !self.lease.others.lock().values().any(is_older)
+    }
+
+    /// Of each replica with a lease. Each seals with its first.
+    pub fn master_keys_held(&self) -> Vec<Vec<String>> {
+        let others = self.lease.others.lock();
+        let running = others.values().filter(|other| !other.has_lapsed());
+        running.map(|other| other.row.master_keys.clone()).chain([self.vault.key_ids()]).collect()
+    }
+
+    /// Whether the master key was being rotated at the last renewal.
+    pub fn is_rotating(&self) -> bool {
+        self.lease.is_rotating.load(SeqCst)
     }
 
     pub fn lapsed_replicas(&self) -> Vec<ReplicaRow> {
@@ -140,9 +163,17 @@ impl Live {
     }
 
     pub(crate) async fn renew_lease(&self, written_at: Timestamp) -> Result<()> {
+        if self.vault.current_key_id().is_none() {
+            // A renewal would keep the others waiting for this one to lead.
+            self.follow_master_key().await?;
+        }
         let (lease, began) = (&self.lease, self.lease.origin.elapsed());
         let (beat, applied) = (lease.beat.fetch_add(1, SeqCst), lease.applied.load(SeqCst));
-        self.store.renew_replica(&ReplicaRow { id: lease.id.clone(), beat, applied, written_at }).await?;
+        let master_keys = self.vault.key_ids();
+        self.store
+            .renew_replica(&ReplicaRow { id: lease.id.clone(), beat, applied, master_keys, written_at })
+            .await?;
+        self.follow_master_key().await?;
         self.apply_changes().await?;
         if !self.has_lease() {
             // What kept this replica from renewing may have kept the others too.
@@ -151,6 +182,12 @@ impl Live {
         self.look_at_others().await?;
         lease.until.store((began + TRUSTED_FOR).as_micros() as u64, SeqCst);
         Ok(())
+    }
+
+    async fn follow_master_key(&self) -> Result<()> {
+        let MasterKeys { current, former, .. } = self.store.master_keys().await?;
+        self.lease.is_rotating.store(former.is_some(), SeqCst);
+        Ok(self.vault.seal_with(&current.unwrap_or_default())?)
     }
 
     async fn look_at_others(&self) -> Result<Vec<Other>> {
@@ -163,6 +200,7 @@ impl Live {
         });
         let others: Vec<_> = others.collect();
         *known = others.iter().map(|other| (other.row.id.clone(), other.clone())).collect();
+        self.lease.is_shared.store(!others.is_empty(), SeqCst);
         Ok(others)
     }
 }

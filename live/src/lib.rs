@@ -4,6 +4,7 @@
 
 mod allowances;
 mod alone;
+mod authority;
 mod calls;
 mod follow;
 mod identity;
@@ -12,6 +13,7 @@ mod lobby;
 mod org;
 mod seat;
 mod session;
+mod step;
 mod terms;
 mod upkeep;
 
@@ -125,6 +127,10 @@ impl Live {
 
     pub fn open_connections(&self) -> usize {
         self.seats.taken()
+    }
+
+    pub fn connection_capacity(&self) -> usize {
+        self.seats.capacity()
     }
 
     /// Has each connection of the chosen sessions judge itself again.

@@ -1,15 +1,10 @@
 //! One organisation in memory.
 
-use std::{
-    collections::BTreeMap,
-    num::NonZeroU32,
-    sync::{Arc, OnceLock},
-};
+use std::{collections::BTreeMap, num::NonZeroU32, sync::Arc};
 
 use arc_swap::ArcSwap;
 use foldhash::{HashMap, HashSet};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
-use lockkeeper_certs::Authority;
 use lockkeeper_dial::OrgDialer;
 use lockkeeper_policy::{
     Actor, AfterPrivateRead, AlertRules, Allowed, Ask, CallTimes, Denial, Entitlement, Limits, Lists, OrgId,
@@ -18,10 +13,10 @@ use lockkeeper_policy::{
     decide,
 };
 use lockkeeper_store::{
-    ConnectionRow, ConnectorRow, OrgRow, Place, PolicyRow, Sealed, SecretRow, Standing, Vault, WebhookRow,
+    ConnectionRow, ConnectorRow, OrgRow, PolicyRow, SecretRow, Standing, Vault, WebhookRow,
 };
 
-use crate::{Allowances, Live, lease::Lease};
+use crate::{Allowances, Live, authority::Sleeping, lease::Lease};
 
 pub struct Org {
     pub id: OrgId,
@@ -37,9 +32,7 @@ pub struct Org {
     pub(crate) seats: Arc<Share>,
     pub(crate) view: ArcSwap<OrgView>,
     pub(crate) lease: Arc<Lease>,
-    vault: Arc<Vault>,
-    authority_key: Sealed,
-    authority: OnceLock<Option<Box<Authority>>>,
+    pub(crate) vault: Arc<Vault>,
 }
 
 /// All that can change about an organisation. It is replaced whole.
@@ -52,6 +45,7 @@ pub(crate) struct OrgView {
     pub secrets: HashMap<String, Arc<SecretRow>>,
     pub connectors: BTreeMap<String, Arc<ConnectorRow>>,
     pub webhooks: Vec<Arc<WebhookRow>>,
+    pub authorities: Vec<Arc<Sleeping>>,
     pub rate: Option<Arc<DefaultDirectRateLimiter>>,
 }
 
@@ -131,6 +125,7 @@ impl OrgView {
             secrets: secrets.into_iter().map(secret).collect(),
             connectors,
             webhooks: Vec::new(),
+            authorities: Vec::new(),
             rate,
         }
     }
@@ -158,8 +153,6 @@ impl Org {
             seats: live.seats.share(),
             view: ArcSwap::from_pointee(view),
             vault: live.vault.clone(),
-            authority_key: row.ca_key,
-            authority: OnceLock::new(),
         }
     }
 
@@ -228,18 +221,5 @@ impl Org {
 
     pub fn call_times(&self) -> CallTimes {
         self.view.load().policy.calls
-    }
-
-    /// Its key is unsealed when the first connection is intercepted.
-    pub fn authority(&self) -> Result<&Authority, Denial> {
-        let open = || -> Result<_, Box<dyn std::error::Error>> {
-            let key = self.vault.open(&self.authority_key, &self.id, Place::AuthorityKey)?;
-            Ok(Box::new(Authority::open(&self.id, &key)?))
-        };
-        let log = |error| tracing::error!(org = %self.id, %error, "cannot open the certificate authority");
-        let authority = self.authority.get_or_init(|| open().map_err(log).ok());
-        authority
-            .as_deref()
-            .ok_or(Denial::Unavailable("the organisation's certificate authority cannot be loaded"))
     }
 }

@@ -11,12 +11,14 @@ use std::{
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use lockkeeper_dial::Pool;
-use lockkeeper_policy::{Allowance, Cap, Denial, Rulebook, SessionId, SessionSpec, SessionState, StubNames};
-use lockkeeper_store::{SessionRow, TokenHash, Usage};
+use lockkeeper_policy::{
+    Allowance, AuthorityId, Cap, Denial, Rulebook, SessionId, SessionSpec, SessionState, StubNames,
+};
+use lockkeeper_store::{SessionRow, TokenHash, Usage, Used};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, futures::Notified};
 
-use crate::{Org, identity::UNTRUSTED, seat::Seats};
+use crate::{Org, identity::UNTRUSTED, seat::Seats, step::Step};
 
 pub struct Session {
     pub id: SessionId,
@@ -26,10 +28,12 @@ pub struct Session {
     /// Held while it is being marked private. It holds whether every replica is known to have heard.
     pub marking: Arc<tokio::sync::Mutex<bool>>,
     pub(crate) token: TokenHash,
+    pub(crate) authority: AuthorityId,
     pub(crate) created_at: Timestamp,
+    pub(crate) step: Step,
     pub(crate) view: ArcSwap<SessionView>,
     pub(crate) seats: Mutex<Seats>,
-    /// What the store has been told of the counters below.
+    /// How much of the counters below is in the store. They count the other replicas' use too, as far as it is known.
     pub(crate) saved: Mutex<(Usage, Timestamp)>,
     requests: AtomicU64,
     calls: AtomicU64,
@@ -85,7 +89,9 @@ impl Session {
             marking: Arc::default(),
             org,
             token: row.sandbox_hash,
+            authority: row.authority.clone(),
             created_at: row.created_at,
+            step: Step::default(),
             seats: Mutex::default(),
             saved: Mutex::new((row.usage, row.active_at)),
             requests: row.usage.requests.into(),
@@ -126,12 +132,14 @@ impl Session {
         if grant(before) < of_day {
             self.org.allowances.give_back(direction.allowance(), of_day - grant(before));
         }
+        self.note_spending(direction.allowance(), cap);
         grant(before)
     }
 
     pub fn count_request(&self) -> Result<(), Denial> {
         self.take_one(Allowance::Requests)?;
         self.requests.fetch_add(1, Relaxed);
+        self.note_spending(Allowance::Requests, u64::MAX);
         Ok(())
     }
 
@@ -141,6 +149,7 @@ impl Session {
         let is_counted =
             self.calls.fetch_update(Relaxed, Relaxed, |made| (made < limit).then_some(made + 1)).is_ok();
         self.org.allowances.give_back(Allowance::Calls, (!is_counted).into());
+        self.note_spending(Allowance::Calls, limit);
         Ok(is_counted)
     }
 
@@ -167,13 +176,19 @@ impl Session {
 
     /// What has been used here and is not yet in the store.
     pub fn unsaved_usage(&self) -> Usage {
-        let ((saved, _), now) = (*self.saved.lock(), self.usage());
-        Usage {
-            requests: now.requests - saved.requests,
-            calls: now.calls - saved.calls,
-            bytes_up: now.bytes_up - saved.bytes_up,
-            bytes_down: now.bytes_down - saved.bytes_down,
-        }
+        let saved = self.saved.lock();
+        self.usage().beyond(saved.0)
+    }
+
+    /// `used` has been added to the store, where the session's `total` now stands.
+    pub(crate) fn note_saved(&self, used: &Used, total: Usage) {
+        let mut saved = self.saved.lock();
+        let elsewhere = total.beyond(saved.0.plus(used.usage));
+        self.requests.fetch_add(elsewhere.requests, Relaxed);
+        self.calls.fetch_add(elsewhere.calls, Relaxed);
+        self.bytes_up.fetch_add(elsewhere.bytes_up, Relaxed);
+        self.bytes_down.fetch_add(elsewhere.bytes_down, Relaxed);
+        *saved = (saved.0.plus(used.usage).plus(elsewhere), used.active_at);
     }
 
     pub fn note_activity(&self, at: Timestamp) {

@@ -23,6 +23,7 @@ impl Live {
             }
         }
         if !self.has_lease() {
+            self.busy_sessions().iter().for_each(|session| session.go_on());
             self.wake(|_| true);
         }
     }
@@ -42,12 +43,15 @@ impl Live {
             ))
         };
         let (sessions, used): (Vec<_>, Vec<_>) = busy.iter().filter_map(unsaved).unzip();
-        if !used.is_empty() {
-            self.store.add_usage(&used, day_of(now)).await?;
-        }
+        let totals = if used.is_empty() {
+            Default::default()
+        } else {
+            self.store.add_usage(&used, day_of(now)).await?
+        };
         for (session, used) in sessions.into_iter().zip(used) {
-            let (mut saved, mut of_org) = (session.saved.lock(), session.org.allowances.saved.lock());
-            (*saved, *of_org) = ((saved.0.plus(used.usage), used.active_at), of_org.plus(used.usage));
+            session.note_saved(&used, totals.get(&session.id).copied().unwrap_or_default());
+            let mut of_org = session.org.allowances.saved.lock();
+            *of_org = of_org.plus(used.usage);
         }
 
         let busy: HashSet<_> = busy.iter().map(|session| &session.org.id).collect();
@@ -64,18 +68,19 @@ impl Live {
         self.saving_usage.lock().await
     }
 
-    /// The sessions that look due to rest or end. It forgets those that ended long ago.
+    /// The sessions that look due to rest or end.
     pub fn overdue_sessions(&self, now: Timestamp) -> Vec<Arc<Session>> {
-        let mut overdue = Vec::new();
-        self.sessions.pin().retain(|_, session| {
-            overdue.extend(session.due(now).map(|_| session.clone()));
+        self.sessions.pin().values().filter(|session| session.due(now).is_some()).cloned().collect()
+    }
+
+    pub fn forget_ended_sessions(&self, now: Timestamp) {
+        let sessions = self.sessions.pin();
+        sessions.retain(|_, session| {
             session.view.load().ended_at.is_none_or(|ended| now < ended + ENDED_SESSIONS_KEPT)
         });
-        let sessions = self.sessions.pin();
         if self.workers.len() > sessions.len() {
             self.workers.pin().retain(|_, id| sessions.contains_key(id));
         }
-        overdue
     }
 
     pub fn expired_addresses(&self, now: Timestamp) -> Vec<IpAddr> {

@@ -45,3 +45,4 @@ id!(SessionId, "ses_");
 id!(ConnectorId, "ctr_");
 id!(ConnectionId, "con_");
 id!(CallId, "call_");
+id!(AuthorityId, "ca_");

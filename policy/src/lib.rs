@@ -41,7 +41,7 @@ pub use document::{
     ToolsAfterRead,
 };
 pub use host::{Host, Target};
-pub use ids::{CallId, ConnectionId, ConnectorId, KeyId, OrgId, SessionId};
+pub use ids::{AuthorityId, CallId, ConnectionId, ConnectorId, KeyId, OrgId, SessionId};
 pub use lists::{List, Lists};
 pub use org::{Allowance, Entitlement, Quotas, Role};
 pub use path::PathPattern;

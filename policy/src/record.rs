@@ -237,6 +237,8 @@ words! {
         ConnectionLost = "connection_lost",
         ConnectionRemoved = "connection_removed",
         PersonTokenCreated = "person_token_created",
+        AuthorityAdded = "authority_added",
+        AuthorityRemoved = "authority_removed",
         SignInLinkCreated = "sign_in_link_created",
         /// To the console.
         SignedIn = "signed_in",

@@ -57,7 +57,8 @@ impl Download {
     }
 
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Denial>>> {
-        while self.open.is_some() {
+        while let Some((passage, _)) = &self.open {
+            ready!(passage.flow.poll_in_step(cx));
             ready!(self.pace.poll_turn(cx));
             match ready!(self.poll_piece(cx)).and_then(|piece| self.pass(piece)) {
                 Ok(data) if data.is_empty() => {}

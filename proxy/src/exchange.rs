@@ -291,6 +291,10 @@ async fn drive<C: Unpin>(
     let is_whole = |outcome| door.ended_whole(outcome);
     // A request in a tunnel may begin at any time, and is due an opening record soon after.
     let look_every = if door.inside.is_some() { LONG_PASSAGE } else { HALF_CLOSED_QUIET / 2 };
+    // A request that has arrived is owed an answer, even if the connection is about to be told to finish.
+    if let Poll::Ready(outcome) = poll_fn(|cx| Poll::Ready(poll(connection, cx))).await {
+        return is_whole(outcome);
+    }
     loop {
         let visit = door.visit();
         if visit.proxy.draining.load(SeqCst) {

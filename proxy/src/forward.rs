@@ -76,6 +76,7 @@ pub(crate) async fn forward(
     let wants_websocket = headers::prepare_request(&mut head, &target).map_err(|denial| {
         visit.refuse(&Attempt::of(&head.method, &head.uri, Some(target.clone())), denial.into())
     })?;
+    visit.session().in_step().await;
     let mut passage = visit.admit(target, Some(asked), takes_turn)?;
     if passage.flow.is_for_tools() {
         return Box::pin(tools::ask(passage, head, body)).await;

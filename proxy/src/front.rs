@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use http::Method;
+use lockkeeper_dial::Transport;
 use lockkeeper_live::{Peer, Waiting};
 use lockkeeper_policy::{Denial, Timer};
 use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
@@ -52,7 +53,7 @@ async fn receive_by_address(
     waiting: Waiting,
 ) -> Option<Opened> {
     drop(waiting);
-    let dialled = transparent::dialled(&stream);
+    let (dialled, stream) = (transparent::dialled(&stream), Transport::Plain(stream));
     let attempt = || match way {
         Way::Dns => Attempt::lookup(None),
         _ => Attempt::nameless(dialled.map(|dialled| dialled.port())),
@@ -72,13 +73,13 @@ async fn receive_by_address(
 }
 
 /// Serves the connection until it ends, or until it becomes a tunnel.
-async fn receive(
-    proxy: Arc<Proxy>,
-    mut stream: TcpStream,
-    peer: Peer,
-    mut waiting: Waiting,
-) -> Option<Opened> {
+async fn receive(proxy: Arc<Proxy>, stream: TcpStream, peer: Peer, mut waiting: Waiting) -> Option<Opened> {
     let (mut buffer, limit) = (Vec::new(), proxy.options.head_timeout);
+    let mut stream = tokio::select! {
+        biased;
+        stream = timeout(limit.duration(), Transport::accept(stream, proxy.options.tls.as_ref())) => stream.ok()?.ok()?,
+        () = waiting.shown_out() => return None,
+    };
     let signed_in = tokio::select! {
         biased;
         signed_in = timeout(limit.duration(), sign_in(&proxy, &mut stream, &mut buffer, peer)) => signed_in,
@@ -118,7 +119,7 @@ async fn receive(
 /// if the client has gone.
 async fn sign_in(
     proxy: &Arc<Proxy>,
-    stream: &mut TcpStream,
+    stream: &mut Transport,
     buffer: &mut Vec<u8>,
     peer: Peer,
 ) -> Result<(Arc<Visit>, Head), Option<(Denial, bool)>> {

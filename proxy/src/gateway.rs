@@ -5,7 +5,9 @@ use std::{io, sync::Arc, time::Duration};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
+use lockkeeper_dial::Transport;
 use lockkeeper_policy::Target;
+use rustls::ClientConfig;
 use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes},
@@ -31,15 +33,22 @@ const LARGEST_ANSWER: u64 = 4 << 20;
 
 pub struct Gateway {
     server: Target,
+    tls: Option<ClientConfig>,
     credentials: String,
     connections: Arc<Semaphore>,
 }
 
 impl Gateway {
     /// `connections` is how many it can hold at once.
-    pub fn new(server: Target, session: &str, token: &str, connections: usize) -> Arc<Self> {
+    pub fn new(
+        server: Target,
+        tls: Option<ClientConfig>,
+        session: &str,
+        token: &str,
+        connections: usize,
+    ) -> Arc<Self> {
         let credentials = BASE64_STANDARD.encode(format!("{session}:{token}"));
-        Arc::new(Self { server, credentials, connections: Arc::new(Semaphore::new(connections)) })
+        Arc::new(Self { server, tls, credentials, connections: Arc::new(Semaphore::new(connections)) })
     }
 
     /// The server's time. An error says why the session cannot be used.
@@ -98,7 +107,7 @@ impl Gateway {
         // What was cut on one side must not look whole on the other.
         if relay.await.is_err() {
             wire::reset(&client);
-            wire::reset(&server);
+            wire::reset(server.socket());
         }
     }
 
@@ -130,9 +139,9 @@ impl Gateway {
     }
 
     /// The connection, and as much of the reply as tells whether it is a refusal.
-    async fn hand_over(&self, handover: Handover) -> io::Result<(TcpStream, Vec<u8>)> {
+    async fn hand_over(&self, handover: Handover) -> io::Result<(Transport, Vec<u8>)> {
         let exchange = async {
-            let mut server = lockkeeper_dial::open_own_server(&self.server).await?;
+            let mut server = lockkeeper_dial::open_own_server(&self.server, self.tls.clone()).await?;
             let Self { server: to, credentials, .. } = self;
             let head = format!(
                 "CONNECT {to} HTTP/1.1\r\nProxy-Authorization: Basic {credentials}\r\n{HEADER}: {handover}\r\n\r\n"

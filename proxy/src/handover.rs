@@ -7,9 +7,10 @@ use std::{fmt, net::SocketAddrV4, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use lockkeeper_audit::{Search, Trail};
+use lockkeeper_dial::Transport;
 use lockkeeper_policy::{Decision, Denial, OrgId, SessionId, StubRange};
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
+use tokio::{io::AsyncWriteExt, time::timeout};
 
 use crate::{
     exchange::{self, Door, SignedIn},
@@ -100,7 +101,7 @@ impl fmt::Display for Handover {
 pub(crate) async fn take(
     visit: Arc<Visit>,
     what: &str,
-    mut stream: TcpStream,
+    mut stream: Transport,
     early: Vec<u8>,
 ) -> Option<Opened> {
     let (proxy, peer) = (visit.proxy.clone(), visit.peer);

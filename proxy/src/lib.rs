@@ -11,6 +11,8 @@ mod download;
 mod exchange;
 mod forward;
 mod front;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod gateway;
 mod handover;
 mod head;
@@ -85,8 +87,9 @@ impl Sockets {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
 pub struct Options {
+    /// For the proxy's own port.
+    pub tls: Option<Arc<rustls::ServerConfig>>,
     pub head_timeout: Span,
     pub keep_alive: Span,
     /// How many connections may wait without having signed in.
@@ -134,9 +137,9 @@ impl Proxy {
             trail,
             broker,
             tools,
-            options,
             lobby: Lobby::new(options.lobby),
             pipes: Pipes::new(options.pipes),
+            options,
             failed_sign_ins: FailedSignIns::new(),
             draining: AtomicBool::new(false),
             stopping: AtomicBool::new(false),

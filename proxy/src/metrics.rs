@@ -37,7 +37,7 @@ impl Metrics {
             "Requests refused before they had signed in",
             metrics.turned_away.clone(),
         );
-        registry.register_collector(Box::new(OpenConnections(live)));
+        registry.register_collector(Box::new(Gauges(live)));
         metrics
     }
 
@@ -63,18 +63,28 @@ impl Metrics {
     }
 }
 
-struct OpenConnections(Arc<Live>);
+struct Gauges(Arc<Live>);
 
-impl Collector for OpenConnections {
+impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let help = "Connections that sandboxes have open";
-        let gauge = encoder.encode_descriptor("open_connections", help, None, MetricType::Gauge)?;
-        ConstGauge::new(self.0.open_connections() as i64).encode(gauge)
+        for (name, help, value) in [
+            ("open_connections", "Connections that sandboxes have open", self.0.open_connections()),
+            ("connection_capacity", "How many the descriptor limit allows", self.0.connection_capacity()),
+            ("has_lease", "Whether the database is in reach", self.0.has_lease().into()),
+        ] {
+            ConstGauge::new(value as i64).encode(encoder.encode_descriptor(
+                name,
+                help,
+                None,
+                MetricType::Gauge,
+            )?)?;
+        }
+        Ok(())
     }
 }
 
-impl fmt::Debug for OpenConnections {
+impl fmt::Debug for Gauges {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("OpenConnections")
+        f.write_str("Gauges")
     }
 }

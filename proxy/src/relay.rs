@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
+use lockkeeper_dial::Transport;
 use lockkeeper_live::Direction;
 use lockkeeper_policy::{Denial, End};
 use tokio::net::TcpStream;
@@ -54,6 +55,12 @@ impl Side for TcpStream {
     }
 }
 
+impl Side for Transport {
+    fn socket(&self) -> Option<&TcpStream> {
+        if let Self::Plain(socket) = self { Some(socket) } else { None }
+    }
+}
+
 impl Side for Box<dyn Io> {}
 
 pub(crate) struct Relay {
@@ -73,12 +80,12 @@ impl Relay {
     }
 
     /// Ready when both directions have ended. The end of one is passed on, and the other goes on.
-    pub fn poll<S: Side>(
+    pub fn poll(
         &mut self,
         cx: &mut Context<'_>,
         passage: &Passage,
-        client: &mut S,
-        origin: &mut S,
+        client: &mut impl Side,
+        origin: &mut impl Side,
     ) -> Poll<Result<(), Stop>> {
         let up = match self.up.pending {
             Pending::Refused => Poll::Ready(Err(Stop::Origin)),
@@ -94,12 +101,12 @@ impl Relay {
         up
     }
 
-    pub fn poll_down<S: Side>(
+    pub fn poll_down(
         &mut self,
         cx: &mut Context<'_>,
         passage: &Passage,
-        client: &mut S,
-        origin: &mut S,
+        client: &mut impl Side,
+        origin: &mut impl Side,
     ) -> Poll<Result<(), Stop>> {
         self.down.poll(cx, passage, origin, client)
     }
@@ -128,12 +135,12 @@ impl Pump {
         Self { direction, pending: Pending::Nothing, is_bulk: false, scrubber }
     }
 
-    fn poll<S: Side>(
+    fn poll(
         &mut self,
         cx: &mut Context<'_>,
         passage: &Passage,
-        from: &mut S,
-        to: &mut S,
+        from: &mut impl Side,
+        to: &mut impl Side,
     ) -> Poll<Result<(), Stop>> {
         let (reader, writer) = match self.direction {
             Direction::Up => (Stop::Client, Stop::Origin),
@@ -152,11 +159,11 @@ impl Pump {
         }
     }
 
-    fn poll_write<S: Side>(
+    fn poll_write(
         &mut self,
         cx: &mut Context<'_>,
         passage: &Passage,
-        to: &mut S,
+        to: &mut impl Side,
     ) -> Poll<io::Result<()>> {
         loop {
             match (&mut self.pending, to.socket()) {
@@ -188,18 +195,19 @@ impl Pump {
         }
     }
 
-    fn poll_read<S: Side>(
+    fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
         passage: &Passage,
-        from: &mut S,
-        to: &mut S,
+        from: &mut impl Side,
+        to: &mut impl Side,
     ) -> Poll<io::Result<Pending>> {
         let flow = &passage.flow;
+        ready!(flow.poll_in_step(cx));
         if let Some(scrubber) = &mut self.scrubber {
             ready!(scrubber.pace.poll_turn(cx));
         }
-        while let Some(socket) = from.socket().filter(|_| self.is_bulk) {
+        while let Some(socket) = from.socket().filter(|_| self.is_bulk && to.socket().is_some()) {
             ready!(socket.poll_read_ready(cx))?;
             let Some(mut pipe) = passage.visit.proxy.pipes.lend() else { break };
             match pipe.fill(socket) {

@@ -10,12 +10,13 @@ use hickory_proto::{
     op::{Message, MessageType, OpCode, Query, ResponseCode},
     rr::{DNSClass, RData, Record, RecordType},
 };
+use lockkeeper_dial::Transport;
 use lockkeeper_live::{Identity, Peer};
 use lockkeeper_policy::{Ask, Denial, Host, Refused, SessionId, StubRange, TOOLS_HOST, Target};
 use quick_cache::sync::Cache;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
-    net::{TcpStream, UdpSocket},
+    net::UdpSocket,
     time::timeout,
 };
 
@@ -165,11 +166,11 @@ impl Proxy {
 /// DNS over TCP, until the client has had enough. `early` has been read already.
 pub(crate) async fn converse(
     visit: Arc<Visit>,
-    mut stream: TcpStream,
+    stream: Transport,
     early: Vec<u8>,
     range: StubRange,
 ) -> Option<()> {
-    let (from, mut to) = stream.split();
+    let (from, mut to) = tokio::io::split(stream);
     let mut from = early.as_slice().chain(from);
     loop {
         let exchange = async {
@@ -196,5 +197,6 @@ pub(crate) async fn read_message(from: &mut (impl AsyncRead + Unpin)) -> io::Res
 }
 
 pub(crate) async fn write_message(to: &mut (impl AsyncWrite + Unpin), message: &[u8]) -> io::Result<()> {
-    to.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+    to.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await?;
+    to.flush().await
 }

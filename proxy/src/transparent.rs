@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use lockkeeper_dial::Transport;
 use lockkeeper_live::Peer;
 use lockkeeper_policy::{Denial, Target, Timer};
 use tokio::{net::TcpStream, time::timeout};
@@ -43,7 +44,7 @@ pub(crate) fn dialled(stream: &TcpStream) -> Option<SocketAddrV4> {
 /// `early` has been read already.
 pub(crate) async fn open(
     visit: Arc<Visit>,
-    mut stream: TcpStream,
+    mut stream: Transport,
     dialled: Option<SocketAddrV4>,
     early: Vec<u8>,
 ) -> Option<Opened> {
@@ -83,7 +84,7 @@ fn is_web(dialled: SocketAddrV4) -> bool {
 /// `None` if the client has gone without a word.
 async fn find_target(
     visit: &Visit,
-    stream: &mut TcpStream,
+    stream: &mut Transport,
     dialled: Option<SocketAddrV4>,
     sniffer: &mut Sniffer,
 ) -> Result<Option<Target>, Denial> {
@@ -116,7 +117,7 @@ async fn find_target(
 pub(crate) async fn decline(
     proxy: &Proxy,
     peer: Peer,
-    mut stream: TcpStream,
+    mut stream: Transport,
     mut first: Vec<u8>,
     denial: &Denial,
 ) {

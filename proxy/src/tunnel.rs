@@ -8,9 +8,9 @@ use std::{
 
 use http::{Method, Uri};
 use lockkeeper_certs::CertError;
-use lockkeeper_dial::{HeadStart, Protocol};
+use lockkeeper_dial::{HeadStart, Protocol, Transport};
 use lockkeeper_policy::{Ask, Denial, End, Refused, Target, Timer};
-use tokio::{io::ReadBuf, net::TcpStream, time::timeout};
+use tokio::{io::ReadBuf, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
@@ -33,7 +33,7 @@ pub(crate) struct Tunnel {
 }
 
 /// A tunnel, the sandbox's socket, and what the sandbox has sent for the origin already.
-pub(crate) type Opened = (Box<Tunnel>, TcpStream, Vec<u8>);
+pub(crate) type Opened = (Box<Tunnel>, Transport, Vec<u8>);
 
 /// What the origin has said while the sandbox's first bytes are awaited.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +53,7 @@ pub(crate) async fn open(visit: &Arc<Visit>, uri: &Uri) -> Result<Box<Tunnel>, D
 }
 
 pub(crate) async fn open_to(visit: &Arc<Visit>, target: Target) -> Result<Box<Tunnel>, Denial> {
+    visit.session().in_step().await;
     let mut passage = visit.admit(target, None, true)?;
     let reach = async {
         if passage.flow.is_for_tools() {
@@ -88,7 +89,7 @@ enum Outcome {
 
 impl Tunnel {
     /// `early` is what the sandbox sent without waiting for the 200.
-    pub async fn run(mut self: Box<Self>, mut client: TcpStream, early: Vec<u8>) {
+    pub async fn run(mut self: Box<Self>, mut client: Transport, early: Vec<u8>) {
         let visit = self.passage.visit.clone();
         let outcome = tokio::select! {
             biased;
@@ -99,7 +100,7 @@ impl Tunnel {
         match outcome {
             Outcome::Closed(Ok(())) => self.passage.end(End::Complete),
             Outcome::Closed(Err(stop)) => {
-                wire::reset(&client);
+                wire::reset(client.socket());
                 if let Some(HeadStart::Connected(origin)) = &self.origin {
                     wire::reset(&origin.stream);
                 }
@@ -112,7 +113,7 @@ impl Tunnel {
         }
     }
 
-    async fn relay_unseen(&mut self, client: &mut TcpStream, early: Vec<u8>) -> Outcome {
+    async fn relay_unseen(&mut self, client: &mut Transport, early: Vec<u8>) -> Outcome {
         let mut sniffer = Box::new(Sniffer::new(early));
         let carried = match self.sniff(client, &mut sniffer).await {
             Ok(Ok(carried)) => carried,
@@ -152,7 +153,7 @@ impl Tunnel {
     /// The sandbox may stay silent for as long as the tunnel may idle. What it begins, it must finish in time.
     async fn sniff(
         &mut self,
-        client: &mut TcpStream,
+        client: &mut Transport,
         sniffer: &mut Sniffer,
     ) -> Result<Result<Carried, Denial>, Stop> {
         let limit = self.passage.visit.proxy.options.head_timeout;
@@ -184,7 +185,7 @@ impl Tunnel {
         }
     }
 
-    fn poll_greeting(&mut self, cx: &mut Context<'_>, client: &mut TcpStream) -> Poll<Result<(), Stop>> {
+    fn poll_greeting(&mut self, cx: &mut Context<'_>, client: &mut Transport) -> Poll<Result<(), Stop>> {
         let Some(HeadStart::Connected(origin)) = &mut self.origin else { return Poll::Pending };
         if self.origin_voice == Voice::Silent {
             let mut first = [0; 9];
@@ -199,7 +200,7 @@ impl Tunnel {
         }
     }
 
-    async fn refuse(mut self: Box<Self>, client: TcpStream, refused: Refused, is_tls: bool) {
+    async fn refuse(mut self: Box<Self>, client: Transport, refused: Refused, is_tls: bool) {
         let denial = self.passage.refuse(refused);
         let (proxy, peer) = (self.passage.visit.proxy.clone(), self.passage.visit.peer);
         drop(self);
@@ -208,10 +209,10 @@ impl Tunnel {
     }
 
     /// Serves the tunnel as HTTP, so that each request is decided and recorded.
-    async fn look_inside(self: Box<Self>, client: TcpStream, carried: Carried, replay: Vec<u8>) {
+    async fn look_inside(self: Box<Self>, client: Transport, carried: Carried, replay: Vec<u8>) {
         let (visit, target) = (self.passage.visit.clone(), self.passage.flow.target.clone());
         let leaf = || {
-            visit.session().org.authority()?.server_config(&target.host).map_err(|error| match error {
+            visit.session().authority()?.server_config(&target.host).map_err(|error| match error {
                 CertError::TooMany => {
                     Denial::RateLimited("the organisation is asking for new certificates too fast")
                 }

@@ -14,7 +14,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use lockkeeper_dial::poll_gathered;
+use lockkeeper_dial::Transport;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockRef;
@@ -99,14 +99,14 @@ pub(crate) struct Wire {
 }
 
 struct Socket {
-    stream: TcpStream,
+    stream: Transport,
     /// Bytes that were read to be looked at, and are read again first.
     replay: Bytes,
     is_blocked: bool,
 }
 
 impl Wire {
-    pub fn new(stream: TcpStream, replay: Vec<u8>, activity: Arc<Activity>) -> Self {
+    pub fn new(stream: Transport, replay: Vec<u8>, activity: Arc<Activity>) -> Self {
         Self {
             socket: Arc::new(Mutex::new(Socket { stream, replay: replay.into(), is_blocked: false })),
             activity,
@@ -114,13 +114,13 @@ impl Wire {
     }
 
     /// The socket and the bytes yet to be replayed, once no other clone is left.
-    pub fn into_socket(self) -> Option<(TcpStream, Bytes)> {
+    pub fn into_socket(self) -> Option<(Transport, Bytes)> {
         let Socket { stream, replay, .. } = Arc::into_inner(self.socket)?.into_inner();
         Some((stream, replay))
     }
 
     pub fn reset(&self) {
-        reset(&self.socket.lock().stream);
+        reset(self.socket.lock().stream.socket());
     }
 
     /// Whether the last write had to wait.
@@ -135,7 +135,8 @@ impl Wire {
         #[cfg(not(target_os = "linux"))]
         const CLOSED: PollFlags = PollFlags::HUP;
         let socket = self.socket.lock();
-        rustix::event::poll(&mut [PollFd::new(&socket.stream, CLOSED)], Some(&Timespec::default())) == Ok(1)
+        rustix::event::poll(&mut [PollFd::new(socket.stream.socket(), CLOSED)], Some(&Timespec::default()))
+            == Ok(1)
     }
 
     fn moving<T>(&self, io: impl FnOnce(&mut Socket) -> Poll<io::Result<T>>) -> Poll<io::Result<T>> {
@@ -168,7 +169,7 @@ impl AsyncWrite for Wire {
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         self.moving(|socket| {
-            let written = poll_gathered(&mut socket.stream, cx, bufs);
+            let written = Pin::new(&mut socket.stream).poll_write_vectored(cx, bufs);
             socket.is_blocked = written.is_pending();
             written
         })
@@ -178,8 +179,14 @@ impl AsyncWrite for Wire {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut socket = self.socket.lock();
+        let flushed = Pin::new(&mut socket.stream).poll_flush(cx);
+        // Under TLS a write is taken whole, and it is the flush that waits.
+        if let Transport::Tls(_) = socket.stream {
+            socket.is_blocked = flushed.is_pending();
+        }
+        flushed
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -217,7 +217,7 @@ impl Client {
         let sent =
             async { timeout(PATIENCE, lockkeeper_dial::request_own_api(&target, tls, request)).await? };
         (self.runtime.block_on(sent))
-            .map_err(|error| anyhow!("no answer from {target} ({error}); is `lockkeeper serve` running?"))
+            .map_err(|error| anyhow!("no answer from {target} ({error}); is `lockkeeper serve` running? If so, give its --config, or its URL as --api"))
     }
 
     fn read(&self, response: Response<Body>) -> Result<Reply> {

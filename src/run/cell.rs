@@ -20,6 +20,7 @@ use super::Options;
 use crate::{
     cli::bad_input,
     data_dir::{DataDir, MASTER_KEY, OPERATOR_KEY},
+    environment,
 };
 
 /// The caller's variables that the command gets unasked, with those of the locale.
@@ -64,13 +65,10 @@ impl Draft {
         let whole = |paths: Vec<PathBuf>| {
             paths.iter().filter_map(|path| absolute(path).ok()).map(OsString::from).collect()
         };
-        let named = [
-            options.config.clone(),
-            options.session.clone(),
-            MASTER_KEY.named_file(),
-            OPERATOR_KEY.named_file(),
-        ];
-        let hidden = named.into_iter().flatten().chain([folder.path().into()]);
+        let of_variables =
+            [MASTER_KEY.variable, OPERATOR_KEY.variable, environment::DATABASE_URL].map(environment::file_of);
+        let named = [options.config.clone(), options.session.clone()].into_iter().chain(of_variables);
+        let hidden = named.flatten().chain([folder.path().into()]);
         let hidden = hidden.chain(settings.secret_files().map(|file| file.clone())).collect();
         let guarded =
             options.policy.iter().chain(&settings.lists.files).chain(&settings.network.extra_ca_files);

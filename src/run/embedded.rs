@@ -40,6 +40,7 @@ pub struct Plan {
     policy: Policy,
     secrets: Vec<(String, NewSecret)>,
     learn: Option<PathBuf>,
+    config: Option<PathBuf>,
     org: String,
     program: String,
 }
@@ -91,6 +92,7 @@ impl Plan {
             policy,
             secrets,
             learn: options.learn.clone(),
+            config: options.config.clone(),
             org: options.org.clone(),
             program: program.display().to_string(),
         })
@@ -103,7 +105,7 @@ impl Plan {
         folder: &DataDir,
         callers_umask: rustix::fs::Mode,
     ) -> Result<u8> {
-        let Self { policy, secrets, learn, org, program } = self;
+        let Self { policy, secrets, learn, config, org, program } = self;
         let (descriptors, mut metrics, mut egress) =
             (Descriptors::claim(), Registry::default(), policy.egress.clone());
         let (store, dialer) = tokio::join!(biased; open_store(settings, folder), async { parts::dialer(settings, servers_sockets(settings, folder), descriptors) });
@@ -116,7 +118,7 @@ impl Plan {
         let actor = Actor { kind: ActorKind::Person, id: env::var("USER").unwrap_or_else(|_| "run".into()) };
         let new = NewSolo { org: parts::org(&store, &org).await?, actor, policy, secrets, program };
         let (solo, alone) = Solo::open(new, &vault, &trail)?;
-        let ca_pem = alone.org.ca_pem.clone();
+        let ca_pem = alone.authority.pem.clone();
         let supplies = Supplies { env: placeholders, ca_bundle: roots.to_pem() + &ca_pem, ca_pem };
 
         let footing = Footing {
@@ -159,7 +161,7 @@ impl Plan {
         summary::print(
             refusals,
             advice,
-            &format!("{} audit list{org} --session {}", own_command(settings, folder), solo.id),
+            &format!("{} audit list{org} --session {}", own_command(config.as_deref(), folder), solo.id),
         );
         // A command that did not start has taught nothing.
         if let Some(file) = learn.filter(|_| !matches!(status, Err(_) | Ok(125..=127))) {
@@ -183,8 +185,7 @@ async fn open_store(settings: &Settings, folder: &DataDir) -> Result<Arc<Store>>
 
 /// Where a server with these settings would listen, and where the one on this data folder has said it does.
 fn servers_sockets(settings: &Settings, folder: &DataDir) -> Vec<SocketAddr> {
-    let announced =
-        folder.read(API_URL).ok().flatten().and_then(|url| url.strip_prefix("http://")?.parse().ok());
+    let announced = folder.read(API_URL).ok().flatten().and_then(|url| url.split_once("://")?.1.parse().ok());
     settings.listen.all().into_iter().chain(announced).collect()
 }
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result};
+use lockkeeper_certs::Roots;
 use lockkeeper_config::Problem;
 use lockkeeper_policy::Target;
 use lockkeeper_proxy::Gateway;
@@ -28,6 +29,7 @@ struct Created {
 pub struct Session {
     created: Created,
     server: Target,
+    has_tls: bool,
 }
 
 impl Session {
@@ -36,15 +38,17 @@ impl Session {
             let created: Created = serde_json::from_str(text).ok()?;
             let proxy = Url::parse(created.env.get("https_proxy")?).ok()?;
             let server = Target::parse(proxy.host_str()?, proxy.port_or_known_default()).ok()?;
-            Some(Self { created, server })
+            Some(Self { created, server, has_tls: proxy.scheme() == "https" })
         };
         let advice = "this is not a session; save what `lockkeeper session create --json` prints";
         read_file(file, |text| read(text).ok_or_else(|| Problem::new(advice).into()))
     }
 
     pub async fn run(self, sandbox: Sandbox) -> Result<u8> {
-        let Self { created: Created { id, sandbox_token, env, ca_pem, ca_bundle }, server } = self;
-        let gateway = Gateway::new(server.clone(), &id, &sandbox_token, Descriptors::claim().connections);
+        let Self { created: Created { id, sandbox_token, env, ca_pem, ca_bundle }, server, has_tls } = self;
+        let tls = has_tls.then(|| Roots::of_pem(&ca_bundle).client_config()).transpose()?;
+        let gateway =
+            Gateway::new(server.clone(), tls, &id, &sandbox_token, Descriptors::claim().connections);
         let began =
             gateway.sign_in().await.with_context(|| format!("cannot join the session at {server}"))?;
         let supplies = Supplies { env: env.into_iter().collect(), ca_pem, ca_bundle };

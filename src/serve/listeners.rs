@@ -3,27 +3,29 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result};
-use lockkeeper_config::Listen;
+use lockkeeper_certs::Serving;
+use lockkeeper_config::{KeyPair, Part, Settings};
 use lockkeeper_proxy::Sockets;
-use url::Url;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
 
 pub struct Listeners {
-    pub sandboxes: Sockets,
+    /// `None` on a replica that serves the API alone.
+    pub sandboxes: Option<Sockets>,
     pub api: TcpListener,
+    pub proxy_tls: Option<Arc<Serving>>,
+    pub api_tls: Option<Arc<Serving>>,
     /// By their keys in `listen`, with the ports that the system chose for any 0.
     pub addresses: Vec<(&'static str, SocketAddr)>,
-    pub proxy_address: SocketAddr,
-    pub api_address: SocketAddr,
 }
 
 impl Listeners {
-    pub fn bind(listen: &Listen) -> Result<Self> {
+    pub fn bind(Settings { listen, tls, only, .. }: &Settings) -> Result<Self> {
         let mut addresses = Vec::new();
         let advice =
             |address, key| format!("cannot listen on {address} (set listen.{key} to use another address)");
@@ -33,33 +35,53 @@ impl Listeners {
             addresses.push((key, listener.local_addr()?));
             anyhow::Ok(listener)
         };
-        let (proxy, api) = (bind(listen.proxy, "proxy")?, bind(listen.api, "api")?);
-        let transparent =
-            listen.transparent.iter().map(|address| bind(*address, "transparent")).collect::<Result<_>>()?;
-        let dns = listen.dns.map(|address| {
-            let listener = bind(address, "dns")?;
-            anyhow::Ok((datagrams_beside(&listener).with_context(|| advice(address, "dns"))?, listener))
-        });
-        let (dns, proxy_address, api_address) = (dns.transpose()?, proxy.local_addr()?, api.local_addr()?);
+        let mut for_sandboxes = || {
+            let proxy = bind(listen.proxy, "proxy")?;
+            let transparent = listen
+                .transparent
+                .iter()
+                .map(|address| bind(*address, "transparent"))
+                .collect::<Result<_>>()?;
+            let dns = listen.dns.map(|address| {
+                let listener = bind(address, "dns")?;
+                anyhow::Ok((datagrams_beside(&listener).with_context(|| advice(address, "dns"))?, listener))
+            });
+            anyhow::Ok(Sockets { proxy, transparent, dns: dns.transpose()? })
+        };
+        let sandboxes = (*only != Some(Part::Api)).then(&mut for_sandboxes).transpose()?;
+        let serving = |pair: Option<&KeyPair>| {
+            pair.map(|pair| Serving::open(&pair.cert_file, &pair.key_file)).transpose()
+        };
         Ok(Self {
-            sandboxes: Sockets { proxy, transparent, dns },
-            api,
+            proxy_tls: serving(tls.proxy.as_ref().filter(|_| sandboxes.is_some())).context("tls.proxy")?,
+            api_tls: serving(tls.api.as_ref()).context("tls.api")?,
+            api: bind(listen.api, "api")?,
+            sandboxes,
             addresses,
-            proxy_address,
-            api_address,
         })
     }
 
-    pub fn api_url(&self) -> String {
-        format!("http://{}", from_this_machine(self.api_address))
+    /// Of the one with this key in `listen`.
+    pub fn address(&self, key: &str) -> Option<SocketAddr> {
+        self.addresses.iter().find(|(known, _)| *known == key).map(|(_, address)| *address)
     }
 
-    /// Where sandboxes find the proxy, as `host:port`.
-    pub fn proxy_authority(&self, proxy_url: Option<&Url>) -> String {
-        match proxy_url.and_then(|url| url.host_str().zip(url.port_or_known_default())) {
-            Some((host, port)) => format!("{host}:{port}"),
-            None => from_this_machine(self.proxy_address).to_string(),
-        }
+    /// The API's from this machine, unless its certificate is only for the public name.
+    pub fn url_for_commands(&self, settings: &Settings) -> String {
+        let own = self.address("api").map(|address| from_this_machine(address).ip());
+        let is_unnamed = self.api_tls.as_ref().zip(own).is_some_and(|(tls, own)| !tls.is_for(own));
+        settings
+            .public_url
+            .as_ref()
+            .filter(|_| is_unnamed)
+            .map_or_else(|| self.url("api"), ToString::to_string)
+    }
+
+    /// That of `proxy` or `api`, from this machine.
+    pub fn url(&self, key: &str) -> String {
+        let tls = if key == "api" { &self.api_tls } else { &self.proxy_tls };
+        let address = self.address(key).map(|address| from_this_machine(address).to_string());
+        format!("{}://{}", if tls.is_some() { "https" } else { "http" }, address.unwrap_or_default())
     }
 }
 

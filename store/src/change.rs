@@ -4,10 +4,12 @@ use std::ops::{Deref, DerefMut};
 
 use jiff::Timestamp;
 use lockkeeper_policy::{Actor, OrgId, Record, SessionId};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
     Batch, OrgStore, Result, Store,
     db::{FORMAT, FromRow, Row, args},
+    postgres::{PATIENCE, within},
 };
 
 /// One organisation's rows, open for writing. No other change runs until it is committed or dropped.
@@ -17,6 +19,7 @@ pub struct Change {
     /// The number that the next entry of the log takes.
     pub(crate) number: i64,
     records: Vec<Batch>,
+    _turn: OwnedSemaphorePermit,
 }
 
 /// What a replica has to read again.
@@ -34,35 +37,43 @@ pub enum Subject {
     Key,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ChangeEntry {
     pub number: i64,
     pub org: OrgId,
     pub subject: Subject,
+    /// Tells it from an entry that took the same number after the database had gone back in time.
+    at: Timestamp,
 }
 
 impl Store {
     pub async fn change(&self, org: &OrgId) -> Result<Change> {
         const LOCK: &str = "UPDATE installation SET last_change = last_change RETURNING last_change AS value";
+        let turn = async { self.turns.clone().acquire_owned().await.map_err(|_| sqlx::Error::PoolClosed) };
+        let _turn = within(PATIENCE, turn).await?;
         let mut conn = self.main.write().await?;
         let last: i64 = conn.one(LOCK, &[]).await?;
-        Ok(Change { rows: OrgStore { conn, org: org.clone() }, number: last + 1, records: Vec::new() })
+        Ok(Change { rows: OrgStore { conn, org: org.clone() }, number: last + 1, records: Vec::new(), _turn })
     }
 
     pub async fn last_change(&self) -> Result<i64> {
         self.main.read().await?.one("SELECT last_change AS value FROM installation", &[]).await
     }
 
-    pub async fn changes_after(&self, number: i64, limit: u32) -> Result<Vec<ChangeEntry>> {
-        const SQL: &str = "SELECT * FROM changes WHERE number > $1 ORDER BY number LIMIT $2";
+    pub async fn last_entry(&self) -> Result<Option<ChangeEntry>> {
+        self.main.read().await?.optional("SELECT * FROM changes ORDER BY number DESC LIMIT 1", &[]).await
+    }
+
+    pub async fn changes_from(&self, number: i64, limit: u32) -> Result<Vec<ChangeEntry>> {
+        const SQL: &str = "SELECT * FROM changes WHERE number >= $1 ORDER BY number LIMIT $2";
         self.main.read().await?.all(SQL, args![number, limit]).await
     }
 
-    /// Always keeps the last entry, so that a replica which is further behind sees the gap.
+    /// Always keeps the last entry, which is where the replicas stand.
     pub async fn prune_changes(&self, before: Timestamp) -> Result<()> {
         const SQL: &str =
             "DELETE FROM changes WHERE number < (SELECT MAX(number) FROM changes WHERE at < $1)";
-        self.write_one(SQL, args![before]).await.map(drop)
+        self.prune(SQL, args![before]).await
     }
 }
 
@@ -76,7 +87,7 @@ impl Change {
     /// Gives the change's records, which reach the trail through the outbox even if they are dropped.
     pub async fn commit(mut self, subject: Subject, record: Record<'_>) -> Result<Vec<Batch>> {
         self.also(&self.org.clone(), subject, record).await?;
-        let Self { rows: OrgStore { mut conn, .. }, number, records } = self;
+        let Self { rows: OrgStore { mut conn, .. }, number, records, _turn } = self;
         conn.execute("UPDATE installation SET last_change = $1", args![number - 1]).await?;
         conn.commit().await?;
         Ok(records)
@@ -131,6 +142,6 @@ impl FromRow for ChangeEntry {
             "key" => Subject::Key,
             _ => Subject::Org,
         };
-        Ok(Self { number: row.get("number")?, org: row.id("org")?, subject })
+        Ok(Self { number: row.get("number")?, org: row.id("org")?, subject, at: row.time("at")? })
     }
 }

@@ -1,21 +1,27 @@
 //! The thin layer under which the two engines look alike.
 
-use std::str::FromStr;
+use std::{str::FromStr, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use lockkeeper_policy::OrgId;
 use serde::de::DeserializeOwned;
 use sqlx::{
-    AssertSqlSafe, Decode, PgPool, Postgres, Row as _, SqlSafeStr, Sqlite, SqlitePool, Transaction, Type,
+    AssertSqlSafe, Decode, Postgres, Row as _, SqlSafeStr, Sqlite, SqlitePool, Transaction, Type,
     pool::PoolConnection, postgres::PgRow, sqlite::SqliteRow,
 };
 
-use crate::{Numbered, Result, Sealed, StoreError};
+use crate::{
+    Numbered, Result, Sealed, StoreError,
+    postgres::{Lent, Pool},
+    schema::places,
+};
 
 /// The version of every JSON document and batch that this release writes.
 pub(crate) const FORMAT: i64 = 1;
 /// Few sizes of insert, so that the engines' statement caches hold them all.
-const ROWS_AT_ONCE: usize = 24;
+pub(crate) const ROWS_AT_ONCE: usize = 24;
+/// For a connection, and on SQLite for the lock.
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub(crate) enum Db {
@@ -24,21 +30,20 @@ pub(crate) enum Db {
         readers: SqlitePool,
         writer: SqlitePool,
     },
-    Postgres(PgPool),
+    Postgres(Arc<Pool>),
 }
 
 pub(crate) enum Conn {
     Sqlite(PoolConnection<Sqlite>),
-    Postgres(PoolConnection<Postgres>),
-    SqliteWriting(Transaction<'static, Sqlite>),
-    PostgresWriting(Transaction<'static, Postgres>),
+    SqliteTransaction(Transaction<'static, Sqlite>),
+    Postgres(Box<Lent>),
 }
 
 impl Db {
     pub async fn read(&self) -> Result<Conn> {
         Ok(match self {
             Self::Sqlite { readers, .. } => Conn::Sqlite(readers.acquire().await?),
-            Self::Postgres(pool) => Conn::Postgres(pool.acquire().await?),
+            Self::Postgres(pool) => Conn::Postgres(Box::new(pool.lend().await?)),
         })
     }
 
@@ -53,9 +58,28 @@ impl Db {
     /// Begins a transaction, which is rolled back unless it is committed.
     pub async fn write(&self) -> Result<Conn> {
         Ok(match self {
-            Self::Sqlite { writer, .. } => Conn::SqliteWriting(writer.begin_with("BEGIN IMMEDIATE").await?),
-            Self::Postgres(pool) => Conn::PostgresWriting(pool.begin().await?),
+            Self::Sqlite { writer, .. } => {
+                Conn::SqliteTransaction(writer.begin_with("BEGIN IMMEDIATE").await?)
+            }
+            Self::Postgres(pool) => Conn::Postgres(Box::new(pool.lend().await?.begin("BEGIN").await?)),
         })
+    }
+
+    /// A transaction that may wait for a file.
+    pub async fn long_write(&self) -> Result<Conn> {
+        self.write().await?.unhurried().await
+    }
+
+    /// Reads all as it stands now, for however long it is held.
+    pub async fn snapshot(&self) -> Result<Conn> {
+        const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+        let mut conn = match self {
+            Self::Sqlite { readers, .. } => Conn::SqliteTransaction(readers.begin().await?),
+            Self::Postgres(pool) => Conn::Postgres(Box::new(pool.lend().await?.begin(BEGIN).await?)),
+        };
+        // Its moment is that of its first read.
+        conn.execute("SELECT version FROM _sqlx_migrations", &[]).await?;
+        conn.unhurried().await
     }
 }
 
@@ -101,16 +125,15 @@ arg_from! {
     Timestamp => |time| Int(time.as_millisecond());
 }
 
-macro_rules! fetch {
-    ($conn:expr, $sql:expr, $args:expr, $row:path) => {{
-        let query = $args.iter().fold(sqlx::query($sql), |query, arg| match *arg {
+macro_rules! bound {
+    ($sql:expr, $args:expr) => {
+        $args.iter().fold(sqlx::query($sql), |query, arg| match *arg {
             // PostgreSQL's text cannot hold a NUL, so nothing stored equals text that has one.
             Arg::Text(text) => query.bind(text.map(|text| if text.contains('\0') { "\u{1}" } else { text })),
             Arg::Int(number) => query.bind(number),
             Arg::Bytes(bytes) => query.bind(bytes),
-        });
-        query.fetch_all(&mut **$conn).await?.into_iter().map($row).collect()
-    }};
+        })
+    };
 }
 
 impl Conn {
@@ -119,22 +142,41 @@ impl Conn {
     }
 
     async fn run(&mut self, sql: sqlx::SqlStr, args: &[Arg<'_>]) -> Result<Vec<Row>> {
-        Ok(match self {
-            Self::Sqlite(conn) => fetch!(conn, sql, args, Row::Sqlite),
-            Self::Postgres(conn) => fetch!(conn, sql, args, Row::Postgres),
-            Self::SqliteWriting(conn) => fetch!(conn, sql, args, Row::Sqlite),
-            Self::PostgresWriting(conn) => fetch!(conn, sql, args, Row::Postgres),
-        })
+        let sqlite = match self {
+            Self::Sqlite(conn) => &mut **conn,
+            Self::SqliteTransaction(conn) => &mut **conn,
+            Self::Postgres(conn) => {
+                return Ok(conn.rows(bound!(sql, args)).await?.into_iter().map(Row::Postgres).collect());
+            }
+        };
+        Ok(bound!(sql, args).fetch_all(sqlite).await?.into_iter().map(Row::Sqlite).collect())
+    }
+
+    /// Gives each further statement ten minutes.
+    pub async fn patiently(&mut self) -> Result<&mut Self> {
+        if let Self::Postgres(conn) = self {
+            conn.be_patient().await?;
+        }
+        Ok(self)
+    }
+
+    async fn unhurried(mut self) -> Result<Self> {
+        if let Self::Postgres(_) = self.patiently().await? {
+            self.execute("SET LOCAL idle_in_transaction_session_timeout = 0", &[]).await?;
+        }
+        Ok(self)
     }
 
     /// Runs `sql` with as many of `rows` at a time as is efficient, in place of its `{}`.
-    pub async fn insert<const N: usize>(&mut self, sql: &str, rows: &[[Arg<'_>; N]]) -> Result<()> {
+    pub async fn insert<'a>(&mut self, sql: &str, rows: &[impl AsRef<[Arg<'a>]>]) -> Result<()> {
         for chunk in rows.chunks(ROWS_AT_ONCE) {
-            let row = |row| {
-                format!("({})", Vec::from_iter((1..=N).map(|at| format!("${}", row * N + at))).join(", "))
-            };
-            let sql = sql.replace("{}", &Vec::from_iter((0..chunk.len()).map(row)).join(", "));
-            self.rows(AssertSqlSafe(sql), chunk.as_flattened()).await?;
+            let mut values = Vec::new();
+            let mut groups = Vec::new();
+            for row in chunk {
+                groups.push(format!("({})", places(values.len() + 1, row.as_ref().len())));
+                values.extend(row.as_ref());
+            }
+            self.rows(AssertSqlSafe(sql.replace("{}", &groups.join(", "))), &values).await?;
         }
         Ok(())
     }
@@ -157,9 +199,9 @@ impl Conn {
 
     pub async fn commit(self) -> Result<()> {
         match self {
-            Self::SqliteWriting(transaction) => Ok(transaction.commit().await?),
-            Self::PostgresWriting(transaction) => Ok(transaction.commit().await?),
-            Self::Sqlite(_) | Self::Postgres(_) => Ok(()),
+            Self::SqliteTransaction(transaction) => Ok(transaction.commit().await?),
+            Self::Postgres(conn) => Ok(conn.commit().await?),
+            Self::Sqlite(_) => Ok(()),
         }
     }
 }

@@ -5,6 +5,8 @@
 
 mod addresses;
 mod alerts;
+mod authorities;
+mod backup;
 mod batch;
 mod calls;
 mod catalogues;
@@ -17,12 +19,15 @@ mod deliveries;
 mod files;
 mod keys;
 mod lists;
+mod master_keys;
 mod open;
 mod orgs;
 mod passes;
 mod policies;
+mod postgres;
 mod repeats;
 mod replicas;
+mod schema;
 mod secrets;
 mod sessions;
 mod sign_ins;
@@ -34,9 +39,14 @@ mod usage;
 mod vault;
 mod webhooks;
 
+use std::sync::{Arc, atomic::AtomicBool};
+
 use lockkeeper_policy::OrgId;
+use tokio::sync::Semaphore;
 
 pub use addresses::AddressRow;
+pub use authorities::AuthorityRow;
+pub use backup::BackupHead;
 pub use batch::{Batch, Term, hour_of};
 pub use calls::{CallContent, CallRow, Progress, ServerFacts, Waiting};
 pub use catalogues::ToolVersion;
@@ -48,6 +58,7 @@ pub use deliveries::DeliveryRow;
 pub use files::{FileChunk, Growth};
 pub use keys::{KeyRow, PersonTokenRow};
 pub use lists::ListHead;
+pub use master_keys::MasterKeys;
 pub use open::Location;
 pub use orgs::{OrgRow, Standing};
 pub use passes::{Holder, PassRow, pass_name};
@@ -71,6 +82,12 @@ pub enum StoreError {
     Sql(#[from] sqlx::Error),
     #[error("the database cannot be brought to this version's format: {0}")]
     Migrate(#[from] sqlx::migrate::MigrateError),
+    #[error("a newer Lockkeeper has upgraded it; run that version, or restore a backup from before")]
+    Newer,
+    #[error("{0}")]
+    Backup(String),
+    #[error(transparent)]
+    File(#[from] std::io::Error),
     #[error("a stored value cannot be read: {0}")]
     Unreadable(String),
     #[error("retention has pruned records while they were being exported")]
@@ -94,6 +111,10 @@ pub struct Store {
     trail: Db,
     /// A connection to the trail's database that no reader can take. On SQLite it is the writer's.
     lease: Db,
+    /// Changes queue here, so that those which wait for the lock leave connections to the replica's other work.
+    turns: Arc<Semaphore>,
+    /// Deleted rows may still be in SQLite's write-ahead log.
+    owes_erasure: AtomicBool,
 }
 
 /// The store as one organisation sees it. Another's id gives `None`, as one that never existed does.
@@ -114,9 +135,12 @@ impl Store {
 
     /// One statement, committed. Gives the rows that it returns.
     async fn write_one(&self, sql: &'static str, args: &[db::Arg<'_>]) -> Result<Vec<db::Row>> {
-        let mut conn = self.main.write().await?;
-        let rows = conn.rows(sql, args).await?;
-        conn.commit().await.map(|()| rows)
+        self.main.write_at_once().await?.rows(sql, args).await
+    }
+
+    /// One statement, which may have much to delete.
+    async fn prune(&self, sql: &'static str, args: &[db::Arg<'_>]) -> Result<()> {
+        self.main.write_at_once().await?.patiently().await?.execute(sql, args).await
     }
 }
 

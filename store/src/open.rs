@@ -1,25 +1,32 @@
 //! Opening the database, bringing it to this release's format, and closing it.
 
-use std::{path::Path, time::Duration};
-
-use sqlx::{
-    ConnectOptions, SqlSafeStr,
-    migrate::{Migration, MigrationType, Migrator},
-    postgres::{PgConnectOptions, PgPoolOptions},
-    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
+use std::{
+    path::Path,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
 };
 
+use sqlx::{
+    ConnectOptions, Connection, SqlSafeStr,
+    migrate::{MigrateError, Migration, MigrationType, Migrator},
+    postgres::PgConnectOptions,
+    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
+};
+use tokio::sync::Semaphore;
+
 use crate::{
-    Result, Store, Vault,
-    db::{Db, args},
+    Result, Store, StoreError,
+    db::{Db, LONGEST_WAIT},
+    postgres::{Pool, within},
 };
 
 const MAIN_FILE: &str = "lockkeeper.db";
-const SQLITE: &[&str] = &[include_str!("../migrations/sqlite/0001_first.sql")];
-const SQLITE_TRAIL: &[&str] = &[include_str!("../migrations/sqlite-trail/0001_first.sql")];
+pub(crate) const SQLITE: &[&str] = &[include_str!("../migrations/sqlite/0001_first.sql")];
+pub(crate) const SQLITE_TRAIL: &[&str] = &[include_str!("../migrations/sqlite-trail/0001_first.sql")];
 const POSTGRES: &[&str] = &[include_str!("../migrations/postgres/0001_first.sql")];
-
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// The three lists are equally long, so that this one number names a format in both engines.
+pub(crate) const MIGRATIONS: usize = POSTGRES.len();
+const _: () = assert!(SQLITE.len() == MIGRATIONS && SQLITE_TRAIL.len() == MIGRATIONS);
 
 #[derive(Clone, Copy)]
 pub enum Location<'a> {
@@ -35,49 +42,52 @@ impl Store {
     }
 
     pub async fn open(location: Location<'_>) -> Result<Self> {
-        match location {
+        Self::open_at(location, MIGRATIONS).await
+    }
+
+    /// With 0 `migrations` it is left as it is, in whichever format.
+    pub(crate) async fn open_at(location: Location<'_>, migrations: usize) -> Result<Self> {
+        let [sqlite_main, sqlite_trail, postgres] = [SQLITE, SQLITE_TRAIL, POSTGRES]
+            .map(|scripts| (migrations > 0).then(|| migrator(scripts.iter().take(migrations))));
+        let (main, trail, lease) = match location {
             Location::Sqlite(folder) => {
                 // A change is on disk before it is acknowledged. The trail is synced at checkpoints.
-                let main = sqlite(&folder.join(MAIN_FILE), SqliteSynchronous::Full, SQLITE).await?;
-                let trail = sqlite(&folder.join("trail.db"), SqliteSynchronous::Normal, SQLITE_TRAIL).await?;
-                Ok(Self { main, lease: trail.clone(), trail })
+                let main = sqlite(&folder.join(MAIN_FILE), SqliteSynchronous::Full, sqlite_main).await?;
+                let trail = sqlite(&folder.join("trail.db"), SqliteSynchronous::Normal, sqlite_trail).await?;
+                (main, trail.clone(), trail)
             }
             Location::Postgres(url) => {
                 let options = url.parse::<PgConnectOptions>()?.disable_statement_logging();
-                // Not through the pool, which would retry and then report only that it timed out.
-                migrator(POSTGRES).run(&mut options.connect().await?).await?;
-                let pool = |size| {
-                    let pool = PgPoolOptions::new().max_connections(size).acquire_timeout(LONGEST_WAIT);
-                    Db::Postgres(pool.connect_lazy_with(options.clone()))
-                };
-                Ok(Self { main: pool(8), trail: pool(4), lease: pool(1) })
+                if let Some(migrator) = postgres {
+                    let mut connection = within(LONGEST_WAIT * 2, options.connect()).await?;
+                    migrator.run(&mut connection).await.map_err(unless_newer)?;
+                }
+                let pool = |size| Db::Postgres(Pool::new(options.clone(), size));
+                (pool(8), pool(4), pool(1))
             }
-        }
+        };
+        Ok(Self { main, trail, lease, turns: Arc::new(Semaphore::new(2)), owes_erasure: false.into() })
     }
 
     pub fn is_remote(&self) -> bool {
         matches!(self.trail, Db::Postgres(_))
     }
 
-    /// The id of the master key that this database's values are sealed with, once it has one.
-    pub async fn master_key_id(&self) -> Result<Option<String>> {
-        let rows = self.main.read().await?.rows("SELECT master_key_id FROM installation", &[]).await?;
-        rows.first().map_or(Ok(None), |row| row.get("master_key_id"))
-    }
-
-    /// Ties a new database to `vault`. False if it is tied to another key.
-    pub async fn adopt(&self, vault: &Vault) -> Result<bool> {
-        const SQL: &str = "UPDATE installation SET master_key_id = $1 WHERE master_key_id IS NULL";
-        let mut conn = self.main.write().await?;
-        conn.execute(SQL, args![&vault.key_id()]).await?;
-        conn.commit().await?;
-        Ok(self.master_key_id().await? == Some(vault.key_id()))
-    }
-
     /// Clears deleted rows out of SQLite's write-ahead log. PostgreSQL's vacuum does the like by itself.
     pub async fn erase_deleted(&self) -> Result<()> {
-        if let Db::Sqlite { writer, .. } = &self.main {
-            sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)").execute(writer).await?;
+        self.owes_erasure.store(true, SeqCst);
+        self.finish_erasing().await
+    }
+
+    /// Changes wait meanwhile, so a reader that takes long, such as a backup, is left to the next call.
+    pub async fn finish_erasing(&self) -> Result<()> {
+        if let (Db::Sqlite { writer, .. }, true) = (&self.main, self.owes_erasure.load(SeqCst)) {
+            let _no_writes = writer.acquire().await?;
+            let options = SqliteConnectOptions::clone(&writer.connect_options());
+            let mut hasty = options.busy_timeout(Duration::from_millis(250)).connect().await?;
+            let is_busy = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(&mut hasty).await?;
+            self.owes_erasure.store(is_busy, SeqCst);
+            hasty.close().await?;
         }
         Ok(())
     }
@@ -106,7 +116,7 @@ impl Store {
     }
 }
 
-async fn sqlite(path: &Path, synchronous: SqliteSynchronous, migrations: &[&'static str]) -> Result<Db> {
+async fn sqlite(path: &Path, synchronous: SqliteSynchronous, migrator: Option<Migrator>) -> Result<Db> {
     let options = SqliteConnectOptions::new()
         .filename(path)
         .create_if_missing(true)
@@ -124,13 +134,19 @@ async fn sqlite(path: &Path, synchronous: SqliteSynchronous, migrations: &[&'sta
             .acquire_timeout(LONGEST_WAIT)
     };
     let writer = pool(1).connect_with(options.clone()).await?;
-    migrator(migrations).run(&writer).await?;
+    if let Some(migrator) = migrator {
+        migrator.run(&writer).await.map_err(unless_newer)?;
+    }
     Ok(Db::Sqlite { readers: pool(3).connect_with(options.read_only(true)).await?, writer })
 }
 
-fn migrator(scripts: &[&'static str]) -> Migrator {
+fn migrator(scripts: impl Iterator<Item = &'static &'static str>) -> Migrator {
     let migration = |(version, sql): (i64, &&'static str)| {
         Migration::new(version, "".into(), MigrationType::Simple, (*sql).into_sql_str(), false)
     };
     Migrator::with_migrations((1..).zip(scripts).map(migration).collect())
+}
+
+fn unless_newer(error: MigrateError) -> StoreError {
+    if let MigrateError::VersionMissing(_) = error { StoreError::Newer } else { error.into() }
 }

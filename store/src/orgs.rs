@@ -7,7 +7,7 @@ use lockkeeper_policy::{Entitlement, OrgId, Quotas};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, Numbered, OrgStore, Result, Sealed, Store,
+    Change, Numbered, OrgStore, Result, Store,
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -16,8 +16,6 @@ pub struct OrgRow {
     pub id: OrgId,
     pub name: String,
     pub standing: Standing,
-    pub ca_pem: String,
-    pub ca_key: Sealed,
     pub created_at: Timestamp,
 }
 
@@ -53,14 +51,11 @@ impl OrgStore {
 impl Change {
     /// False if the name is taken.
     pub async fn insert_org(&mut self, row: &OrgRow) -> Result<bool> {
-        const SQL: &str =
-            "INSERT INTO orgs (id, number, name, lower_name, format, standing, ca_pem, ca_key, created_at)
-                           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING RETURNING id";
+        const SQL: &str = "INSERT INTO orgs (id, number, name, lower_name, format, standing, created_at)
+                           VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING id";
         let (lower_name, standing) = (row.name.to_lowercase(), serde_json::to_string(&row.standing)?);
         let (number, OrgStore { conn, org }) = (self.number, &mut **self);
-        let key = row.ca_key.as_bytes();
-        let values =
-            args![&*org, number, &row.name, &lower_name, FORMAT, &standing, &row.ca_pem, key, row.created_at];
+        let values = args![&*org, number, &row.name, &lower_name, FORMAT, &standing, row.created_at];
         Ok(!conn.rows(SQL, values).await?.is_empty())
     }
 
@@ -73,7 +68,7 @@ impl Change {
     /// All that it has goes with it, except its trail.
     pub async fn delete_org(&mut self) -> Result<()> {
         let OrgStore { conn, org } = &mut **self;
-        conn.execute("DELETE FROM orgs WHERE id = $1", args![&*org]).await
+        conn.patiently().await?.execute("DELETE FROM orgs WHERE id = $1", args![&*org]).await
     }
 }
 
@@ -83,8 +78,6 @@ impl FromRow for OrgRow {
             id: row.id("id")?,
             name: row.get("name")?,
             standing: row.json("standing")?,
-            ca_pem: row.get("ca_pem")?,
-            ca_key: Sealed::stored(row.get("ca_key")?),
             created_at: row.time("created_at")?,
         })
     }

@@ -12,17 +12,19 @@ pub struct ReplicaRow {
     pub id: String,
     pub beat: i64,
     pub applied: i64,
+    /// Those that it holds. It seals with the first.
+    pub master_keys: Vec<String>,
     pub written_at: Timestamp,
 }
 
 impl Store {
     pub async fn renew_replica(&self, row: &ReplicaRow) -> Result<()> {
-        const SQL: &str = "INSERT INTO replicas (id, beat, applied, written_at) VALUES ($1, $2, $3, $4)
-                           ON CONFLICT (id) DO UPDATE SET beat = $2, applied = $3, written_at = $4";
+        const SQL: &str = "INSERT INTO replicas (id, beat, applied, written_at, master_keys) VALUES ($1, $2, $3, $4, $5)
+                           ON CONFLICT (id) DO UPDATE SET beat = $2, applied = $3, written_at = $4, master_keys = $5";
         self.trail
             .write_at_once()
             .await?
-            .execute(SQL, args![&row.id, row.beat, row.applied, row.written_at])
+            .execute(SQL, args![&row.id, row.beat, row.applied, row.written_at, &row.master_keys.join(" ")])
             .await
     }
 
@@ -43,6 +45,7 @@ impl FromRow for ReplicaRow {
             id: row.get("id")?,
             beat: row.get("beat")?,
             applied: row.get("applied")?,
+            master_keys: row.get::<String>("master_keys")?.split(' ').map(Into::into).collect(),
             written_at: row.time("written_at")?,
         })
     }

@@ -1,7 +1,7 @@
 //! Sessions.
 
 use jiff::Timestamp;
-use lockkeeper_policy::{OrgId, SessionId, SessionSpec, SessionState};
+use lockkeeper_policy::{AuthorityId, OrgId, SessionId, SessionSpec, SessionState};
 
 use crate::{
     Change, OrgStore, Result, Store, TokenHash, Usage, Window,
@@ -14,6 +14,7 @@ pub struct SessionRow {
     pub org: OrgId,
     pub state: SessionState,
     pub spec: SessionSpec,
+    pub authority: AuthorityId,
     pub sandbox_hash: TokenHash,
     pub worker_hash: TokenHash,
     pub created_at: Timestamp,
@@ -44,7 +45,7 @@ impl Store {
         const SQL: &str = "DELETE FROM sessions WHERE ended_at < $1
             AND NOT EXISTS (SELECT 1 FROM calls WHERE session = sessions.id AND due_at IS NOT NULL)
             AND NOT EXISTS (SELECT 1 FROM files WHERE session = sessions.id)";
-        self.write_one(SQL, args![ended_before]).await.map(drop)
+        self.prune(SQL, args![ended_before]).await
     }
 }
 
@@ -75,13 +76,27 @@ impl OrgStore {
 impl Change {
     pub async fn insert_session(&mut self, row: &SessionRow) -> Result<()> {
         const SQL: &str = "INSERT INTO sessions
-                           (org, id, number, state, format, spec, sandbox_hash, worker_hash, created_at, active_at)
-                           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9)";
+                           (org, id, number, state, format, spec, sandbox_hash, worker_hash, created_at, active_at, authority)
+                           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10)";
         let (number, OrgStore { conn, org }) = (self.number, &mut **self);
         let (id, state, spec) = (row.id.as_str(), row.state.as_str(), serde_json::to_string(&row.spec)?);
         let (sandbox, worker) = (row.sandbox_hash.as_bytes(), row.worker_hash.as_bytes());
-        conn.execute(SQL, args![&*org, id, number, state, FORMAT, &spec, sandbox, worker, row.created_at])
-            .await
+        conn.execute(
+            SQL,
+            args![
+                &*org,
+                id,
+                number,
+                state,
+                FORMAT,
+                &spec,
+                sandbox,
+                worker,
+                row.created_at,
+                row.authority.as_str()
+            ],
+        )
+        .await
     }
 
     /// Writes the state, the spec and the times.
@@ -102,6 +117,7 @@ impl FromRow for SessionRow {
             org: row.id("org")?,
             state: row.parsed("state")?,
             spec: row.json("spec")?,
+            authority: row.id("authority")?,
             sandbox_hash: TokenHash::stored(row.get("sandbox_hash")?)?,
             worker_hash: TokenHash::stored(row.get("worker_hash")?)?,
             created_at: row.time("created_at")?,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Actor, OrgId, SessionId};
+use lockkeeper_policy::{Actor, Allowance, OrgId, SessionId};
 use serde::Serialize;
 use sqlx::AssertSqlSafe;
 use utoipa::ToSchema;
@@ -58,6 +58,25 @@ pub fn day_of(time: Timestamp) -> i64 {
 }
 
 impl Usage {
+    pub fn of(self, kind: Allowance) -> u64 {
+        match kind {
+            Allowance::Requests => self.requests,
+            Allowance::Calls => self.calls,
+            Allowance::Upload => self.bytes_up,
+            Allowance::Download => self.bytes_down,
+            Allowance::Trail => 0,
+        }
+    }
+
+    pub fn beyond(self, less: Self) -> Self {
+        Self {
+            requests: self.requests.saturating_sub(less.requests),
+            calls: self.calls.saturating_sub(less.calls),
+            bytes_up: self.bytes_up.saturating_sub(less.bytes_up),
+            bytes_down: self.bytes_down.saturating_sub(less.bytes_down),
+        }
+    }
+
     pub fn plus(self, more: Self) -> Self {
         Self {
             requests: self.requests + more.requests,
@@ -70,9 +89,11 @@ impl Usage {
 
 impl Store {
     /// Adds to the totals of each session, and of its actor on `day`. This is no change: replicas do not follow it.
-    pub async fn add_usage(&self, used: &[Used], day: i64) -> Result<()> {
+    /// Gives the sessions' new totals.
+    pub async fn add_usage(&self, used: &[Used], day: i64) -> Result<BTreeMap<SessionId, Usage>> {
         const SESSION: &str = "UPDATE sessions SET requests = requests + $2, calls = calls + $3, bytes_up = bytes_up + $4,
-            bytes_down = bytes_down + $5, active_at = CASE WHEN active_at < $6 THEN $6 ELSE active_at END WHERE id = $1";
+            bytes_down = bytes_down + $5, active_at = CASE WHEN active_at < $6 THEN $6 ELSE active_at END WHERE id = $1
+            RETURNING requests, calls, bytes_up, bytes_down";
         const ACTOR: &str = "INSERT INTO daily_usage (org, day, actor, requests, calls, bytes_up, bytes_down)
             SELECT id, $2, $3, $4, $5, $6, $7 FROM orgs WHERE id = $1
             ON CONFLICT (org, day, actor) DO UPDATE SET requests = daily_usage.requests + $4, calls = daily_usage.calls + $5,
@@ -80,11 +101,11 @@ impl Store {
         // Both in order, so that no two replicas each wait for a row that the other has locked.
         let (sessions, mut actors) =
             (BTreeMap::from_iter(used.iter().map(|used| (&used.session, used))), BTreeMap::new());
-        let mut conn = self.main.write().await?;
+        let (mut conn, mut totals) = (self.main.write().await?, BTreeMap::new());
         for Used { org, session, actor, usage, active_at } in sessions.into_values() {
             let Usage { requests, calls, bytes_up, bytes_down } = *usage;
-            conn.execute(SESSION, args![session.as_str(), requests, calls, bytes_up, bytes_down, *active_at])
-                .await?;
+            let values = args![session.as_str(), requests, calls, bytes_up, bytes_down, *active_at];
+            totals.extend(conn.optional(SESSION, values).await?.map(|total| (session.clone(), total)));
             let total: &mut Usage = actors.entry((org, actor.to_string())).or_default();
             *total = total.plus(*usage);
         }
@@ -95,11 +116,11 @@ impl Store {
             )
             .await?;
         }
-        conn.commit().await
+        conn.commit().await.map(|()| totals)
     }
 
     pub async fn prune_usage(&self, before: Timestamp) -> Result<()> {
-        self.write_one("DELETE FROM daily_usage WHERE day < $1", args![day_of(before)]).await.map(drop)
+        self.prune("DELETE FROM daily_usage WHERE day < $1", args![day_of(before)]).await
     }
 }
 

@@ -1,100 +1,52 @@
 //! Sealed values.
 //!
-//! Version 1 is `01 | key id (8) | salt (32) | AES-256-GCM ciphertext and tag`. Each value has a key
-//! of its own, derived by HKDF-SHA-256 from the master key, its salt, its organisation and its place.
-//! So it opens nowhere else, and the fixed nonce is never used twice with one key.
+//! Version 1 is `01 | key id (8) | salt (16) | wrapped key (32 + 16) | ciphertext and tag`, both parts in AES-256-GCM.
+//! Each value has a random key of its own, and its organisation and place as associated data. That key is wrapped with
+//! one that HKDF-SHA-256 derives from the master key and all before it. So no key meets the fixed nonce twice, and a
+//! value moves to another master key without being opened.
+
+mod place;
+
+use std::sync::OnceLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockkeeper_policy::OrgId;
+use parking_lot::RwLock;
 use ring::{
-    aead::{AES_256_GCM, Aad, LessSafeKey, Nonce},
+    aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey},
     hkdf::{HKDF_SHA256, Prk, Salt},
     hmac,
 };
 use secrecy::{ExposeSecret, SecretSlice, zeroize::Zeroizing};
-
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use self::place::Place;
 use crate::token::{TokenHash, hex, random};
 
 const VERSION: u8 = 1;
-const HEAD: usize = 1 + 8 + 32;
+/// What the wrapping key is derived from.
+const LABEL: usize = 1 + 8 + 16;
+const HEAD: usize = LABEL + 32 + 16;
 
 pub struct Vault {
-    master: Prk,
-    key_id: [u8; 8],
+    keys: RwLock<Keys>,
+    fingerprint_key: OnceLock<hmac::Key>,
+}
+
+#[derive(Default)]
+struct Keys {
+    /// In the order last given. None is ever dropped, since rows in memory may be sealed with it.
+    held: Vec<MasterKey>,
+    current: Option<[u8; 8]>,
+}
+
+struct MasterKey {
+    id: [u8; 8],
+    root: Prk,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Sealed(Vec<u8>);
-
-/// The row that a value belongs in.
-#[derive(Debug, Clone, Copy)]
-pub enum Place<'a> {
-    AuthorityKey,
-    Secret {
-        name: &'a str,
-        binding: &'a str,
-    },
-    ClientSecret {
-        connector: &'a str,
-        identity: &'a str,
-    },
-    Registration {
-        connector: &'a str,
-        issuer: &'a str,
-    },
-    /// `holder` is whose they are and what they are for, so that editing the row cannot hand them on.
-    Tokens {
-        connection: &'a str,
-        holder: &'a str,
-    },
-    SignIn {
-        connector: &'a str,
-        starter: &'a str,
-    },
-    Frozen {
-        call: &'a str,
-        session: &'a str,
-    },
-    Ending {
-        call: &'a str,
-        session: &'a str,
-    },
-    Request {
-        key: &'a str,
-        session: &'a str,
-    },
-    File {
-        handle: &'a str,
-        session: &'a str,
-    },
-    FileChunk {
-        handle: &'a str,
-        number: &'a str,
-    },
-    Chain,
-    Webhook {
-        id: &'a str,
-        url: &'a str,
-    },
-    Delivery {
-        id: &'a str,
-        endpoint: &'a str,
-    },
-    /// Handed to a worker, and never stored.
-    Cursor {
-        connection: &'a str,
-        tool: &'a str,
-    },
-    /// A single sign-on that is under way, which a browser holds as a cookie.
-    SignOn,
-    /// MCP's `requestState`, which is handed out in the same way.
-    RequestState {
-        session: &'a str,
-        fingerprint: &'a str,
-    },
-}
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum VaultError {
@@ -102,7 +54,7 @@ pub enum VaultError {
     BadMasterKey,
     #[error("a sealed value has version {0}, which is from a newer Lockkeeper")]
     UnknownVersion(u8),
-    #[error("a value was sealed with another master key")]
+    #[error("the database needs a master key that this process has not been given")]
     OtherKey,
     #[error("a sealed value has been altered or moved")]
     Damaged,
@@ -113,26 +65,60 @@ impl Vault {
         BASE64_STANDARD.encode(random::<32>())
     }
 
-    pub fn new(master_key: &str) -> Result<Self, VaultError> {
-        let key = Zeroizing::new(BASE64_STANDARD.decode(master_key.trim()).unwrap_or_default());
-        if key.len() != 32 {
-            return Err(VaultError::BadMasterKey);
-        }
-        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), b"lockkeeper key id");
-        let key_id = *tag.as_ref().first_chunk().ok_or(VaultError::BadMasterKey)?;
-        Ok(Self { master: Salt::new(HKDF_SHA256, b"lockkeeper sealed values").extract(&key), key_id })
+    /// It seals with the first of `master_keys`, until a store names another.
+    pub fn new(master_keys: &str) -> Result<Self, VaultError> {
+        let vault = Self { keys: RwLock::default(), fingerprint_key: OnceLock::new() };
+        vault.add_keys(master_keys)?;
+        vault.seal_with(&vault.first_key_id()).map(|()| vault)
     }
 
-    /// Names the master key without telling anything about it.
-    pub fn key_id(&self) -> String {
-        hex(&self.key_id)
+    /// One or more, parted by commas or white space.
+    pub fn add_keys(&self, master_keys: &str) -> Result<(), VaultError> {
+        let written = master_keys.split([',', ' ', '\t', '\r', '\n']).filter(|key| !key.is_empty());
+        let given =
+            written.map(MasterKey::read).collect::<Option<Vec<_>>>().filter(|given| !given.is_empty());
+        let (given, mut keys) = (given.ok_or(VaultError::BadMasterKey)?, self.keys.write());
+        keys.held.retain(|held| given.iter().all(|key| key.id != held.id));
+        keys.held.splice(..0, given);
+        Ok(())
+    }
+
+    /// After an error nothing is sealed until this succeeds.
+    pub fn seal_with(&self, id: &str) -> Result<(), VaultError> {
+        let mut keys = self.keys.write();
+        keys.current = keys.held.iter().map(|key| key.id).find(|held| hex(held) == id);
+        keys.current.map(drop).ok_or(VaultError::OtherKey)
+    }
+
+    /// Of the key that was given first. An id tells nothing about its key.
+    pub fn first_key_id(&self) -> String {
+        self.keys.read().held.first().map(|key| hex(&key.id)).unwrap_or_default()
+    }
+
+    pub fn current_key_id(&self) -> Option<String> {
+        self.keys.read().current.map(|id| hex(&id))
+    }
+
+    /// The one that it seals with comes first.
+    pub fn key_ids(&self) -> Vec<String> {
+        let keys = self.keys.read();
+        let others = keys.held.iter().map(|key| key.id).filter(|id| Some(*id) != keys.current);
+        keys.current.into_iter().chain(others).map(|id| hex(&id)).collect()
     }
 
     /// The same for the same bytes, and of no use in guessing them without the master key.
     pub fn fingerprint(&self, bytes: &[u8]) -> Result<TokenHash, VaultError> {
-        let key =
-            self.master.expand(&[b"fingerprints"], hmac::HMAC_SHA256).map_err(|_| VaultError::Damaged)?;
-        Ok(TokenHash::of(hmac::sign(&key.into(), bytes).as_ref()))
+        Ok(TokenHash::of(hmac::sign(self.fingerprint_key.get().ok_or(VaultError::OtherKey)?, bytes).as_ref()))
+    }
+
+    pub(crate) fn new_fingerprint_key(&self) -> Result<Sealed, VaultError> {
+        self.seal_bytes(&random::<32>(), &String::new().into(), Place::FingerprintKey)
+    }
+
+    pub(crate) fn use_fingerprint_key(&self, sealed: &Sealed) -> Result<(), VaultError> {
+        let key = Zeroizing::new(self.open_bytes(sealed, &String::new().into(), Place::FingerprintKey)?);
+        self.fingerprint_key.get_or_init(|| hmac::Key::new(hmac::HMAC_SHA256, &key));
+        Ok(())
     }
 
     #[expect(clippy::disallowed_methods, reason = "a value is read here only to be sealed")]
@@ -175,56 +161,73 @@ impl Vault {
 
     /// For users' content. A credential goes in by [`Vault::seal`] or [`Vault::seal_json`].
     pub fn seal_bytes(&self, bytes: &[u8], org: &OrgId, place: Place<'_>) -> Result<Sealed, VaultError> {
-        let head = [&[VERSION][..], &self.key_id, &random::<32>()].concat();
-        let mut text = bytes.to_vec();
-        let tag = (self.key_for(&head, org, place)?)
-            .seal_in_place_separate_tag(nonce(), Aad::empty(), &mut text)
-            .map_err(|_| VaultError::Damaged)?;
-        Ok(Sealed([&head, &text, tag.as_ref()].concat()))
+        let key = Zeroizing::new(random::<32>());
+        Ok(Sealed([self.wrap(&*key)?, encrypt(&cipher(&*key)?, &place.within(org), bytes)?].concat()))
     }
 
     pub fn open_bytes(&self, sealed: &Sealed, org: &OrgId, place: Place<'_>) -> Result<Vec<u8>, VaultError> {
-        let (head, text) = sealed.0.split_first_chunk::<HEAD>().ok_or(VaultError::Damaged)?;
-        let [version, rest @ ..] = head;
+        let (head, text) = sealed.0.split_at_checked(HEAD).ok_or(VaultError::Damaged)?;
+        decrypt(&cipher(&self.unwrap_key(head)?)?, &place.within(org), text)
+    }
+
+    /// The same value under the current key. `None` if it is there already, or cannot be moved.
+    pub(crate) fn rewrap(&self, sealed: &Sealed) -> Option<Sealed> {
+        let (head, text) = sealed.0.split_at_checked(HEAD)?;
+        let is_current = head.get(1..)?.starts_with(&self.keys.read().current?);
+        let key = self.unwrap_key(head).ok().filter(|_| !is_current)?;
+        Some(Sealed([&self.wrap(&key).ok()?, text].concat()))
+    }
+
+    fn wrap(&self, key: &[u8]) -> Result<Vec<u8>, VaultError> {
+        let id = self.keys.read().current.ok_or(VaultError::OtherKey)?;
+        let label = [&[VERSION][..], &id, &random::<16>()].concat();
+        let wrapped = encrypt(&self.wrapping_key(&label)?, &[], key)?;
+        Ok([label, wrapped].concat())
+    }
+
+    fn unwrap_key(&self, head: &[u8]) -> Result<Zeroizing<Vec<u8>>, VaultError> {
+        let (label, wrapped) = head.split_at_checked(LABEL).ok_or(VaultError::Damaged)?;
+        decrypt(&self.wrapping_key(label)?, &[], wrapped).map(Zeroizing::new)
+    }
+
+    fn wrapping_key(&self, label: &[u8]) -> Result<LessSafeKey, VaultError> {
+        let (version, rest) = label.split_first().ok_or(VaultError::Damaged)?;
         if *version != VERSION {
             return Err(VaultError::UnknownVersion(*version));
         }
-        if !rest.starts_with(&self.key_id) {
-            return Err(VaultError::OtherKey);
-        }
-        let mut text = text.to_vec();
-        let plain = self.key_for(head, org, place)?.open_in_place(nonce(), Aad::empty(), &mut text);
-        let length = plain.map_err(|_| VaultError::Damaged)?.len();
-        text.truncate(length);
-        Ok(text)
+        let (keys, info) = (self.keys.read(), [label]);
+        let master = keys.held.iter().find(|key| rest.starts_with(&key.id)).ok_or(VaultError::OtherKey)?;
+        Ok(LessSafeKey::new(master.root.expand(&info, &AES_256_GCM).map_err(|_| VaultError::Damaged)?.into()))
     }
+}
 
-    fn key_for(&self, head: &[u8], org: &OrgId, place: Place<'_>) -> Result<LessSafeKey, VaultError> {
-        let (table, row, extra) = match place {
-            Place::AuthorityKey => ("orgs.ca_key", "", ""),
-            Place::Secret { name, binding } => ("secrets.sealed", name, binding),
-            Place::ClientSecret { connector, identity } => ("connectors.sealed", connector, identity),
-            Place::Registration { connector, issuer } => ("connectors.registration", connector, issuer),
-            Place::RequestState { session, fingerprint } => ("request state", session, fingerprint),
-            Place::Tokens { connection, holder } => ("connections.sealed", connection, holder),
-            Place::SignIn { connector, starter } => ("sign_ins.sealed", connector, starter),
-            Place::Frozen { call, session } => ("calls.frozen", call, session),
-            Place::Ending { call, session } => ("calls.ending", call, session),
-            Place::Request { key, session } => ("calls.request_hash", key, session),
-            Place::File { handle, session } => ("files.sealed", handle, session),
-            Place::FileChunk { handle, number } => ("file_chunks.sealed", handle, number),
-            Place::SignOn => ("sign-on", "", ""),
-            Place::Chain => ("chains.sealed", "", ""),
-            Place::Webhook { id, url } => ("webhooks.sealed", id, url),
-            Place::Delivery { id, endpoint } => ("deliveries.sealed", id, endpoint),
-            Place::Cursor { connection, tool } => ("cursor", connection, tool),
-        };
-        // No part can hold a NUL, so no two places give the same bytes.
-        let place = [org.as_str(), table, row, extra].join("\0");
-        let info = [head, place.as_bytes()];
-        let key = self.master.expand(&info, &AES_256_GCM).map_err(|_| VaultError::Damaged)?;
-        Ok(LessSafeKey::new(key.into()))
+impl MasterKey {
+    fn read(text: &str) -> Option<Self> {
+        let key = Zeroizing::new(BASE64_STANDARD.decode(text).ok().filter(|key| key.len() == 32)?);
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), b"lockkeeper key id");
+        Some(Self {
+            id: *tag.as_ref().first_chunk()?,
+            root: Salt::new(HKDF_SHA256, b"lockkeeper sealed values").extract(&key),
+        })
     }
+}
+
+fn cipher(key: &[u8]) -> Result<LessSafeKey, VaultError> {
+    UnboundKey::new(&AES_256_GCM, key).map(LessSafeKey::new).map_err(|_| VaultError::Damaged)
+}
+
+fn encrypt(key: &LessSafeKey, about: &[u8], plain: &[u8]) -> Result<Vec<u8>, VaultError> {
+    let mut text = plain.to_vec();
+    key.seal_in_place_append_tag(nonce(), Aad::from(about), &mut text).map_err(|_| VaultError::Damaged)?;
+    Ok(text)
+}
+
+fn decrypt(key: &LessSafeKey, about: &[u8], text: &[u8]) -> Result<Vec<u8>, VaultError> {
+    let mut text = text.to_vec();
+    let length =
+        key.open_in_place(nonce(), Aad::from(about), &mut text).map_err(|_| VaultError::Damaged)?.len();
+    text.truncate(length);
+    Ok(text)
 }
 
 fn nonce() -> Nonce {
@@ -261,7 +264,7 @@ mod tests {
         assert_eq!(vault.open(&sealed, &org("org_a"), PLACE).unwrap().expose_secret(), b"marker");
         for (id, place) in [
             ("org_b", PLACE),
-            ("org_a", Place::AuthorityKey),
+            ("org_a", Place::Chain),
             ("org_a", Place::Secret { name: "other", binding: "{}" }),
             ("org_a", Place::Secret { name: "api", binding: "{\"hosts\": []}" }),
         ] {
@@ -283,13 +286,27 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_value_that_is_moved_needs_only_the_new_key() {
+        let (vault, new) = (Vault::new(KEY).unwrap(), Vault::generate_master_key());
+        let sealed = vault.seal_bytes(b"marker", &org("org_a"), PLACE).unwrap();
+        vault.add_keys(&format!("{new},\r\n{KEY}\n")).unwrap();
+        assert_eq!(vault.rewrap(&sealed), None);
+
+        vault.seal_with(&vault.first_key_id()).unwrap();
+        let moved = vault.rewrap(&sealed).unwrap();
+
+        let open = |key: &str| Vault::new(key).unwrap().open_bytes(&moved, &org("org_a"), PLACE);
+        assert_eq!((open(&new), open(KEY)), (Ok(b"marker".to_vec()), Err(VaultError::OtherKey)));
+    }
+
     /// The value was sealed by a second implementation, with Python's `cryptography`.
     #[test]
     fn version_1_still_opens() {
         let sealed = Sealed(
             BASE64_STANDARD
                 .decode(
-                    "AY4hX3bWTPncBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwdqaj/B7lwDNuKXd53uO6w6fOp/0jiL",
+                    "AY4hX3bWTPncBwcHBwcHBwcHBwcHBwcHB0PAPDHg2lt/X2DUi91O9XRXb765xyI3YLFcbxdUf681fCqVQlpHIckeQUwgXzf9HYuiF09CTW17wDpbzAs40mYctv1gf+c=",
                 )
                 .unwrap(),
         );

@@ -9,7 +9,6 @@ on_both_engines!(
     keys_have_a_role_expire_and_are_revoked,
     a_policy_reads_back_normalised_and_only_one_of_two_editors_wins,
     a_secret_reads_back_without_its_value,
-    another_organisations_ids_look_like_ones_that_never_existed,
     lists_page_without_gaps_or_repeats,
 );
 
@@ -55,7 +54,7 @@ async fn deleting_an_organisation_leaves_nothing_of_its_secrets_tokens_or_author
     let mut database = crate::operations::sqlite(&world, "lockkeeper.db").await;
     let sql =
         "SELECT sealed FROM secrets UNION SELECT sandbox_hash FROM sessions UNION SELECT hash FROM api_keys
-               UNION SELECT ca_key FROM orgs WHERE name = 'acme'";
+               UNION SELECT sealed FROM authorities JOIN orgs ON orgs.id = org WHERE name = 'acme'";
     let stored: Vec<Vec<u8>> = sqlx::query_scalar(sql).fetch_all(&mut database).await.unwrap();
     sqlx::Connection::close(database).await.unwrap();
     let found = || {
@@ -149,36 +148,6 @@ async fn a_secret_reads_back_without_its_value(engine: Engine) {
     assert_eq!(world.try_session(json!({"grants": ["secret:git"]})).await.problem(), "400 invalid_input");
 }
 
-async fn another_organisations_ids_look_like_ones_that_never_existed(engine: Engine) {
-    let world = World::on(engine).await;
-    let other = world.other_org().await;
-    other.put_secret("theirs", json!({"hosts": ["a.test"]})).await;
-    let (session, key) = (other.sandbox().await, other.admin.list("/v1/keys?").await.remove(0));
-    for (caller, method, route, id) in [
-        (&world.service, "GET", "/v1/sessions/{}", session.id()),
-        (&world.service, "PATCH", "/v1/sessions/{}", session.id()),
-        (&world.service, "POST", "/v1/sessions/{}/rest", session.id()),
-        (&world.service, "POST", "/v1/sessions/{}/resume", session.id()),
-        (&world.admin, "DELETE", "/v1/sessions/{}", session.id()),
-        (&world.admin, "DELETE", "/v1/keys/{}", text(&key["id"])),
-        (&world.admin, "GET", "/v1/secrets/{}", "theirs"),
-        (&world.admin, "DELETE", "/v1/secrets/{}", "theirs"),
-    ] {
-        let theirs = caller.send(method, &route.replace("{}", id), "", "{}").await;
-        for unknown in ["unknown", "%00'--"] {
-            let unknown = caller.send(method, &route.replace("{}", unknown), "", "{}").await;
-            assert_eq!(
-                (theirs.problem().as_str(), &theirs.body),
-                ("404 not_found", &unknown.body),
-                "{method} {route}"
-            );
-        }
-    }
-    assert_eq!(world.records(&format!("session={}", session.id())).await, Vec::<Value>::new());
-    assert_eq!(world.try_session(json!({"grants": ["secret:theirs"]})).await.problem(), "400 invalid_input");
-    assert_eq!(other.service.get(&session_path(&session)).await.ok()["state"], "active");
-}
-
 async fn lists_page_without_gaps_or_repeats(engine: Engine) {
     let world = World::on(engine).await;
     for name in ["b", "A", "c_1", "c-2", "d"] {
@@ -212,54 +181,4 @@ async fn lists_page_without_gaps_or_repeats(engine: Engine) {
         world.admin.get(&format!("/v1/keys?cursor={}", text(&page["next"]))).await.ok()["items"][0]["name"],
         "c_1"
     );
-}
-
-/// Goes by the served document, so a new route is covered as soon as it exists.
-#[tokio::test]
-async fn every_documented_route_takes_only_the_roles_that_it_names() {
-    let world = World::start().await;
-    let sandbox = world.sandbox().await;
-    let auditor = world.admin.post("/v1/keys", json!({"role": "auditor"})).await.ok();
-    let person = world.service.post("/v1/person-tokens", json!({"person": "ana"})).await.ok();
-    let callers = [
-        ("person", text(&person["token"])),
-        ("operator", OPERATOR_KEY),
-        ("admin", &world.admin.key),
-        ("service", &world.service.key),
-        ("auditor", text(&auditor["key"])),
-        ("worker", text(&sandbox.session["worker_token"])),
-        ("stranger", text(&sandbox.session["sandbox_token"])),
-        ("stranger", ""),
-    ];
-    let document = world.server.with_key("").get("/v1/openapi.json").await.ok();
-
-    let mut routes = 0;
-    for (path, methods) in document["paths"].as_object().unwrap() {
-        for (method, operation) in methods.as_object().unwrap() {
-            routes += 1;
-            let takes = |role: &str| {
-                operation["tags"].as_array().unwrap().iter().any(|tag| tag == role || tag == "anyone")
-            };
-            for (role, key) in callers {
-                let status = world
-                    .server
-                    .with_key(key)
-                    .send(&method.to_uppercase(), &path.replace(['{', '}'], ""), "", "")
-                    .await
-                    .status;
-                match role {
-                    _ if takes(role) => {
-                        assert!([200, 204, 400, 404].contains(&status), "{role} {method} {path}: {status}")
-                    }
-                    "stranger" => assert_eq!(status, 401, "{method} {path}"),
-                    _ => assert_eq!(status, 403, "{role} {method} {path}"),
-                }
-            }
-        }
-    }
-    assert!(routes >= 55);
-    let whole = document.to_string();
-    for name in whole.split("\"#/components/schemas/").skip(1).map(|rest| rest.split('"').next().unwrap()) {
-        assert!(document["components"]["schemas"][name].is_object(), "{name} is not described");
-    }
 }

@@ -91,7 +91,7 @@ async fn a_slow_head_hello_or_handshake_meets_the_head_limit() {
 async fn a_crowd_of_silent_connections_keeps_nobody_out() {
     let origin = Origin::start().await;
     let world = World::with(|launch| {
-        launch.through = ["sh", "-c", "ulimit -n 256 && exec \"$0\" \"$@\""].map(String::from).into();
+        launch.limit_descriptors(256);
         launch.settings["timeouts"] = json!({"head": "1h"});
     })
     .await;

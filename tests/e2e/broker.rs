@@ -1,7 +1,7 @@
 //! Connectors, tools and approvals, against strict fakes of both providers.
 
 #[macro_use]
-mod office;
+pub mod office;
 
 mod agents;
 mod approvals;

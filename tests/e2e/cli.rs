@@ -282,3 +282,12 @@ fn the_manuals_examples_are_read_as_it_says() {
     };
     assert_eq!(shown(&settings), shown(&Default::default()));
 }
+
+#[tokio::test]
+async fn completions_name_every_level_of_command() {
+    let launch = Launch::new(env!("CARGO_BIN_EXE_lockkeeper"), Dns::start().await.address);
+    for shell in ["bash", "zsh", "fish"] {
+        let script = lockkeeper(&launch, &format!("completions {shell}")).await.ok();
+        assert!(["master-key", "rotate", "starts-in"].iter().all(|word| script.contains(word)), "{shell}");
+    }
+}

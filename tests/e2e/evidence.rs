@@ -51,11 +51,11 @@ impl World {
         .unwrap()
     }
 
-    fn read(&self, file: &str) -> String {
+    pub fn read(&self, file: &str) -> String {
         fs::read_to_string(self.server.launch.path(file)).unwrap()
     }
 
-    async fn set_quotas(&self, quotas: Value) {
+    pub async fn set_quotas(&self, quotas: Value) {
         self.operator().patch("/v1/orgs/acme", json!({"quotas": quotas})).await.ok();
     }
 }
@@ -86,15 +86,6 @@ pub async fn deliveries<const N: usize>(origin: &Origin) -> [Seen; N] {
 
 pub fn event_in(seen: &Seen) -> Value {
     serde_json::from_slice(&seen.body).unwrap()
-}
-
-async fn world_on(engine: Engine, adjust: impl FnOnce(&mut Launch)) -> World {
-    let url = if engine == Engine::Postgres { Some(new_postgres_database().await) } else { None };
-    let adjust = |launch: &mut Launch| {
-        launch.settings["database_url"] = json!(url);
-        adjust(launch);
-    };
-    World::with(adjust).await
 }
 
 async fn post(sandbox: &Sandbox, host: &str, bytes: usize) -> Reply {

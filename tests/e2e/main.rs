@@ -34,6 +34,7 @@ mod operations;
 mod ordinary;
 mod origins;
 mod outside;
+mod production;
 mod route;
 mod scrubbing;
 mod served;

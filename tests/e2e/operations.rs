@@ -185,10 +185,7 @@ async fn when_descriptors_run_out_and_come_back_the_server_recovers_and_readines
 #[tokio::test]
 async fn one_organisation_cannot_take_every_connection() {
     let origin = Origin::echo().await;
-    let world = World::with(|launch| {
-        launch.through = ["sh", "-c", "ulimit -n 512 && exec \"$0\" \"$@\""].map(String::from).into()
-    })
-    .await;
+    let world = World::with(|launch| launch.limit_descriptors(512)).await;
     let (host, other) = (origin.at("a.test"), world.other_org().await);
     world.open_with(json!({})).await;
     other.open_with(json!({})).await;
@@ -230,7 +227,7 @@ async fn a_replica_that_missed_pruned_changes_reads_everything_again() {
     let (world, host) = (World::reaching(&origin).await, origin.at("a.test"));
     let (ended, kept) = (world.sandbox().await, world.sandbox().await);
     let (mut cut, mut open) = (ended.tunnel(&host).await, kept.tunnel(&host).await);
-    let sql = "DELETE FROM sessions WHERE id = $1; UPDATE installation SET last_change = last_change + 5;
+    let sql = "DELETE FROM sessions WHERE id = $1; UPDATE installation SET last_change = last_change + 5; DELETE FROM changes;
                INSERT INTO changes SELECT last_change, 'org_gone', 'key', NULL, 0 FROM installation";
 
     sqlx::query(sql).bind(ended.id()).execute(&mut sqlite(&world, "lockkeeper.db").await).await.unwrap();

@@ -192,7 +192,7 @@ async fn pruning_deletes_only_what_nothing_needs(engine: Engine) {
     store.prune_keys(tomorrow).await.unwrap();
     store.prune_sessions(tomorrow).await.unwrap();
 
-    assert_eq!((store.changes_after(0, 100).await.unwrap().len(), secrets_left().await), (1, 1));
+    assert_eq!((store.changes_from(0, 100).await.unwrap().len(), secrets_left().await), (1, 1));
     assert_eq!(world.admin.list("/v1/keys?").await.len(), 2);
     assert_eq!(world.service.get(&session_path(&ended)).await.status, 404);
     assert_eq!(holding.get(Way::Intercepted, &host, "/").await.outcome(), "503 credential_unavailable");

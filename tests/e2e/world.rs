@@ -15,6 +15,13 @@ pub enum Engine {
     Postgres,
 }
 
+impl Engine {
+    /// A value for `database_url`.
+    pub async fn new_database(self) -> Value {
+        if self == Self::Postgres { new_postgres_database().await.into() } else { Value::Null }
+    }
+}
+
 /// Makes a test for each engine from `async fn NAME(engine: Engine)`.
 macro_rules! on_both_engines {
     ($($name:ident),+ $(,)?) => {$(
@@ -53,6 +60,7 @@ pub struct World {
     org: Org,
 }
 
+#[derive(Clone)]
 pub struct Org {
     pub id: String,
     pub admin: Api,
@@ -66,11 +74,16 @@ impl World {
     }
 
     pub async fn on(engine: Engine) -> Self {
-        let url = match engine {
-            Engine::Sqlite => None,
-            Engine::Postgres => Some(new_postgres_database().await),
+        Self::on_with(engine, |_| {}).await
+    }
+
+    pub async fn on_with(engine: Engine, adjust: impl FnOnce(&mut Launch)) -> Self {
+        let url = engine.new_database().await;
+        let adjust = |launch: &mut Launch| {
+            launch.settings["database_url"] = url;
+            adjust(launch);
         };
-        Self::with(|launch| launch.settings["database_url"] = json!(url)).await
+        Self::with(adjust).await
     }
 
     pub async fn with(adjust: impl FnOnce(&mut Launch)) -> Self {
@@ -105,8 +118,12 @@ impl World {
 
     /// Starts the server again on the same data, once it has ended.
     pub async fn start_again(&mut self) {
-        self.server = self.server.launch.start().await;
-        self.org = self.org.at(&self.server);
+        self.move_to(self.server.launch.start().await);
+    }
+
+    pub fn move_to(&mut self, server: Server) {
+        self.org = self.org.at(&server);
+        self.server = server;
     }
 }
 
@@ -119,7 +136,7 @@ impl Deref for World {
 }
 
 impl Org {
-    async fn create(server: &Server, name: &str) -> Self {
+    pub async fn create(server: &Server, name: &str) -> Self {
         let org = server.operator().post("/v1/orgs", json!({"name": name})).await.ok();
         let api = |key: &str| server.with_key(text(&org[key]));
         Self {

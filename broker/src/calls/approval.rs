@@ -172,7 +172,8 @@ impl Broker {
             Choice::Reject if row.progress.code == Some(CallCode::Rejected) => return Ok(None),
             _ => return Err(CallError::NotPending(status)),
         }
-        if frozen.card.expires_at <= now() {
+        // A restored backup brings `due_at` forward.
+        if frozen.card.expires_at <= now() || row.due_at.is_some_and(|due| due <= now()) {
             self.end_call(change, row, expired(), None).await?;
             return Err(CallError::NotPending(CallStatus::Denied));
         } else if choice == Choice::Reject {

@@ -1,4 +1,4 @@
-//! A running call's hold on its row. Once that lapses, any replica ends the call.
+//! A running call's hold on its row. Once that lapses, the leading replica ends the call.
 
 use std::{
     convert::Infallible,

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use jiff::Timestamp;
+use lockkeeper_audit::SteadyClock;
 use lockkeeper_policy::{Author, CallCode, CallStatus, Effect, Kind, Record};
 use lockkeeper_store::{CallRow, Change, Subject, Waiting};
 
@@ -10,15 +11,18 @@ use super::{attend::REPEATS_FOR, record::record};
 use crate::{
     Broker,
     fault::{Fault, Result},
-    now,
 };
 
 impl Broker {
     /// Does its rounds for as long as it is awaited.
     pub async fn keep_house(&self) {
+        let mut clock = SteadyClock::default();
         loop {
-            // A failure has been logged where it arose.
-            self.settle_due(now()).await.ok();
+            let now = clock.now();
+            if self.live.leads() {
+                // A failure has been logged where it arose.
+                self.settle_due(now).await.ok();
+            }
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
     }

@@ -77,13 +77,8 @@ impl Messages {
                 return Ok(Some(message));
             }
             let Some(text) = self.next_text().await? else { return Ok(None) };
-            let messages = match text.trim_ascii_start() {
-                [] => continue,
-                batch @ [b'[', ..] => read_batch(batch),
-                one => serde_json::from_slice(one).map(|one| vec![one]),
-            };
             self.waiting =
-                messages.map_err(|_| misbehaved("sent something that is not JSON-RPC"))?.into_iter();
+                parse(&text).map_err(|_| misbehaved("sent something that is not JSON-RPC"))?.into_iter();
         }
     }
 
@@ -124,11 +119,15 @@ impl Messages {
     }
 }
 
-/// It is counted first, since `{}` is two bytes long and a message takes a hundred.
-fn read_batch(text: &[u8]) -> serde_json::Result<Vec<Message>> {
-    match serde_json::from_slice::<Vec<serde::de::IgnoredAny>>(text)?.len() {
-        ..=LARGEST_BATCH => serde_json::from_slice(text),
-        _ => Err(serde_json::Error::custom("too many messages")),
+/// A batch is counted first, since `{}` is two bytes long and a message takes a hundred.
+pub(super) fn parse(text: &[u8]) -> serde_json::Result<Vec<Message>> {
+    match text.trim_ascii_start() {
+        [] => Ok(Vec::new()),
+        [b'[', ..] if serde_json::from_slice::<Vec<serde::de::IgnoredAny>>(text)?.len() > LARGEST_BATCH => {
+            Err(serde_json::Error::custom("too many messages"))
+        }
+        [b'[', ..] => serde_json::from_slice(text),
+        _ => serde_json::from_slice(text).map(|one| vec![one]),
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
+    task::{Context, Poll},
     time::Instant,
 };
 
@@ -154,6 +155,11 @@ impl Flow {
             Some(((cap, size), _)) => Err(Denial::TooLarge(cap, Size(size))),
             None => Ok(()),
         }
+    }
+
+    /// Ask before reading what will be charged.
+    pub fn poll_in_step(&self, cx: &Context<'_>) -> Poll<()> {
+        self.session.poll_in_step(cx)
     }
 
     /// Counts up to `wanted` bytes, and says how many may pass. If that is fewer, the flow is cut.

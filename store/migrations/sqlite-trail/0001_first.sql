@@ -115,6 +115,8 @@ CREATE TABLE replicas (
     beat BIGINT NOT NULL,
     -- The last change that it has applied.
     applied BIGINT NOT NULL,
+    -- The ids of the master keys that it holds. It seals with the first.
+    master_keys TEXT NOT NULL,
     -- What it had recorded before this is committed.
     written_at BIGINT NOT NULL
 );

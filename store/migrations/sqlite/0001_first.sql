@@ -2,10 +2,14 @@
 -- `number` is the change that made the row, and is what lists are ordered by.
 
 CREATE TABLE installation (
-    only_row INTEGER PRIMARY KEY CHECK (only_row = 1),
+    only_row BIGINT PRIMARY KEY CHECK (only_row = 1),
     -- Every change locks this row and takes the next number, so numbers have no gaps.
     last_change BIGINT NOT NULL,
-    master_key_id TEXT
+    master_key_id TEXT,
+    -- During a rotation, the key that values are being moved from.
+    former_key_id TEXT,
+    -- The key of fingerprints, which stay the same through a rotation.
+    sealed BLOB
 );
 INSERT INTO installation (only_row, last_change) VALUES (1, 0);
 
@@ -36,10 +40,19 @@ CREATE TABLE orgs (
     lower_name TEXT NOT NULL UNIQUE,
     format BIGINT NOT NULL,
     standing TEXT NOT NULL,
-    ca_pem TEXT NOT NULL,
-    ca_key BLOB NOT NULL,
     created_at BIGINT NOT NULL
 );
+
+CREATE TABLE authorities (
+    id TEXT PRIMARY KEY,
+    org TEXT NOT NULL REFERENCES orgs ON DELETE CASCADE,
+    number BIGINT NOT NULL,
+    pem TEXT NOT NULL,
+    sealed BLOB NOT NULL,
+    created_at BIGINT NOT NULL,
+    starts_at BIGINT
+);
+CREATE INDEX authorities_by_org ON authorities (org, number);
 
 CREATE TABLE api_keys (
     id TEXT PRIMARY KEY,
@@ -93,6 +106,8 @@ CREATE TABLE sessions (
     state TEXT NOT NULL,
     format BIGINT NOT NULL,
     spec TEXT NOT NULL,
+    -- The one that its sandbox was told to trust. It may have been removed since.
+    authority TEXT NOT NULL,
     sandbox_hash BLOB NOT NULL,
     worker_hash BLOB NOT NULL UNIQUE,
     created_at BIGINT NOT NULL,

@@ -54,8 +54,8 @@ impl Office {
     }
 
     pub async fn on(engine: Engine) -> Self {
-        let url = if engine == Engine::Postgres { Some(new_postgres_database().await) } else { None };
-        Self::with(Kind::Microsoft, |launch| launch.settings["database_url"] = json!(url)).await
+        let url = engine.new_database().await;
+        Self::with(Kind::Microsoft, |launch| launch.settings["database_url"] = url).await
     }
 
     pub async fn with(kind: Kind, adjust: impl FnOnce(&mut Launch)) -> Self {
@@ -158,7 +158,12 @@ impl Office {
 
     pub async fn kill_and_start_again(&mut self) {
         self.world.server.kill();
-        self.world.start_again().await;
+        self.move_to(self.server.launch.start().await);
+    }
+
+    pub fn move_to(&mut self, server: Server) {
+        self.world.move_to(server);
+        self.worker.sandbox.proxy = self.world.server.proxy;
         (self.ana.address, self.worker.api.address) = (self.world.server.api, self.world.server.api);
     }
 

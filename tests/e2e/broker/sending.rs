@@ -217,10 +217,7 @@ async fn a_throttled_send_is_not_repeated_once_the_policy_has_withdrawn_it() {
 
 #[tokio::test]
 async fn a_crowd_at_the_api_does_not_cut_off_a_send_that_is_under_way() {
-    let office = Office::with(Kind::Microsoft, |launch| {
-        launch.through = ["sh", "-c", r#"ulimit -n 1024 && exec "$0" "$@""#].map(String::from).into()
-    })
-    .await;
+    let office = Office::with(Kind::Microsoft, |launch| launch.limit_descriptors(1024)).await;
     office.allow_all().await;
     office.provider.trouble("/sendMail", Trouble::Stall(Duration::from_secs(4)), 1);
     let crowd = async {

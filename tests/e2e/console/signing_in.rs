@@ -5,12 +5,7 @@ use super::*;
 on_both_engines!(a_link_signs_in_once_and_opening_it_does_not_use_it_up);
 
 async fn a_link_signs_in_once_and_opening_it_does_not_use_it_up(engine: Engine) {
-    let url = if engine == Engine::Postgres { Some(new_postgres_database().await) } else { None };
-    let world = World::with(|launch| {
-        with_console(launch);
-        launch.settings["database_url"] = json!(url);
-    });
-    let world = world.await;
+    let world = World::on_with(engine, with_console).await;
     let made =
         world.service.post("/v1/sign-in-links", json!({"person": "ana", "page": "/connections"})).await.ok();
     let (link, mut tabs) = (text(&made["url"]), vec![Tab::new(&world.server); 4]);

@@ -188,7 +188,7 @@ async fn a_range_of_time_is_exported_between_the_checkpoints_around_it() {
 }
 
 async fn retention_prunes_the_old_end_and_the_rest_verifies(engine: Engine) {
-    let world = world_on(engine, |launch| launch.settings["audit"] = json!({"retention": "3s"})).await;
+    let world = World::on_with(engine, |launch| launch.settings["audit"] = json!({"retention": "3s"})).await;
     world.set_quotas(json!({"trail_retention": "1d"})).await;
     let other = world.other_org().await;
     other.sandbox().await.connect("old.test:443").await;

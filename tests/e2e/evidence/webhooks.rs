@@ -26,7 +26,7 @@ async fn raise(org: &Org, actor: &str, host: &str) {
 }
 
 async fn world_with_hooks(engine: Engine, adjust: impl FnOnce(&mut Launch)) -> World {
-    let world = world_on(engine, |launch| (with_webhooks(launch), adjust(launch)).0).await;
+    let world = World::on_with(engine, |launch| (with_webhooks(launch), adjust(launch)).0).await;
     world.dns.answer("inner.test", Answer::of(&["127.0.0.9"]));
     world
 }

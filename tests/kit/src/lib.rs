@@ -12,8 +12,10 @@
     reason = "test code opens its own sockets, and fails by panicking"
 )]
 
+mod cable;
 mod dns;
 pub mod figures;
+pub mod flood;
 pub mod mcp;
 mod namespace;
 mod origin;
@@ -28,6 +30,7 @@ pub mod tab;
 
 use std::time::Duration;
 
+pub use cable::Cable;
 pub use dns::{Answer, Dns};
 pub use namespace::{PUBLIC_RANGE, assert_local, enter_namespace, is_in_namespace};
 pub use origin::{Body, Origin, Seen, channel, full};
@@ -45,7 +48,15 @@ pub async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
 }
 
 /// Asks again until `look` finds something.
-pub async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> T {
+pub async fn eventually<T>(what: &str, look: impl AsyncFnMut() -> Option<T>) -> T {
+    eventually_within(PATIENCE, what, look).await
+}
+
+pub async fn eventually_within<T>(
+    limit: Duration,
+    what: &str,
+    mut look: impl AsyncFnMut() -> Option<T>,
+) -> T {
     let found = async {
         loop {
             match look().await {
@@ -54,5 +65,5 @@ pub async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>)
             }
         }
     };
-    patiently(what, found).await
+    tokio::time::timeout(limit, found).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }

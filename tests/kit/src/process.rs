@@ -5,6 +5,8 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 pub const PROXY_CORE: &str = "0";
 const LOAD_CORE: &str = "1";
 
@@ -15,6 +17,11 @@ pub fn pin_to_load_core() {
         .stdout(Stdio::null())
         .status();
     assert!(pinned.unwrap().success(), "this needs two cores");
+}
+
+pub fn raise_descriptor_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
 }
 
 /// A program that is ended when this is dropped.
@@ -36,7 +43,18 @@ pub fn cpu_seconds(pid: u32) -> f64 {
 }
 
 pub fn resident_kib(pid: u32) -> f64 {
+    status_kib(pid, "VmRSS:")
+}
+
+/// The most that has been resident since the last call.
+pub fn take_peak_kib(pid: u32) -> f64 {
+    let peak = status_kib(pid, "VmHWM:");
+    fs::write(format!("/proc/{pid}/clear_refs"), "5").unwrap();
+    peak
+}
+
+fn status_kib(pid: u32, label: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(label)).unwrap();
     line.trim().trim_end_matches(" kB").parse().unwrap()
 }

@@ -82,10 +82,14 @@ impl Reply {
         assert_eq!((self.outcome().as_str(), self.text().as_str()), ("200", "ok"));
     }
 
+    pub fn is_ok(&self) -> bool {
+        (200..300).contains(&self.status) && !self.is_cut
+    }
+
     /// The body of an API call that must have succeeded.
     #[track_caller]
     pub fn ok(&self) -> Value {
-        assert!((200..300).contains(&self.status), "{}: {}", self.status, self.text());
+        assert!(self.is_ok(), "{}: {}", self.status, self.text());
         if self.body.is_empty() { Value::Null } else { self.json() }
     }
 

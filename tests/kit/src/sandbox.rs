@@ -11,7 +11,7 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::Value;
 
-use crate::{Body, Pki, Reply, Socket, full, patiently, tls_connector};
+use crate::{Body, Pki, Reply, Server, Socket, full, patiently, tls_connector};
 
 /// The ways by which a request can come in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,6 +59,8 @@ pub struct Sandbox {
     /// The value of `Proxy-Authorization`.
     pub credentials: Option<String>,
     pub source: &'static str,
+    /// The proxy's own port is under TLS.
+    pub has_tls: bool,
 }
 
 /// A client's connection, by one [`Way`] to one target.
@@ -78,7 +80,7 @@ enum Sender {
 impl Sandbox {
     pub fn new(proxy: SocketAddr, session: Value) -> Self {
         let token = session["sandbox_token"].as_str().unwrap().to_owned();
-        Self { proxy, session, credentials: None, source: "127.0.0.1" }.with_token(&token)
+        Self { proxy, session, credentials: None, source: "127.0.0.1", has_tls: false }.with_token(&token)
     }
 
     pub fn with_token(&self, token: &str) -> Self {
@@ -94,6 +96,11 @@ impl Sandbox {
         Self { source, ..self.clone() }
     }
 
+    /// The same session, through another process.
+    pub fn through(&self, server: &Server) -> Self {
+        Self { proxy: server.proxy, ..self.clone() }
+    }
+
     pub fn id(&self) -> &str {
         self.session["id"].as_str().unwrap()
     }
@@ -103,7 +110,16 @@ impl Sandbox {
     }
 
     pub async fn socket(&self) -> Socket {
-        Socket::connect(self.source, self.proxy).await
+        let socket = Socket::connect(self.source, self.proxy).await;
+        match self.has_tls {
+            true => Socket::new(
+                socket
+                    .start_tls(&tls_connector(&Pki::trusted().pem(), "http/1.1"), "127.0.0.1")
+                    .await
+                    .unwrap(),
+            ),
+            false => socket,
+        }
     }
 
     /// A request head with this sandbox's credentials. Each of `fields` ends in CRLF.

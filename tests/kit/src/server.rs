@@ -62,6 +62,12 @@ impl Launch {
         Self { program: program.into(), folder: Arc::new(folder), settings, env, through: Vec::new() }
     }
 
+    /// Under that limit of descriptors.
+    pub fn limit_descriptors(&mut self, limit: usize) {
+        self.through =
+            ["sh", "-c", &format!("ulimit -n {limit} && exec \"$0\" \"$@\"")].map(String::from).into();
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -89,18 +95,26 @@ impl Launch {
             .unwrap_or_else(|(status, output)| panic!("the server ended with {status}:\n{output}"))
     }
 
-    /// The error is how it ended and what it said.
-    pub async fn try_start(&self) -> Result<Server, (ExitStatus, String)> {
+    /// Without waiting for it to listen.
+    pub fn spawn(&self) -> Server {
         let output = tempfile::Builder::new().append(true).tempfile().unwrap();
         let file = || output.as_file().try_clone().unwrap();
         let process = self.command().arg("serve").stdout(file()).stderr(file()).spawn().unwrap();
         let unknown = ([0, 0, 0, 0], 0).into();
-        let mut server = Server { launch: self.clone(), proxy: unknown, api: unknown, process, output };
+        Server { launch: self.clone(), proxy: unknown, api: unknown, process, output }
+    }
+
+    /// The error is how it ended and what it said.
+    pub async fn try_start(&self) -> Result<Server, (ExitStatus, String)> {
+        let mut server = self.spawn();
         let listening = eventually("the server to listen", async || {
             let ended = server.process.try_wait().unwrap();
             let said = server.output();
-            let address = |label| said.lines().find_map(|line| line.strip_prefix(label)?.parse().ok());
-            let addresses = address("  proxy  http://").zip(address("  API    http://"));
+            let address = |label| {
+                said.lines().find_map(|line| line.strip_prefix(label)?.split_once("://")?.1.parse().ok())
+            };
+            let addresses =
+                address("  API    ").map(|api| (address("  proxy  ").unwrap_or(server.proxy), api));
             ended.map(|status| Err((status, said.clone()))).or(addresses.map(Ok))
         });
         (server.proxy, server.api) = listening.await?;
@@ -109,6 +123,16 @@ impl Launch {
 }
 
 impl Server {
+    /// One of those without labels.
+    pub async fn metric(&self, name: &str) -> u64 {
+        let (all, start) = (self.with_key("").get("/metrics").await.text(), format!("lockkeeper_{name} "));
+        all.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok()).unwrap()
+    }
+
+    pub async fn is_ready(&self) -> bool {
+        self.with_key("").get("/readyz").await.status == 200
+    }
+
     pub fn operator(&self) -> Api {
         self.with_key(OPERATOR_KEY)
     }
@@ -134,6 +158,11 @@ impl Server {
 
     pub fn terminate(&self) {
         kill_process(Pid::from_child(&self.process), Signal::TERM).unwrap();
+    }
+
+    /// [`Server::kill`] must follow.
+    pub fn signal_kill(&self) {
+        kill_process(Pid::from_child(&self.process), Signal::KILL).unwrap();
     }
 
     pub fn set_frozen(&self, is_frozen: bool) {
@@ -171,10 +200,7 @@ impl Api {
         let head = format!(
             "{method} {path} HTTP/1.1\r\nHost: api\r\nAuthorization: Bearer {key}\r\nContent-Length: {length}"
         );
-        Socket::connect("127.0.0.1", self.address)
-            .await
-            .ask([format!("{head}\r\n{fields}\r\n").as_bytes(), body].concat())
-            .await
+        Socket::ask_once(self.address, [format!("{head}\r\n{fields}\r\n").as_bytes(), body].concat()).await
     }
 
     pub async fn get(&self, path: &str) -> Reply {

@@ -24,11 +24,23 @@ impl Socket {
 
     /// `from` is a loopback address.
     pub async fn connect(from: &str, to: SocketAddr) -> Self {
+        Self::try_connect(from, to).await.unwrap()
+    }
+
+    /// One request on a new connection, to a server that may have gone.
+    pub async fn ask_once(to: SocketAddr, request: impl AsRef<[u8]>) -> Reply {
+        let Ok(mut socket) = Self::try_connect("127.0.0.1", to).await else { return Reply::cut() };
+        // It may answer before it has read all.
+        socket.try_send(request).await.ok();
+        socket.read_reply().await
+    }
+
+    pub async fn try_connect(from: &str, to: SocketAddr) -> io::Result<Self> {
         crate::assert_local(to.ip());
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(SocketAddr::new(from.parse().unwrap(), 0)).unwrap();
         socket.set_nodelay(true).unwrap();
-        Self::new(patiently("a connection", socket.connect(to)).await.unwrap())
+        patiently("a connection", socket.connect(to)).await.map(Self::new)
     }
 
     /// Straight to an origin on loopback, under TLS.
@@ -70,8 +82,9 @@ impl Socket {
     /// A reply, with its body if that has a `Content-Length`.
     pub async fn read_reply(&mut self) -> Reply {
         let mut reply = Reply::of_head(&self.read_head().await);
-        reply.body =
-            self.read(reply.header("content-length").map_or(0, |length| length.parse().unwrap())).await;
+        let length = reply.header("content-length").map_or(0, |length| length.parse().unwrap());
+        patiently("a body", (&mut self.0).take(length).read_to_end(&mut reply.body)).await.ok();
+        reply.is_cut |= (reply.body.len() as u64) < length;
         reply
     }
 

@@ -123,6 +123,7 @@ impl Job {
             }
         }
         self.admit()?;
+        session.in_step().await;
         if !session.count_call(limit).inspect_err(|_| self.admitted = None)? {
             self.admitted = None;
             return Err(Fault::new(

@@ -1,0 +1,27 @@
+//! What the fuzz targets need of this crate.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{definition::Definition, messages};
+use crate::{Credential, Scrubber};
+
+pub fn scrubber(secret: &str) -> Scrubber {
+    Scrubber::new(Credential::bearer("api", secret, &[]).map(Arc::new))
+}
+
+/// The parameters, results and errors in one JSON text of a reply, with `secret` masked.
+pub fn parts(text: &[u8], secret: &str) -> Vec<Value> {
+    let (messages, mut scrubber) = (messages::parse(text).unwrap_or_default(), scrubber(secret));
+    let parts = messages.into_iter().flat_map(|message| [message.params, message.result, message.error]);
+    parts.flatten().filter_map(|part| messages::read(&part, &mut scrubber)).collect()
+}
+
+/// A tool's digest as it was listed and as it is read back from the store, once `arguments` have been checked by it.
+pub fn digests(tool: Value, arguments: &Value) -> Option<[String; 2]> {
+    let listed = Definition::of_server(tool, "tools").ok()?;
+    listed.check(arguments).ok();
+    listed.mirrors().iter().for_each(|mirror| drop(mirror.text(arguments)));
+    Some([listed.digest, Definition::stored(listed.text).digest])
+}

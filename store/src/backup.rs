@@ -1,0 +1,237 @@
+//! The whole store as JSON Lines that either engine can take.
+//!
+//! A head; for each table its name and columns, and then one array a row, with bytes in base64; and last the
+//! SHA-256 of all that. Sealed values stay sealed.
+
+use std::io::{self, BufRead, Write};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use ring::digest::{Context, SHA256};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    Location, Result, Store, StoreError,
+    db::{Conn, Db, ROWS_AT_ONCE},
+    hex,
+    open::MIGRATIONS,
+    schema::{self, Cell, Table, Type},
+};
+
+const VERSION: u32 = 1;
+const UNUSED: &str = "it holds no installation";
+const CUT_SHORT: &str = "it ends before its last line, so it has been cut short";
+
+#[derive(Serialize, Deserialize)]
+pub struct BackupHead {
+    lockkeeper_backup: u32,
+    migrations: usize,
+    pub made_at: Timestamp,
+    /// The ids of those that its values are sealed with.
+    pub master_keys: Vec<String>,
+}
+
+/// A transaction on each of SQLite's files, or the one on PostgreSQL.
+struct Whole {
+    main: Conn,
+    trail: Option<Conn>,
+}
+
+struct Lines<T> {
+    file: T,
+    digest: Context,
+    count: u64,
+}
+
+impl Store {
+    /// As it stands at one moment, while servers go on using it. No migration is run, so theirs may be an older release.
+    pub async fn back_up(location: Location<'_>, to: impl Write) -> Result<BackupHead> {
+        let store = Self::open_at(location, 0).await?;
+        let outcome = store.dump(to).await;
+        store.close().await;
+        outcome
+    }
+
+    async fn dump(&self, to: impl Write) -> Result<BackupHead> {
+        let migrations = self.format().await?;
+        // The trail's moment comes second. A record that has left the outbox by then is in the trail.
+        let mut whole = self.whole(Db::snapshot).await?;
+        let keys = whole.main.master_keys().await?;
+        let master_keys = [keys.current.ok_or_else(|| bad(UNUSED))?].into_iter().chain(keys.former).collect();
+        let head =
+            BackupHead { lockkeeper_backup: VERSION, migrations, made_at: Timestamp::now(), master_keys };
+        let mut lines = Lines::new(to);
+        lines.write(&json!(head))?;
+        for table in schema::tables(migrations).await? {
+            lines.write(&title(&table))?;
+            let mut pages = table.pages();
+            while let Some(rows) = pages.next(whole.of(&table)).await? {
+                rows.into_iter().try_for_each(|row| lines.write(&row.into_iter().map(written).collect()))?;
+            }
+        }
+        lines.write(&lines.last())?;
+        Ok(lines.file.flush().map(|()| head)?)
+    }
+
+    /// How many migrations it has had.
+    async fn format(&self) -> Result<usize> {
+        const SQL: &str = "SELECT COUNT(*) AS value FROM _sqlx_migrations";
+        // PostgreSQL's code for a missing table, and SQLite's.
+        let is_missing = |code: &str| matches!(code, "42P01" | "1");
+        match self.main.read().await?.one::<i64>(SQL, &[]).await {
+            Err(StoreError::Sql(sqlx::Error::Database(error)))
+                if error.code().is_some_and(|code| is_missing(&code)) =>
+            {
+                Err(bad(UNUSED))
+            }
+            Ok(0) => Err(bad(UNUSED)),
+            count => {
+                usize::try_from(count?).ok().filter(|count| *count <= MIGRATIONS).ok_or(StoreError::Newer)
+            }
+        }
+    }
+
+    /// Into a database that has never been used. Nothing of a damaged backup stays there.
+    pub async fn restore(location: Location<'_>, from: impl BufRead) -> Result<BackupHead> {
+        let mut lines = Lines::new(from);
+        let head = lines.read().ok().and_then(|line| BackupHead::deserialize(line).ok());
+        let head = head.ok_or_else(|| {
+            bad("this is not what `lockkeeper backup` writes; unpack it if it is compressed")
+        })?;
+        if head.lockkeeper_backup > VERSION || head.migrations > MIGRATIONS {
+            return Err(bad("it is from a newer Lockkeeper"));
+        }
+        // The next to open it runs the later migrations.
+        let store = Self::open_at(location, head.migrations).await?;
+        let outcome = store.load(&mut lines, schema::tables(head.migrations).await?).await;
+        store.close().await;
+        outcome.map(|()| head)
+    }
+
+    async fn load(&self, lines: &mut Lines<impl BufRead>, tables: Vec<Table>) -> Result<()> {
+        let mut whole = self.whole(Db::long_write).await?;
+        if whole.main.one::<i64>("SELECT last_change AS value FROM installation", &[]).await? > 0 {
+            return Err(bad(
+                "the database holds an installation; name an empty database, or a new data folder",
+            ));
+        }
+        let (mut end, mut line) = (lines.last(), lines.read()?);
+        for table in &tables {
+            if line != title(table) {
+                return Err(lines.damaged());
+            }
+            whole.of(table).rows(sqlx::AssertSqlSafe(format!("DELETE FROM {}", table.name)), &[]).await?;
+            let mut rows = Vec::new();
+            loop {
+                (end, line) = (lines.last(), lines.read()?);
+                rows.extend(
+                    line.as_array().map(|row| read(table, row).ok_or_else(|| lines.damaged())).transpose()?,
+                );
+                if rows.len() == ROWS_AT_ONCE || !line.is_array() {
+                    insert(whole.of(table), table, &std::mem::take(&mut rows)).await?;
+                }
+                if !line.is_array() {
+                    break;
+                }
+            }
+        }
+        if line != end {
+            return Err(bad("its checksum does not hold, so it has been changed"));
+        }
+        // A server that was running may have sent what these calls were waiting to send.
+        if !whole.trail().rows("SELECT id FROM replicas", &[]).await?.is_empty() {
+            whole.main.execute("UPDATE calls SET due_at = 0 WHERE status = 'pending_approval'", &[]).await?;
+        }
+        // Until the second of these, the database counts as never used.
+        if let Some(trail) = whole.trail {
+            trail.commit().await?;
+            self.sync_trail().await?;
+        }
+        whole.main.commit().await
+    }
+
+    async fn whole(&self, begin: impl AsyncFn(&Db) -> Result<Conn>) -> Result<Whole> {
+        let main = begin(&self.main).await?;
+        Ok(Whole { main, trail: if self.is_remote() { None } else { Some(begin(&self.trail).await?) } })
+    }
+}
+
+impl Whole {
+    fn of(&mut self, table: &Table) -> &mut Conn {
+        if table.is_of_trail { self.trail() } else { &mut self.main }
+    }
+
+    fn trail(&mut self) -> &mut Conn {
+        self.trail.as_mut().unwrap_or(&mut self.main)
+    }
+}
+
+impl<T> Lines<T> {
+    fn new(file: T) -> Self {
+        Self { file, digest: Context::new(&SHA256), count: 0 }
+    }
+
+    /// What the next line must be, if it is the last.
+    fn last(&self) -> Value {
+        json!({"sha256": hex(self.digest.clone().finish().as_ref())})
+    }
+
+    fn damaged(&self) -> StoreError {
+        bad(format!("line {} is damaged", self.count))
+    }
+}
+
+impl<T: Write> Lines<T> {
+    fn write(&mut self, line: &Value) -> io::Result<()> {
+        let line = format!("{line}\n");
+        self.digest.update(line.as_bytes());
+        self.file.write_all(line.as_bytes())
+    }
+}
+
+impl<T: BufRead> Lines<T> {
+    fn read(&mut self) -> Result<Value> {
+        let mut line = Vec::new();
+        self.file.read_until(b'\n', &mut line)?;
+        let text = line.trim_ascii_end();
+        [text, b"\n"].into_iter().for_each(|part| self.digest.update(part));
+        self.count += 1;
+        serde_json::from_slice(text)
+            .map_err(|_| if line.ends_with(b"\n") { self.damaged() } else { bad(CUT_SHORT) })
+    }
+}
+
+fn title(table: &Table) -> Value {
+    json!({"table": table.name, "columns": table.names()})
+}
+
+fn written(cell: Cell) -> Value {
+    match cell {
+        Cell::Int(number) => number.into(),
+        Cell::Text(text) => text.into(),
+        Cell::Bytes(bytes) => bytes.map(|bytes| BASE64_STANDARD.encode(bytes)).into(),
+    }
+}
+
+fn read(table: &Table, row: &[Value]) -> Option<Vec<Cell>> {
+    let cell = |((_, kind), value): (&(String, Type), &Value)| {
+        let text = || Option::<String>::deserialize(value).ok();
+        Some(match kind {
+            Type::Int => Cell::Int(Option::deserialize(value).ok()?),
+            Type::Text => Cell::Text(text()?),
+            Type::Bytes => Cell::Bytes(text()?.map(|text| BASE64_STANDARD.decode(text)).transpose().ok()?),
+        })
+    };
+    (row.len() == table.columns.len()).then(|| table.columns.iter().zip(row).map(cell).collect())?
+}
+
+async fn insert(conn: &mut Conn, table: &Table, rows: &[Vec<Cell>]) -> Result<()> {
+    let rows = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(row.iter().map(Cell::arg))));
+    conn.insert(&format!("INSERT INTO {} ({}) VALUES {{}}", table.name, table.names().join(", ")), &rows)
+        .await
+}
+
+fn bad(why: impl Into<String>) -> StoreError {
+    StoreError::Backup(why.into())
+}

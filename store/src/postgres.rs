@@ -1,0 +1,152 @@
+//! Connections to PostgreSQL, on which no wait is without a limit.
+//!
+//! sqlx's pool pings a connection as it takes it back, for as long as that lasts. After a fail-over that sends no
+//! resets, every place in it can be lost to such a ping.
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use sqlx::{ConnectOptions, Connection, Error, PgConnection, postgres::PgConnectOptions};
+use tokio::{
+    runtime::Handle,
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+
+use crate::db::LONGEST_WAIT;
+
+/// For a statement. It is longer than a frozen replica can hold a lock.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+/// PostgreSQL gives up first, or it would keep a process waiting for a lock for a client that has left.
+const SET_UP: &str = "SET idle_in_transaction_session_timeout = '8s'; SET statement_timeout = '9s'";
+/// One that has been idle for longer is tried before it is used.
+const TRUSTED_FOR: Duration = Duration::from_secs(2);
+
+pub(crate) struct Pool {
+    options: PgConnectOptions,
+    places: Arc<Semaphore>,
+    idle: Mutex<Vec<(PgConnection, Instant)>>,
+}
+
+pub(crate) struct Lent {
+    pool: Arc<Pool>,
+    held: Option<(PgConnection, OwnedSemaphorePermit)>,
+    patience: Duration,
+    is_in_transaction: bool,
+    /// Its last statement failed, or was not waited for.
+    is_in_doubt: bool,
+}
+
+impl Pool {
+    pub fn new(options: PgConnectOptions, size: usize) -> Arc<Self> {
+        Arc::new(Self { options, places: Arc::new(Semaphore::new(size)), idle: Mutex::default() })
+    }
+
+    pub async fn lend(self: &Arc<Self>) -> Result<Lent, Error> {
+        let find = async {
+            let place = self.places.clone().acquire_owned().await.map_err(|_| Error::PoolClosed)?;
+            Ok((self.connection().await?, place))
+        };
+        let held = Some(within(LONGEST_WAIT, find).await?);
+        Ok(Lent {
+            pool: self.clone(),
+            held,
+            patience: PATIENCE,
+            is_in_transaction: false,
+            is_in_doubt: false,
+        })
+    }
+
+    pub async fn close(&self) {
+        self.places.close();
+        let idle = std::mem::take(&mut *self.idle.lock());
+        for (connection, _) in idle {
+            connection.close().await.ok();
+        }
+    }
+
+    async fn connection(&self) -> Result<PgConnection, Error> {
+        let latest = self.idle.lock().pop();
+        if let Some((mut connection, since)) = latest {
+            if since.elapsed() < TRUSTED_FOR || within(LONGEST_WAIT / 2, connection.ping()).await.is_ok() {
+                return Ok(connection);
+            }
+            self.forget_idle();
+        }
+        let mut connection = self.options.connect().await?;
+        sqlx::raw_sql(SET_UP).execute(&mut connection).await?;
+        Ok(connection)
+    }
+
+    /// What has broken one connection has likely broken them all.
+    fn forget_idle(&self) {
+        self.idle.lock().clear();
+    }
+}
+
+impl Lent {
+    pub async fn begin(mut self, sql: &'static str) -> Result<Self, Error> {
+        self.is_in_transaction = true;
+        self.rows(sqlx::query(sql)).await.map(|_| self)
+    }
+
+    pub async fn be_patient(&mut self) -> Result<(), Error> {
+        self.patience = Duration::from_secs(600);
+        self.rows(sqlx::query("SET statement_timeout = '599s'")).await.map(drop)
+    }
+
+    pub async fn commit(mut self) -> Result<(), Error> {
+        if self.is_in_transaction {
+            self.rows(sqlx::query("COMMIT")).await?;
+            self.is_in_transaction = false;
+        }
+        Ok(())
+    }
+
+    pub async fn rows(&mut self, query: Query<'_>) -> Result<Vec<sqlx::postgres::PgRow>, Error> {
+        let (connection, _) = self.held.as_mut().ok_or(Error::PoolClosed)?;
+        self.is_in_doubt = true;
+        let outcome = within(self.patience, query.fetch_all(connection)).await;
+        self.is_in_doubt = outcome.is_err();
+        if let Err(Error::Io(_)) = outcome {
+            self.held = None;
+            self.pool.forget_idle();
+        }
+        outcome
+    }
+}
+
+type Query<'q> = sqlx::query::Query<'q, sqlx::Postgres, sqlx::postgres::PgArguments>;
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        let Some((mut connection, place)) = self.held.take() else { return };
+        let (pool, is_in_transaction) = (self.pool.clone(), self.is_in_transaction);
+        if !is_in_transaction && !self.is_in_doubt && self.patience == PATIENCE {
+            return pool.idle.lock().push((connection, Instant::now()));
+        }
+        let settle = async move {
+            let sql = if is_in_transaction { "ROLLBACK" } else { SET_UP };
+            match within(PATIENCE, sqlx::raw_sql(sql).execute(&mut connection)).await {
+                Ok(_) => pool.idle.lock().push((connection, Instant::now())),
+                Err(_) => pool.forget_idle(),
+            }
+            drop(place);
+        };
+        // With no runtime, closing the socket rolls back as well.
+        drop(Handle::try_current().map(|runtime| runtime.spawn(settle)));
+    }
+}
+
+pub(crate) async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let silence =
+        |_| Err(Error::Io(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"))));
+    timeout(limit, work).await.unwrap_or_else(silence)
+}

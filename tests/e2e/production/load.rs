@@ -1,0 +1,108 @@
+//! Steady traffic in which each request can be followed to the origin and into the trail.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
+
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::*;
+
+const CLIENTS: u64 = 4;
+const MOST_EACH: usize = 20_000;
+
+pub struct Load {
+    /// Each request goes to one of these, at random.
+    proxies: Arc<Mutex<Vec<SocketAddr>>>,
+    outcomes: Arc<Mutex<Outcomes>>,
+    stop: CancellationToken,
+    clients: JoinSet<()>,
+}
+
+/// Each request's path and outcome.
+#[derive(Default, Clone)]
+pub struct Outcomes(pub Vec<(String, String)>);
+
+impl Load {
+    /// To one of `hosts`, at random. A whole reply is `ok`.
+    pub fn start(sandbox: &Sandbox, hosts: &[String], seed: u64) -> Self {
+        let (proxies, outcomes) =
+            (Arc::new(Mutex::new(vec![sandbox.proxy])), Arc::<Mutex<Outcomes>>::default());
+        let (stop, mut clients) = (CancellationToken::new(), JoinSet::new());
+        for client in 0..CLIENTS {
+            let (sandbox, hosts, proxies) = (sandbox.clone(), hosts.to_vec(), proxies.clone());
+            let (outcomes, stop, mut random) =
+                (outcomes.clone(), stop.clone(), fastrand::Rng::with_seed(seed + client));
+            clients.spawn(async move {
+                for number in (0..MOST_EACH).take_while(|_| !stop.is_cancelled()) {
+                    let (host, path) = (random.choice(&hosts).unwrap(), format!("/c{client}/r{number}"));
+                    let Some(proxy) = random.choice(proxies.lock().unwrap().clone()) else {
+                        sleep(Duration::from_millis(25)).await;
+                        continue;
+                    };
+                    let reply =
+                        Socket::ask_once(proxy, sandbox.head(&format!("GET http://{host}{path}"), "")).await;
+                    assert!(reply.outcome() != "200" || reply.text() == "ok", "{}", reply.everything());
+                    outcomes.lock().unwrap().0.push((path, reply.outcome()));
+                    sleep(Duration::from_millis(random.u64(5..25))).await;
+                }
+            });
+        }
+        Self { proxies, outcomes, stop, clients }
+    }
+
+    pub fn send_to(&self, servers: &[&Server]) {
+        *self.proxies.lock().unwrap() = servers.iter().map(|server| server.proxy).collect();
+    }
+
+    /// Waits for `count` more requests to have that outcome.
+    pub async fn sees(&self, count: usize, outcome: &str) {
+        self.sees_within(PATIENCE, count, outcome).await;
+    }
+
+    pub async fn sees_within(&self, limit: Duration, count: usize, outcome: &str) {
+        let so_far = || self.outcomes.lock().unwrap().counts().get(outcome).copied().unwrap_or(0);
+        let before = so_far();
+        eventually_within(limit, outcome, async || (so_far() >= before + count).then_some(())).await;
+    }
+
+    pub async fn finish(self) -> Outcomes {
+        self.stop.cancel();
+        self.clients.join_all().await;
+        let outcomes = self.outcomes.lock().unwrap().clone();
+        println!("outcomes: {:?}", outcomes.counts());
+        outcomes
+    }
+}
+
+impl Outcomes {
+    pub fn counts(&self) -> BTreeMap<&str, usize> {
+        let mut counts = BTreeMap::new();
+        self.0.iter().for_each(|(_, outcome)| *counts.entry(outcome.as_str()).or_default() += 1);
+        counts
+    }
+
+    pub fn kinds(&self) -> Vec<&str> {
+        self.counts().into_keys().collect()
+    }
+
+    /// The paths of the requests that were answered by their origin and have no record. None may have two.
+    pub async fn unrecorded(&self, org: &Org) -> Vec<&str> {
+        let (records, mut recorded) =
+            (org.records("kind=request&decision=allow&limit=1000").await, HashSet::new());
+        assert!(
+            records.iter().all(|record| recorded.insert(text(&record["path"]))),
+            "a request has two records"
+        );
+        let answered = self.0.iter().filter(|(_, outcome)| outcome.starts_with("200"));
+        answered.map(|(path, _)| path.as_str()).filter(|path| !recorded.contains(path)).collect()
+    }
+
+    pub async fn assert_all_recorded(&self, world: &World) {
+        eventually("every record", async || self.unrecorded(world).await.is_empty().then_some(())).await;
+        assert_eq!(world.verify("", "").await["intact"], true);
+    }
+}
