@@ -22,7 +22,8 @@ const RESULT_BYTES_KEPT: usize = 4 << 20;
 const LARGE_AT_ONCE: (usize, usize) = (3, 12);
 
 pub(crate) struct Homes {
-    by_org: Mutex<HashMap<OrgId, Arc<Home>>>,
+    /// With [`Org::era`], since much here goes by the numbers of changes.
+    by_org: Mutex<HashMap<(OrgId, u64), Arc<Home>>>,
     large: Arc<Semaphore>,
 }
 
@@ -61,7 +62,7 @@ impl Homes {
             stations: Mutex::default(),
             recent: Mutex::default(),
         };
-        self.by_org.lock().entry(org.id.clone()).or_insert_with(|| Arc::new(new())).clone()
+        self.by_org.lock().entry((org.id.clone(), org.era())).or_insert_with(|| Arc::new(new())).clone()
     }
 
     pub fn tidy(&self) {

@@ -61,9 +61,9 @@ pub struct Broker {
     live: Arc<Live>,
     trail: Arc<Trail>,
     pub providers: Providers,
-    /// By the number of the change that wrote the secret, which no other value has. Each is kept for as
+    /// By the address of the secret's row, which the `Weak` keeps any other from taking. Each is kept for as
     /// long as its secret, since it remembers the guesses made at it.
-    opened: papaya::HashMap<i64, (Weak<SecretRow>, Arc<Credential>)>,
+    opened: papaya::HashMap<usize, (Weak<SecretRow>, Arc<Credential>), foldhash::fast::RandomState>,
     homes: home::Homes,
     /// What must not stop when its caller goes away: calls, and refreshes of tokens.
     tasks: TaskTracker,
@@ -82,7 +82,7 @@ impl Broker {
         providers: Providers,
         registry: &mut Registry,
     ) -> Arc<Self> {
-        let (opened, homes, tasks) = (papaya::HashMap::new(), home::Homes::new(), TaskTracker::new());
+        let (opened, homes, tasks) = (papaya::HashMap::default(), home::Homes::new(), TaskTracker::new());
         Arc::new(Self {
             store,
             vault,
@@ -99,8 +99,8 @@ impl Broker {
     }
 
     pub fn credential(&self, secret: &Arc<SecretRow>) -> Result<Arc<Credential>, Denial> {
-        let opened = self.opened.pin();
-        if let Some((_, credential)) = opened.get(&secret.number) {
+        let (opened, key) = (self.opened.pin(), Arc::as_ptr(secret).addr());
+        if let Some((_, credential)) = opened.get(&key) {
             return Ok(credential.clone());
         }
         let log = |error| tracing::error!(secret = secret.name, %error, "cannot open a secret");
@@ -109,7 +109,7 @@ impl Broker {
             value.and_then(|value| Credential::new(&secret.name, &secret.binding.placement, &value));
         let credential =
             Arc::new(credential.ok_or_else(|| Denial::CredentialUnavailable(secret.name.clone()))?);
-        Ok(opened.get_or_insert(secret.number, (Arc::downgrade(secret), credential)).1.clone())
+        Ok(opened.get_or_insert(key, (Arc::downgrade(secret), credential)).1.clone())
     }
 
     /// Drops the opened values of secrets that have been replaced or deleted, and what has lain unused.

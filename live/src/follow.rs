@@ -223,6 +223,7 @@ impl Live {
             }
         }
         org.replace_view(view);
+        org.era.fetch_add((numbers == Numbers::MayBeReused).into(), SeqCst);
         self.orgs.pin().insert(id.clone(), org);
         self.wake(|session| session.org.id == *id);
         Ok(())

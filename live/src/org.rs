@@ -1,6 +1,13 @@
 //! One organisation in memory.
 
-use std::{collections::BTreeMap, num::NonZeroU32, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    num::NonZeroU32,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+};
 
 use arc_swap::ArcSwap;
 use foldhash::{HashMap, HashSet};
@@ -33,6 +40,7 @@ pub struct Org {
     pub(crate) view: ArcSwap<OrgView>,
     pub(crate) lease: Arc<Lease>,
     pub(crate) vault: Arc<Vault>,
+    pub(crate) era: AtomicU64,
 }
 
 /// All that can change about an organisation. It is replaced whole.
@@ -153,6 +161,7 @@ impl Org {
             seats: live.seats.share(),
             view: ArcSwap::from_pointee(view),
             vault: live.vault.clone(),
+            era: AtomicU64::new(0),
         }
     }
 
@@ -177,6 +186,11 @@ impl Org {
         } else {
             connections.insert(actor, rows)
         };
+    }
+
+    /// It grows whenever the numbers of changes may have been used again.
+    pub fn era(&self) -> u64 {
+        self.era.load(SeqCst)
     }
 
     /// The actor's own, and never another's.

@@ -157,18 +157,22 @@ async fn a_replica_follows_a_database_that_has_gone_back_in_time() {
     let (world, echo) = (World::on(Engine::Postgres).await, Origin::echo().await);
     let (launch, [lost, later]) =
         (&world.server.launch, ["lost.test", "later.test"].map(|name| echo.at(name)));
-    let sandbox = world.sandbox().await;
+    let (sandbox, origin) = (world.sandbox().await, Origin::start().await);
     lockkeeper(launch, "backup before.jsonl").await.ok();
-    world.allow(json!([lost])).await;
-    let forgotten = world.sandbox().await;
+    let secret = |value: &str| json!({"value": value, "hosts": [origin.at("a.test")]});
+    world.put_secret("api", secret("the-value-that-is-lost")).await;
+    world.allow(json!([lost, origin.at("a.test")])).await;
+    let forgotten = world.sandbox_with(json!({"grants": ["secret:api"]})).await;
+    forgotten.get(Way::Intercepted, &origin.at("a.test"), "/").await.assert_ok();
     let mut tunnel = sandbox.tunnel(&lost).await;
 
-    // Unseen by this replica, the log grows past where it was, and the policy's version is used again.
+    // Unseen by this replica, the log grows past where it was, and the numbers of a secret and a policy are used again.
     world.server.set_frozen(true);
     locking(&world, "DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
     lockkeeper(launch, "restore before.jsonl").await.ok();
     let other = world.replica_with(json!({})).await;
-    world.at(&other).allow(json!([later])).await;
+    world.at(&other).put_secret("api", secret("the-value-that-came-later")).await;
+    world.at(&other).allow(json!([later, origin.at("a.test")])).await;
     join_all((0..3).map(async |_| world.at(&other).sandbox().await)).await;
     world.server.set_frozen(false);
 
@@ -176,6 +180,9 @@ async fn a_replica_follows_a_database_that_has_gone_back_in_time() {
     until_readiness_is(&world.server, true).await;
     sandbox.tunnel(&later).await.assert_echoes().await;
     assert_eq!(sandbox.connect(&lost).await, "403 host_not_allowed");
+    let granted = world.sandbox_with(json!({"grants": ["secret:api"]})).await;
+    granted.get(Way::Intercepted, &origin.at("a.test"), "/").await.assert_ok();
+    assert_eq!(origin.take()[1].header("authorization"), Some("Bearer the-value-that-came-later"));
     eventually("its end", async || (forgotten.connect(&later).await == "407 sign_in_required").then_some(()))
         .await;
 }
