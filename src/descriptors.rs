@@ -30,9 +30,9 @@ impl Descriptors {
     }
 
     fn within(limit: usize) -> Self {
-        let lobby = (limit / 40).clamp(32, 4096);
+        let lobby = (limit / 50).clamp(32, 4096);
         let api = (limit / 80).clamp(16, 2048);
-        let idle = (limit / 50).clamp(8, 8192);
+        let idle = (limit / 60).clamp(8, 8192);
         let calls = (limit / 100).clamp(16, 1024);
         let pipes = (limit / 400).clamp(2, 128);
         let deliveries = (limit / 300).clamp(8, 256);

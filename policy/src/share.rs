@@ -1,6 +1,6 @@
 //! Divides something scarce between organisations, so that none can take it all.
 //!
-//! Nobody may hold more than 31 times what is left. A lone organisation can have 97%, and however
+//! Nobody may hold more than 63 times what is left. A lone organisation can have 98%, and however
 //! many take all they can, a newcomer gets some for as long as any is left.
 
 use std::sync::{
@@ -58,7 +58,7 @@ impl Share {
 
     /// Threads that ask at the same moment may each get a yes.
     pub fn has_room(&self) -> bool {
-        self.held() < self.stock.capacity.saturating_sub(self.stock.taken()).saturating_mul(31)
+        self.held() < self.stock.capacity.saturating_sub(self.stock.taken()).saturating_mul(63)
     }
 
     pub fn add(&self, units: usize) {
@@ -89,7 +89,7 @@ mod tests {
 
         let (first, second) = (take_all(stock.share()), take_all(stock.share()));
 
-        assert_eq!((first.len(), second.len()), (9300, 291));
+        assert_eq!((first.len(), second.len()), (9450, 148));
         drop((first, second));
         assert_eq!(stock.taken(), 0);
     }
