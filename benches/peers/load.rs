@@ -1,18 +1,24 @@
 //! The workloads. Every reply is checked.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use lockkeeper_testkit::{
-    Reply, Socket,
+    Reply, Sandbox, Socket,
+    figures::median,
     process::{cpu_seconds, resident_kib},
     tls_connector,
 };
-use tokio::io::AsyncReadExt;
+use tokio::{io::AsyncReadExt, time::sleep};
 
-use crate::peers::{LARGE_BYTES, ORIGIN, Peer, SMALL_BYTES};
+use crate::{
+    peer::Peer,
+    site::{LARGE_BYTES, ORIGIN, SMALL_BYTES, small},
+};
 
 const IDLE_TUNNELS: usize = 5000;
+/// Longer than the trail waits to be committed, watched and signed.
+const LAST_RECORDS: Duration = Duration::from_millis(2300);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Workload {
@@ -65,95 +71,130 @@ impl Workload {
         matches!(self, Self::Intercepted | Self::Handshake | Self::HandshakeRsa)
     }
 
-    /// The cost of one unit of work, in the unit that the title names.
-    pub async fn measure(self, peer: Peer) -> f64 {
-        // Clients at once, connections of each in turn, and requests on each connection.
-        let (clients, connections, requests) = match self {
-            Self::Plain | Self::Intercepted => (64, 1, 400),
-            Self::Connect => (32, 200, 1),
-            Self::Handshake | Self::HandshakeRsa => (32, 100, 1),
-            Self::Bulk => (1, 1, 8),
-            Self::Idle => return idle_kib(&peer).await,
-        };
-        let records = |connections, requests| {
-            clients * connections * if matches!(self, Self::Connect | Self::Bulk) { 1 } else { requests }
-        };
-        self.run(&peer, clients, 1, 1).await;
-
-        let before = cpu_seconds(peer.pid);
-        self.run(&peer, clients, connections, requests).await;
-        // For the last records to be committed.
-        tokio::time::sleep(Duration::from_millis(200)).await;
-        let seconds = cpu_seconds(peer.pid) - before;
-
-        peer.assert_recorded(records(1, 1) + records(connections, requests)).await;
-        let done = (clients * connections * requests) as f64;
-        if self == Self::Bulk {
-            seconds / (done * LARGE_BYTES as f64 / f64::from(1 << 30))
-        } else {
-            seconds * 1e6 / done
+    /// How many times less than Squid it is meant to cost.
+    pub fn goal(self) -> f64 {
+        match self {
+            Self::Plain | Self::Bulk | Self::Intercepted => 3.5,
+            Self::Connect => 2.0,
+            Self::Idle => 10.0,
+            Self::Handshake | Self::HandshakeRsa => 5.0,
         }
     }
 
-    async fn run(self, peer: &Peer, clients: usize, connections: usize, requests: usize) {
-        let (sandbox, fields) =
-            (&peer.sandbox, format!("Host: {ORIGIN}\r\nUser-Agent: bench\r\nAccept: */*\r\n"));
-        let connector = tls_connector(sandbox.ca_pem(), "http/1.1");
-        let (request, length) = match self {
-            Self::Plain => (sandbox.head(&format!("GET http://{ORIGIN}/small"), &fields), SMALL_BYTES),
-            Self::Bulk => (sandbox.anonymous().head("GET /large", &fields), LARGE_BYTES),
-            _ => (sandbox.anonymous().head("GET /small", &fields), SMALL_BYTES),
+    /// The cost of one unit of work, in the unit that the title names.
+    pub async fn measure(self, peer: Peer) -> f64 {
+        // Clients at once, connections of each in turn, and requests on each connection.
+        let shape = match self {
+            Self::Plain | Self::Intercepted => (64, 1, 800),
+            Self::Connect => (32, 400, 1),
+            Self::Handshake | Self::HandshakeRsa => (32, 150, 1),
+            Self::Bulk => (1, 1, 16),
+            Self::Idle => return idle(&peer, IDLE_TUNNELS).await.0,
         };
-        let client = async || {
-            let mut buffer = vec![0; length.min(256 << 10)];
+        let seconds = self.seconds_each(&peer, shape).await;
+        if self == Self::Bulk { seconds * f64::from(1 << 30) / LARGE_BYTES as f64 } else { seconds * 1e6 }
+    }
+
+    /// The proxy's CPU time for each request.
+    pub async fn seconds_each(
+        self,
+        peer: &Peer,
+        (clients, connections, requests): (usize, usize, usize),
+    ) -> f64 {
+        let records = |connections, requests| {
+            clients * connections * if matches!(self, Self::Connect | Self::Bulk) { 1 } else { requests }
+        };
+        self.run(peer, clients, 1, 1).await;
+
+        let before = cpu_seconds(peer.pid);
+        self.run(peer, clients, connections, requests).await;
+        sleep(LAST_RECORDS).await;
+        let seconds = cpu_seconds(peer.pid) - before;
+
+        peer.assert_recorded(records(1, 1) + records(connections, requests)).await;
+        seconds / (clients * connections * requests) as f64
+    }
+
+    async fn run(self, peer: &Peer, clients: usize, connections: usize, requests: usize) {
+        let fields = format!("Host: {ORIGIN}\r\nUser-Agent: bench\r\nAccept: */*\r\n");
+        let client = async |sandbox: &Sandbox| {
+            let connector = tls_connector(sandbox.ca_pem(), "http/1.1");
+            let mut exchange = match self {
+                Self::Plain => {
+                    Exchange::new(sandbox.head(&format!("GET http://{ORIGIN}/small"), &fields), SMALL_BYTES)
+                }
+                Self::Bulk => Exchange::new(sandbox.anonymous().head("GET /large", &fields), LARGE_BYTES),
+                _ => Exchange::new(sandbox.anonymous().head("GET /small", &fields), SMALL_BYTES),
+            };
             for _ in 0..connections {
                 let mut socket = match self {
                     Self::Plain => sandbox.socket().await,
-                    _ if !self.is_intercepted() => sandbox.tunnel(&format!("{ORIGIN}:8080")).await,
+                    _ if !self.is_intercepted() => peer.tunnel(sandbox, 8080).await,
                     _ => Socket::new(
-                        sandbox
-                            .tunnel(&format!("{ORIGIN}:443"))
-                            .await
-                            .start_tls(&connector, ORIGIN)
-                            .await
-                            .unwrap(),
+                        peer.tunnel(sandbox, 443).await.start_tls(&connector, ORIGIN).await.unwrap(),
                     ),
                 };
                 for _ in 0..requests {
-                    exchange(&mut socket, &request, length, &mut buffer).await;
+                    exchange.on(&mut socket).await;
                 }
             }
         };
-        join_all((0..clients).map(|_| client())).await;
+        join_all(peer.sandboxes.iter().cycle().take(clients).map(client)).await;
     }
 }
 
-async fn exchange(socket: &mut Socket, request: &str, length: usize, buffer: &mut [u8]) {
-    socket.send(request).await;
-    let head = Reply::of_head(&socket.read_head().await);
-    assert_eq!((head.status, head.header("content-length")), (200, Some(length.to_string().as_str())));
-    for _ in 0..length / buffer.len() {
-        socket.0.read_exact(buffer).await.unwrap();
+struct Exchange {
+    request: String,
+    length: usize,
+    /// Each piece of the reply's body.
+    expected: String,
+    buffer: Vec<u8>,
+}
+
+impl Exchange {
+    fn new(request: String, length: usize) -> Self {
+        let expected = small().repeat(length.min(256 << 10) / SMALL_BYTES);
+        Self { request, length, buffer: vec![0; expected.len()], expected }
+    }
+
+    async fn on(&mut self, socket: &mut Socket) {
+        socket.send(&self.request).await;
+        let head = Reply::of_head(&socket.read_head().await);
+        assert_eq!(
+            (head.status, head.header("content-length")),
+            (200, Some(self.length.to_string().as_str()))
+        );
+        for _ in 0..self.length / self.buffer.len() {
+            socket.0.read_exact(&mut self.buffer).await.unwrap();
+            assert!(self.buffer == self.expected.as_bytes());
+        }
     }
 }
 
-/// Each tunnel has carried one exchange, and at the end must still carry another.
-async fn idle_kib(peer: &Peer) -> f64 {
-    let request = format!("GET /small HTTP/1.1\r\nHost: {ORIGIN}\r\n\r\n");
-    let (mut tunnels, mut buffer) = (Vec::new(), [0; SMALL_BYTES]);
-    Workload::Connect.run(peer, 1, 32, 1).await;
+/// The KiB that each of `count` tunnels takes, and the median milliseconds of a new one and its exchange beside them.
+/// Each has carried one exchange, and at the end must still carry another.
+pub async fn idle(peer: &Peer, count: usize) -> (f64, f64) {
+    const NEW: usize = 32;
+    let mut exchange = Exchange::new(format!("GET /small HTTP/1.1\r\nHost: {ORIGIN}\r\n\r\n"), SMALL_BYTES);
+    let (mut tunnels, mut times) = (Vec::new(), Vec::new());
+    Workload::Connect.run(peer, 1, NEW, 1).await;
     let before = resident_kib(peer.pid);
-    for _ in 0..IDLE_TUNNELS {
-        let mut tunnel = peer.sandbox.tunnel(&format!("{ORIGIN}:8080")).await;
-        exchange(&mut tunnel, &request, SMALL_BYTES, &mut buffer).await;
+    for _ in 0..count {
+        let mut tunnel = peer.tunnel(&peer.sandboxes[0], 8080).await;
+        exchange.on(&mut tunnel).await;
         tunnels.push(tunnel);
     }
-    tokio::time::sleep(Duration::from_secs(2)).await;
-    let each = (resident_kib(peer.pid) - before) / IDLE_TUNNELS as f64;
+    sleep(Duration::from_secs(2)).await;
+    let each = (resident_kib(peer.pid) - before) / count as f64;
 
-    for mut tunnel in tunnels {
-        exchange(&mut tunnel, &request, SMALL_BYTES, &mut buffer).await;
+    for _ in 0..NEW {
+        let began = Instant::now();
+        exchange.on(&mut peer.tunnel(&peer.sandboxes[0], 8080).await).await;
+        times.push(began.elapsed().as_secs_f64() * 1e3);
     }
-    peer.assert_recorded(32 + IDLE_TUNNELS).await;
-    each
+    for mut tunnel in tunnels {
+        exchange.on(&mut tunnel).await;
+    }
+    peer.assert_recorded(2 * NEW + count).await;
+    (each, median(&mut times))
 }

@@ -1,23 +1,25 @@
-//! Runs Lockkeeper and Squid in turn on the same workloads, and prints what each costs.
+//! Runs Squid, a bare relay and Lockkeeper in turn on the same workloads, and then Lockkeeper as it grows.
 //!
-//! `cargo bench --bench peers [-- WORKLOAD...]`. See docs/performance.md for the method.
+//! `cargo bench --bench peers [-- PART...]`. See docs/performance.md for the method.
 
 #![expect(clippy::indexing_slicing, clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
+#[path = "../trail/filled.rs"]
+mod filled;
 mod load;
-mod peers;
+mod peer;
+mod scale;
+mod site;
 
 use std::{env, fs, process::ExitCode};
 
-use lockkeeper_testkit::{enter_namespace, is_in_namespace, process};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use crate::{
-    load::Workload,
-    peers::{Peer, Site},
+use lockkeeper_testkit::{
+    enter_namespace,
+    figures::{median, spread},
+    is_in_namespace, process,
 };
 
-const ROUNDS: usize = 5;
+use crate::{load::Workload, peer::Peer, site::Site};
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
@@ -25,44 +27,50 @@ fn main() -> ExitCode {
         let status = enter_namespace().args(&wanted).status().unwrap();
         return if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
-    let workloads: Vec<_> = Workload::ALL
-        .into_iter()
-        .filter(|workload| wanted.is_empty() || wanted.iter().any(|name| name == workload.name()))
-        .collect();
-    assert!(!workloads.is_empty(), "the workloads are {:?}", Workload::ALL.map(Workload::name));
+    let parts = [Workload::ALL.map(Workload::name).as_slice(), &scale::PARTS].concat();
+    assert!(wanted.iter().all(|name| parts.contains(&name.as_str())), "the parts are {parts:?}");
+    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|one| one == name);
 
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    process::raise_descriptor_limit();
     // These are the namespace's own. Closed connections must not use up its ports.
     fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "1000").unwrap();
     process::pin_to_load_core();
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(compare(&workloads));
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let site = Site::start().await;
+        println!("| Workload | Squid | Floor | Lockkeeper | Floor's ratio | Lockkeeper's ratio | Goal |");
+        println!("|---|--:|--:|--:|--:|--:|---|");
+        for workload in Workload::ALL.into_iter().filter(|workload| is_wanted(workload.name())) {
+            compare(&site, workload).await;
+        }
+        println!();
+        scale::measure(&site, is_wanted).await;
+    });
     ExitCode::SUCCESS
 }
 
-async fn compare(workloads: &[Workload]) {
-    let site = Site::start().await;
-    println!("| Workload | Squid | Lockkeeper | Ratio | Lowest and highest ratio |\n|---|--:|--:|--:|--:|");
-    for &workload in workloads {
-        let (mut squid, mut ours) = (Vec::new(), Vec::new());
-        for _ in 0..ROUNDS {
-            squid.push(workload.measure(Peer::squid(&site, workload).await).await);
-            ours.push(workload.measure(Peer::lockkeeper(&site, workload.is_intercepted()).await).await);
-        }
-        let mut ratios: Vec<f64> = squid.iter().zip(&ours).map(|(squid, ours)| squid / ours).collect();
-        ratios.sort_by(f64::total_cmp);
-        let (squid, ours) = (median(squid), median(ours));
-        let digits = if ours < 10.0 { 2 } else { 0 };
-        let spread = format!("{:.1} to {:.1}", ratios[0], ratios[ROUNDS - 1]);
-        println!(
-            "| {} | {squid:.digits$} | {ours:.digits$} | {:.1} | {spread} |",
-            workload.title(),
-            squid / ours
-        );
-    }
+fn rounds() -> usize {
+    env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap())
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+async fn compare(site: &Site, workload: Workload) {
+    let mut costs = Vec::new();
+    for _ in 0..rounds() {
+        costs.push([
+            workload.measure(Peer::squid(site, workload).await).await,
+            workload.measure(Peer::floor(site, workload).await).await,
+            workload.measure(Peer::lockkeeper(site, workload).await).await,
+        ]);
+    }
+    let [squid, floor, ours] =
+        [0, 1, 2].map(|peer| median(&mut Vec::from_iter(costs.iter().map(|round| round[peer]))));
+    let ratios = |peer: usize| costs.iter().map(move |round| round[0] / round[peer]);
+    let verdict = if median(&mut Vec::from_iter(ratios(2))) >= workload.goal() { "met" } else { "missed" };
+    let digits = if ours < 10.0 { 2 } else { 0 };
+    println!(
+        "| {} | {squid:.digits$} | {floor:.digits$} | {ours:.digits$} | {} | {} | {}: {verdict} |",
+        workload.title(),
+        spread(ratios(1), 1),
+        spread(ratios(2), 1),
+        workload.goal()
+    );
 }

@@ -8,7 +8,7 @@ mod filled;
 
 use std::time::Instant;
 
-use lockkeeper_testkit::{Reply, figures::spread, tab::Tab};
+use lockkeeper_testkit::{Launch, Reply, figures::spread, tab::Tab};
 use serde_json::json;
 
 const RULES: usize = 10_000;
@@ -30,7 +30,10 @@ const PAGES: [(&str, &str, &str); 11] = [
 
 #[tokio::main]
 async fn main() {
-    let (server, admin, _) = filled::filled(1_000_000).await;
+    // Nothing is dialled, so nothing asks this name server.
+    let mut launch = Launch::new(env!("CARGO_BIN_EXE_lockkeeper"), ([127, 0, 0, 1], 53).into());
+    launch.settings["log"] = json!({});
+    let (server, [admin, _], _) = filled::filled(&launch, 1_000_000).await;
     let rules = Vec::from_iter((0..RULES).map(|number| format!("h{number}.example.org")));
     for allow in [&rules[1000..], &rules] {
         admin.put("/v1/policy", json!({"egress": {"mode": "allowlist", "allow": allow}})).await.ok();

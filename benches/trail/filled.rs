@@ -13,28 +13,29 @@ use serde_json::json;
 pub const DAYS: u32 = 30;
 pub const DAY: Duration = Duration::from_secs(86_400);
 
-/// With its admin, and the time of its first record.
-pub async fn filled(records: u64) -> (Server, Api, Timestamp) {
-    // Nothing is dialled, so nothing asks this name server.
-    let mut launch = Launch::new(env!("CARGO_BIN_EXE_lockkeeper"), ([127, 0, 0, 1], 53).into());
-    launch.settings["log"] = json!({});
+/// With its admin and its service, and the time of its first record.
+pub async fn filled(launch: &Launch, records: u64) -> (Server, [Api; 2], Timestamp) {
     let mut server = launch.start().await;
     let made = server.operator().post("/v1/orgs", json!({"name": "acme"})).await.ok();
     server.terminate();
     server.wait().await;
     let (org, first) = (OrgId::from(made["id"].as_str().unwrap().to_owned()), Timestamp::now() - DAY * DAYS);
-    let store = Store::open(Location::Sqlite(&launch.path("data"))).await.unwrap();
-    fill(&store, &org, first, records).await;
+    fill(&Store::open(Location::Sqlite(&launch.path("data"))).await.unwrap(), &org, first, records).await;
 
     let (began, server) = (Instant::now(), launch.start().await);
+    until_signed_and_watched(launch).await;
+    println!("Signed and watched {records} records in {:.0} s.\n", began.elapsed().as_secs_f64());
+    let keys = ["admin_key", "service_key"].map(|key| server.with_key(made[key].as_str().unwrap()));
+    (server, keys, first)
+}
+
+pub async fn until_signed_and_watched(launch: &Launch) {
+    let store = Store::open(Location::Sqlite(&launch.path("data"))).await.unwrap();
     while !store.unsigned_chains().await.unwrap().is_empty()
         || !store.unwatched_chains().await.unwrap().is_empty()
     {
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
-    println!("Signed and watched {records} records in {:.0} s.\n", began.elapsed().as_secs_f64());
-    let admin = server.with_key(made["admin_key"].as_str().unwrap());
-    (server, admin, first)
 }
 
 /// Batches of 1 to 100 records, of the five sessions that are at work at the time.

@@ -12,7 +12,9 @@ use std::{
 };
 
 use jiff::Timestamp;
-use lockkeeper_testkit::{Api, Server, figures::spread, process::resident_kib};
+use lockkeeper_testkit::{Api, Launch, Server, figures::spread, process::resident_kib};
+
+use serde_json::json;
 
 use self::filled::{DAY, DAYS, filled};
 
@@ -21,7 +23,10 @@ const ROUNDS: u32 = 9;
 
 #[tokio::main]
 async fn main() {
-    let (server, admin, first) = filled(RECORDS).await;
+    // Nothing is dialled, so nothing asks this name server.
+    let mut launch = Launch::new(env!("CARGO_BIN_EXE_lockkeeper"), ([127, 0, 0, 1], 53).into());
+    launch.settings["log"] = json!({});
+    let (server, [admin, _], first) = filled(&launch, RECORDS).await;
     search(&admin, first).await;
     export(&server);
 }
