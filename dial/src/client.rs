@@ -52,7 +52,7 @@ impl Client {
         let upstream = Upstream { allowed, protocol, head_start: None, client: 0, on_address: &|_| {} };
         let (response, lease) = match repeat {
             Repeat::Harmless => self.0.send(upstream, request.map(Body::whole)).await?,
-            Repeat::Never => self.0.send_on_new(upstream, request.map(Body::whole), false).await?,
+            Repeat::Never => Box::pin(self.0.send_on_new(upstream, request.map(Body::whole), false)).await?,
         };
         Ok(response.map(|body| Unread { body, lease: Some(lease), read: 0, decoder: None }))
     }

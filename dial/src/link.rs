@@ -2,6 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
+use futures_util::future::Either;
 use http::{
     HeaderValue, Request, Response, Uri, Version,
     header::{HOST, TRANSFER_ENCODING},
@@ -127,18 +128,18 @@ impl Link {
     }
 
     /// Sends a request that has a `Host` header, in this connection's version of HTTP.
-    pub async fn send(
+    pub fn send(
         &mut self,
         mut request: Request<Body>,
-    ) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
+    ) -> impl Future<Output = Result<Response<Incoming>, TrySendError<Request<Body>>>> {
         match &mut self.sender {
             Sender::One(sender) => {
                 as_http1(&mut request);
-                sender.try_send_request(request).await
+                Either::Left(sender.try_send_request(request))
             }
             Sender::Two(sender) => {
                 as_http2(&mut request, self.tls);
-                sender.try_send_request(request).await
+                Either::Right(sender.try_send_request(request))
             }
         }
     }

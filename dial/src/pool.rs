@@ -105,7 +105,8 @@ impl Pool {
             }
         }
 
-        self.send_on_new(upstream, request, maybe_sent).await
+        // Boxed, since every request would otherwise carry the room for it.
+        Box::pin(self.send_on_new(upstream, request, maybe_sent)).await
     }
 
     /// Sends `request` once, on a connection that cannot have gone stale.
@@ -116,8 +117,7 @@ impl Pool {
         maybe_sent: bool,
     ) -> Result<(Response<Incoming>, Lease), Failure> {
         let (key, client) = ((upstream.allowed.target().clone(), upstream.protocol), upstream.client);
-        let mut link =
-            Box::pin(self.open(upstream)).await.map_err(|denial| Failure { denial, maybe_sent })?;
+        let mut link = self.open(upstream).await.map_err(|denial| Failure { denial, maybe_sent })?;
         if let Some(shared) = link.share() {
             self.keep(key.clone(), shared, client);
         }

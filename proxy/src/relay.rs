@@ -87,6 +87,7 @@ impl Relay {
         client: &mut impl Side,
         origin: &mut impl Side,
     ) -> Poll<Result<(), Stop>> {
+        self.up.is_last = matches!(self.down.pending, Pending::Ended);
         let up = match self.up.pending {
             Pending::Refused => Poll::Ready(Err(Stop::Origin)),
             _ => self.up.poll(cx, passage, client, origin),
@@ -108,6 +109,7 @@ impl Relay {
         client: &mut impl Side,
         origin: &mut impl Side,
     ) -> Poll<Result<(), Stop>> {
+        self.down.is_last = matches!(self.up.pending, Pending::Ended);
         self.down.poll(cx, passage, origin, client)
     }
 }
@@ -116,6 +118,8 @@ struct Pump {
     direction: Direction,
     pending: Pending,
     is_bulk: bool,
+    /// The other direction has ended, so both sockets are closed as soon as this one has.
+    is_last: bool,
     scrubber: Option<Box<FrameScrubber>>,
 }
 
@@ -132,7 +136,7 @@ enum Pending {
 
 impl Pump {
     fn new(direction: Direction, scrubber: Option<Box<FrameScrubber>>) -> Self {
-        Self { direction, pending: Pending::Nothing, is_bulk: false, scrubber }
+        Self { direction, pending: Pending::Nothing, is_bulk: false, is_last: false, scrubber }
     }
 
     fn poll(
@@ -180,6 +184,7 @@ impl Pump {
                         sent => sent?,
                     }
                 }
+                (Pending::Shutdown, Some(_)) if self.is_last => self.pending = Pending::Ended,
                 (Pending::Shutdown, _) => {
                     // A peer that has already gone needs no telling.
                     ready!(Pin::new(&mut *to).poll_shutdown(cx)).ok();
