@@ -88,7 +88,7 @@ impl Watcher {
         let rules = self.live.org(org).map(|org| org.alert_rules()).unwrap_or_default();
         for (position, text) in batches.iter().flat_map(lines) {
             // A line that is no record has been tampered with, which is for the signatures to show.
-            let Ok(line) = serde_json::from_slice::<Line<'_>>(text) else { continue };
+            let Ok(Ok(line)) = str::from_utf8(text).map(serde_json::from_str::<Line<'_>>) else { continue };
             round.add_up(&line);
             round.note_approval(position, &line, text);
             for finding in round.detector.see(&rules, position, &line) {

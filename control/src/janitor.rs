@@ -12,6 +12,8 @@ use tokio::time::sleep;
 
 use crate::{Control, Error, Result};
 
+/// More are looked at less often.
+const SESSIONS_A_SECOND: usize = 20_000;
 const DAY: Duration = Duration::from_secs(86_400);
 /// A replica that is further behind than this reads everything again.
 const CHANGES_KEPT: Duration = DAY;
@@ -23,17 +25,23 @@ impl Control {
     /// Does its rounds for as long as it is awaited.
     pub async fn keep_house(&self) {
         let (mut clock, mut seconds) = (SteadyClock::default(), (0..3600).cycle());
-        loop {
+        for round in 0_usize.. {
+            let looks_at_sessions = round.is_multiple_of(1 + self.live.session_count() / SESSIONS_A_SECOND);
             let (now, report) = (clock.now(), |job, outcome: Result<()>| {
                 outcome.unwrap_or_else(|error| tracing::warn!(%error, "the janitor could not {job}"))
             });
-            self.live.forget_ended_sessions(now);
+            if looks_at_sessions {
+                self.live.forget_ended_sessions(now);
+            }
             report("erase what was deleted", self.store.finish_erasing().await.map_err(Error::from));
             if let Some(second) = self.live.leads().then(|| seconds.next()).flatten() {
                 if second % 5 == 0 {
                     report("empty the outbox", self.trail.recover().await.map_err(Error::from));
                 }
-                report("expire sessions", self.expire(now).await);
+                report("release addresses", self.release_expired(now).await);
+                if looks_at_sessions {
+                    report("expire sessions", self.expire_sessions(now).await);
+                }
                 if second == 60 {
                     report("prune", self.prune(now).await);
                 }
@@ -42,15 +50,17 @@ impl Control {
         }
     }
 
-    /// Rests idle sessions, ends old ones, and releases addresses whose time is up at `now`.
-    pub async fn expire(&self, now: Timestamp) -> Result<()> {
-        // Whatever is not found has been dealt with meanwhile.
-        let unless_gone = |outcome| if let Err(Error::NotFound(_)) = outcome { Ok(()) } else { outcome };
+    async fn release_expired(&self, now: Timestamp) -> Result<()> {
         for ip in self.live.expired_addresses(now) {
             let has_expired =
                 |row: &lockkeeper_store::AddressRow| row.expires_at.is_some_and(|expiry| expiry <= now);
             unless_gone(self.release_if(ip, &Author::Janitor, "expired", has_expired).await)?;
         }
+        Ok(())
+    }
+
+    /// Rests idle sessions, and ends old ones.
+    async fn expire_sessions(&self, now: Timestamp) -> Result<()> {
         for session in self.live.overdue_sessions(now) {
             unless_gone(self.expire_session(&session, now).await)?;
         }
@@ -81,4 +91,9 @@ impl Control {
             None => Ok(()),
         }
     }
+}
+
+/// Whatever is not found has been dealt with meanwhile.
+fn unless_gone(outcome: Result<()>) -> Result<()> {
+    if let Err(Error::NotFound(_)) = outcome { Ok(()) } else { outcome }
 }

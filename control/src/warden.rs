@@ -5,6 +5,7 @@ use std::{collections::HashSet, time::Duration};
 use jiff::Timestamp;
 use lockkeeper_audit::{SteadyClock, Watcher};
 use lockkeeper_policy::{AlertKind, Author, OrgId, SessionId, SessionState};
+use lockkeeper_store::Numbered;
 use tokio::time::sleep;
 
 use crate::{Control, Error, Result};
@@ -12,6 +13,11 @@ use crate::{Control, Error, Result};
 const SIGN_EVERY: Duration = Duration::from_secs(2);
 const WATCH_EVERY: Duration = Duration::from_millis(500);
 const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
+
+/// A round costs much for each organisation and little for each record, so many busy ones get fewer rounds.
+fn pause_after(orgs: usize, usual: Duration) -> Duration {
+    (Duration::from_millis(25) * orgs.min(200) as u32).max(usual)
+}
 
 /// Logs the first failure of a job for each organisation, which then holds up no other.
 struct Failures(&'static str, HashSet<OrgId>);
@@ -34,11 +40,11 @@ impl Control {
     pub async fn keep_signing(&self) {
         let mut failures = Failures("sign", HashSet::new());
         loop {
-            let mut has_more = false;
-            for org in self.if_leading(self.store.unsigned_chains()).await {
-                has_more |= failures.note(&org, self.notary.sign_some(&org).await.map_err(Error::from));
+            let (due, mut has_more) = (self.if_leading(self.store.unsigned_chains()).await, false);
+            for org in &due {
+                has_more |= failures.note(org, self.notary.sign_some(org).await.map_err(Error::from));
             }
-            sleep(if has_more { Duration::ZERO } else { SIGN_EVERY }).await;
+            sleep(if has_more { Duration::ZERO } else { pause_after(due.len(), SIGN_EVERY) }).await;
         }
     }
 
@@ -51,14 +57,15 @@ impl Control {
                     Err(error) => tracing::error!(%error, "cannot record that a replica has stopped"),
                 }
             }
+            let due = self.if_leading(self.unwatched_chains()).await;
             let mut has_more = false;
-            for org in self.if_leading(self.store.unwatched_chains()).await {
-                has_more |= failures.note(&org, self.watch(&mut watcher, &org).await);
+            for Numbered(last, org) in &due {
+                has_more |= failures.note(org, self.watch(&mut watcher, org, *last).await);
             }
             if round == 0 {
                 watcher.tidy();
             }
-            sleep(if has_more { Duration::ZERO } else { WATCH_EVERY }).await;
+            sleep(if has_more { Duration::ZERO } else { pause_after(due.len(), WATCH_EVERY) }).await;
         }
     }
 
@@ -82,18 +89,21 @@ impl Control {
         self.live.org(org).and_then(|org| org.quotas().trail_retention).unwrap_or(self.retention)
     }
 
-    async fn if_leading(
-        &self,
-        due: impl Future<Output = lockkeeper_store::Result<Vec<OrgId>>>,
-    ) -> Vec<OrgId> {
+    async fn if_leading<T>(&self, due: impl Future<Output = lockkeeper_store::Result<Vec<T>>>) -> Vec<T> {
         if self.live.leads() { due.await.unwrap_or_default() } else { Vec::new() }
     }
 
+    /// It applies the rules and webhooks that were set before those records were written, on whichever replica.
+    async fn unwatched_chains(&self) -> lockkeeper_store::Result<Vec<Numbered<OrgId>>> {
+        let due = self.store.unwatched_chains().await?;
+        if !due.is_empty() {
+            self.live.apply_changes().await?;
+        }
+        Ok(due)
+    }
+
     /// Sessions are ended before the round is committed, so that a crash between the two cannot spare one.
-    async fn watch(&self, watcher: &mut Watcher, org: &OrgId) -> Result<bool> {
-        // The rules and webhooks that were set before these records were written, on whichever replica.
-        let last = self.store.chain(org).await?.last;
-        self.live.apply_changes().await?;
+    async fn watch(&self, watcher: &mut Watcher, org: &OrgId, last: i64) -> Result<bool> {
         let mut round = watcher.look(org, last).await?;
         for (session, kind) in round.offenders() {
             match self.end_for_alert(org, &session, kind).await {

@@ -121,6 +121,10 @@ impl Live {
         self.sessions.pin().values().filter(is_current).cloned().collect()
     }
 
+    pub fn session_count(&self) -> usize {
+        self.sessions.len()
+    }
+
     pub fn org_ids(&self) -> Vec<OrgId> {
         self.orgs.pin().keys().cloned().collect()
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use lockkeeper_policy::OrgId;
 
 use crate::{
-    Result, Sealed, Store, TrailChange,
+    Numbered, Result, Sealed, Store, TrailChange,
     db::{FromRow, Row, args},
     trail::grow,
 };
@@ -47,8 +47,9 @@ impl Store {
         self.trail.read().await?.all("SELECT org FROM chains WHERE signed < last", &[]).await
     }
 
-    pub async fn unwatched_chains(&self) -> Result<Vec<OrgId>> {
-        self.trail.read().await?.all("SELECT org FROM chains WHERE watched < last", &[]).await
+    /// Each with the number of its last batch.
+    pub async fn unwatched_chains(&self) -> Result<Vec<Numbered<OrgId>>> {
+        self.trail.read().await?.all("SELECT org, last AS number FROM chains WHERE watched < last", &[]).await
     }
 
     /// Those that cover the batch `number`, the earliest first.

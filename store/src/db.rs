@@ -20,6 +20,7 @@ use crate::{
 pub(crate) const FORMAT: i64 = 1;
 /// Few sizes of insert, so that the engines' statement caches hold them all.
 pub(crate) const ROWS_AT_ONCE: usize = 24;
+pub(crate) const STATEMENTS_KEPT: usize = 300;
 /// For a connection, and on SQLite for the lock.
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
@@ -167,8 +168,13 @@ impl Conn {
         Ok(self)
     }
 
-    /// Runs `sql` with as many of `rows` at a time as is efficient, in place of its `{}`.
     pub async fn insert<'a>(&mut self, sql: &str, rows: &[impl AsRef<[Arg<'a>]>]) -> Result<()> {
+        self.for_rows(sql, rows).await.map(drop)
+    }
+
+    /// Runs `sql` with as many of `rows` at a time as is efficient, in place of its `{}`.
+    pub async fn for_rows<'a>(&mut self, sql: &str, rows: &[impl AsRef<[Arg<'a>]>]) -> Result<Vec<Row>> {
+        let mut returned = Vec::new();
         for chunk in rows.chunks(ROWS_AT_ONCE) {
             let mut values = Vec::new();
             let mut groups = Vec::new();
@@ -176,9 +182,9 @@ impl Conn {
                 groups.push(format!("({})", places(values.len() + 1, row.as_ref().len())));
                 values.extend(row.as_ref());
             }
-            self.rows(AssertSqlSafe(sql.replace("{}", &groups.join(", "))), &values).await?;
+            returned.extend(self.rows(AssertSqlSafe(sql.replace("{}", &groups.join(", "))), &values).await?);
         }
-        Ok(())
+        Ok(returned)
     }
 
     pub async fn execute(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<()> {

@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 
 use crate::{
     Result, Store, StoreError,
-    db::{Db, LONGEST_WAIT},
+    db::{Db, LONGEST_WAIT, STATEMENTS_KEPT},
     postgres::{Pool, within},
 };
 
@@ -57,7 +57,10 @@ impl Store {
                 (main, trail.clone(), trail)
             }
             Location::Postgres(url) => {
-                let options = url.parse::<PgConnectOptions>()?.disable_statement_logging();
+                let options = url
+                    .parse::<PgConnectOptions>()?
+                    .statement_cache_capacity(STATEMENTS_KEPT)
+                    .disable_statement_logging();
                 if let Some(migrator) = postgres {
                     let mut connection = within(LONGEST_WAIT * 2, options.connect()).await?;
                     migrator.run(&mut connection).await.map_err(unless_newer)?;
@@ -124,6 +127,7 @@ async fn sqlite(path: &Path, synchronous: SqliteSynchronous, migrator: Option<Mi
         .synchronous(synchronous)
         .busy_timeout(LONGEST_WAIT)
         .pragma("secure_delete", "ON")
+        .statement_cache_capacity(STATEMENTS_KEPT)
         .disable_statement_logging();
     // Opened now and kept, so that running out of descriptors later does not take the store away.
     let pool = |size| {

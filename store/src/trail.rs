@@ -1,13 +1,14 @@
 //! Appending batches to the trail, and finding them again.
 
-use std::collections::BTreeMap;
+mod append;
 
 use jiff::Timestamp;
 use lockkeeper_policy::{OrgId, Record};
 
+use self::append::append;
 use crate::{
     Batch, Result, Store, Term,
-    db::{Conn, FORMAT, FromRow, Row, args},
+    db::{Conn, FromRow, Row, args},
     hour_of,
 };
 
@@ -39,13 +40,8 @@ pub struct TrailChange {
 impl Store {
     /// Commits all of `batches` or none. Safe to repeat.
     pub async fn append(&self, batches: &[Batch]) -> Result<()> {
-        // In order, so that no two replicas each wait for a row that the other has locked.
-        let mut by_org = BTreeMap::<_, Vec<_>>::new();
-        batches.iter().for_each(|batch| by_org.entry(&batch.org).or_default().push(batch));
         let mut conn = self.trail.write().await?;
-        for (org, batches) in by_org {
-            append(&mut conn, org, &batches).await?;
-        }
+        append(&mut conn, batches).await?;
         conn.commit().await
     }
 
@@ -90,9 +86,14 @@ impl Store {
             ($order:literal) => {
                 concat!(
                     "SELECT number, format, lines FROM batches WHERE org = $1 AND number IN (
-                         SELECT number FROM batch_terms WHERE org = $1 AND term = $2 AND number BETWEEN $3 AND $4
-                         AND last_at >= $5 AND first_at <= $6 ORDER BY number ", $order, " LIMIT $7
-                     ) ORDER BY number ", $order
+                         SELECT number FROM (
+                             SELECT number FROM batch_terms WHERE org = $1 AND term = $2 AND number BETWEEN $3 AND $4
+                             AND last_at >= $5 AND first_at <= $6 ORDER BY number ", $order, " LIMIT $7
+                         ) AS found
+                         UNION ALL SELECT number FROM batches WHERE org = $1 AND number <= $4 AND number > (
+                             SELECT CASE WHEN last_indexed < $3 THEN $3 - 1 ELSE last_indexed END FROM chains WHERE org = $1
+                         )
+                     ) ORDER BY number ", $order, " LIMIT $7"
                 )
             };
         }
@@ -117,42 +118,12 @@ impl Store {
 
 impl TrailChange {
     pub async fn record(&mut self, record: &Record<'_>) -> Result<()> {
-        append(&mut self.conn, &self.org, &[&Batch::new(self.org.clone()).with(record)]).await
+        append(&mut self.conn, &[Batch::new(self.org.clone()).with(record)]).await
     }
 
     pub async fn commit(self) -> Result<()> {
         self.conn.commit().await
     }
-}
-
-async fn append(conn: &mut Conn, org: &OrgId, batches: &[&Batch]) -> Result<()> {
-    const INSERT: &str =
-        "INSERT INTO batches (org, number, id, format, terms, lines) VALUES ($1, $2, $3, $4, $5, $6)
-                          ON CONFLICT (id) DO NOTHING RETURNING number AS value";
-    const HOURS: &str = "INSERT INTO hours (org, hour, lowest, highest) VALUES {}
-                         ON CONFLICT (org, hour) DO UPDATE SET highest = excluded.highest";
-    let (count, bytes) = (batches.len() as i64, batches.iter().map(|batch| batch.bytes() as i64).sum());
-    let last = grow(conn, org, count, bytes).await?;
-    let (mut number, mut repeated_bytes, mut terms, mut hours) =
-        (last - count, 0, Vec::new(), BTreeMap::new());
-    for batch in batches {
-        let listed = batch.terms_as_text();
-        let values = args![org, number + 1, &batch.id, FORMAT, &listed, batch.lines.as_slice()];
-        if conn.optional::<i64>(INSERT, values).await?.is_none() {
-            repeated_bytes += batch.bytes() as i64;
-            continue;
-        }
-        number += 1;
-        terms.extend(batch.terms.iter().map(|term| *args![org, term, number, batch.first_at, batch.last_at]));
-        batch.hours.iter().for_each(|hour| hours.entry(*hour).or_insert((number, number)).1 = number);
-    }
-    if number < last {
-        grow(conn, org, number - last, -repeated_bytes).await?;
-    }
-    conn.insert("INSERT INTO batch_terms (org, term, number, first_at, last_at) VALUES {}", &terms).await?;
-    let hours =
-        Vec::from_iter(hours.into_iter().map(|(hour, (lowest, highest))| *args![org, hour, lowest, highest]));
-    conn.insert(HOURS, &hours).await
 }
 
 /// Locks the organisation's trail, and gives the number of its last batch.

@@ -155,7 +155,7 @@ async fn records_are_committed_without_anyone_reading_them() {
 
     sandbox.connect("unread.test:443").await;
 
-    let sql = "SELECT number FROM batch_terms WHERE term = 'h:unread.test'";
+    let sql = "SELECT number FROM batches WHERE terms LIKE '%h:unread.test%'";
     assert_closes(eventually("the commit", async || {
         sqlx::query(sql).fetch_optional(&mut trail).await.unwrap()
     }))

@@ -1,9 +1,11 @@
 -- One row for each organisation. Whatever writes its trail locks this first, so a reader that has
--- seen a batch has seen all before it. `last`, `signed` and `watched` are batch numbers.
+-- seen a batch has seen all before it. `last`, `last_indexed`, `signed` and `watched` are batch numbers.
 CREATE TABLE chains (
     org TEXT PRIMARY KEY,
     last BIGINT NOT NULL DEFAULT 0,
     bytes BIGINT NOT NULL DEFAULT 0,
+    -- Later batches, of which there are only a few small ones, are not yet in batch_terms.
+    last_indexed BIGINT NOT NULL DEFAULT 0,
     signed BIGINT NOT NULL DEFAULT 0,
     -- The signing key, and where the chain begins and ends. `version` counts its writes.
     sealed BLOB,
@@ -20,6 +22,8 @@ CREATE TABLE batches (
     -- Chosen by the writer, so that a commit is safe to repeat.
     id TEXT NOT NULL UNIQUE,
     format BIGINT NOT NULL,
+    first_at BIGINT NOT NULL,
+    last_at BIGINT NOT NULL,
     -- Its rows in batch_terms, one a line.
     terms TEXT NOT NULL,
     lines BLOB NOT NULL,

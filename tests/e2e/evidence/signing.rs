@@ -79,7 +79,7 @@ async fn records_are_signed_without_anyone_asking() {
 
     world.sandbox().await.connect("unread.test:443").await;
 
-    let sql = "SELECT 1 FROM checkpoints JOIN batch_terms USING (org) WHERE term = 'h:unread.test' AND batch >= number";
+    let sql = "SELECT 1 FROM checkpoints JOIN batches USING (org) WHERE terms LIKE '%h:unread.test%' AND batch >= number";
     eventually("a checkpoint", async || sqlx::query(sql).fetch_optional(&mut trail).await.unwrap()).await;
 }
 
