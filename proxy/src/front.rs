@@ -1,6 +1,6 @@
 //! A new connection, up to the point where it is known whose it is and what it wants.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use http::Method;
 use lockkeeper_dial::Transport;
@@ -34,12 +34,19 @@ pub(crate) enum Way {
 }
 
 /// Each stage is boxed and dropped before the next, so an idle tunnel holds only the relay.
-pub(crate) async fn serve(proxy: Arc<Proxy>, way: Way, stream: TcpStream, peer: Peer, waiting: Waiting) {
-    let opened = match way {
-        Way::Proxy => Box::pin(receive(proxy, stream, peer, waiting)).await,
-        way => Box::pin(receive_by_address(proxy, way, stream, peer, waiting)).await,
+pub(crate) fn serve(
+    proxy: Arc<Proxy>,
+    way: Way,
+    stream: TcpStream,
+    peer: Peer,
+    waiting: Waiting,
+) -> impl Future<Output = ()> {
+    let receiving: Pin<Box<dyn Future<Output = Option<Opened>> + Send>> = match way {
+        Way::Proxy => Box::pin(receive(proxy, stream, peer, waiting)),
+        way => Box::pin(receive_by_address(proxy, way, stream, peer, waiting)),
     };
-    if let Some((tunnel, stream, early)) = opened {
+    async {
+        let Some((tunnel, stream, early)) = receiving.await else { return };
         tunnel.run(stream, early).await;
     }
 }

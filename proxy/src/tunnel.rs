@@ -115,7 +115,7 @@ impl Tunnel {
 
     async fn relay_unseen(&mut self, client: &mut Transport, early: Vec<u8>) -> Outcome {
         let mut sniffer = Box::new(Sniffer::new(early));
-        let carried = match self.sniff(client, &mut sniffer).await {
+        let carried = match Box::pin(self.sniff(client, &mut sniffer)).await {
             Ok(Ok(carried)) => carried,
             Ok(Err(denial)) => return Outcome::Refused(denial.into(), sniffer),
             Err(stop) => return Outcome::Closed(Err(stop)),
