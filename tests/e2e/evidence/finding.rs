@@ -1,8 +1,47 @@
 //! Totals, CSV, redaction, and the records of reading.
 
+use lockkeeper_policy::{Kind, Record};
+use lockkeeper_store::Batch;
+
 use super::*;
 
-on_both_engines!(totals_are_the_same_before_and_after_they_are_stored);
+on_both_engines!(
+    totals_are_the_same_before_and_after_they_are_stored,
+    a_search_finds_each_record_once_whether_it_is_indexed_or_not
+);
+
+async fn a_search_finds_each_record_once_whether_it_is_indexed_or_not(engine: Engine) {
+    let world = World::on(engine).await;
+    let (store, other, mut rng) = (world.store().await, world.other_org().await, fastrand::Rng::with_seed(9));
+    let (orgs, mut wanted) = ([&*world, &other], [Vec::new(), Vec::new()]);
+    for round in 0..30_u16 {
+        let mut batches = Vec::new();
+        for port in round * 4..round * 4 + rng.u16(1..4) {
+            let (org, host) = (rng.usize(..2), ["a.test", "b.test"][rng.usize(..2)]);
+            let record = Record {
+                host: Some(host),
+                port: Some(port),
+                ..Record::new(jiff::Timestamp::now(), Kind::Tunnel)
+            };
+            batches.push(Batch::new(orgs[org].id.clone().into()).with(&record));
+            wanted[org].extend((host == "a.test").then_some(port));
+        }
+
+        // As after a commit whose answer was lost.
+        store.append(&batches[..1]).await.unwrap();
+        store.append(&batches).await.unwrap();
+
+        for (org, wanted) in orgs.iter().zip(&wanted) {
+            let ports = async |order: &str| {
+                let found = org.admin.list(&format!("/v1/audit?host=a.test&limit=5&order={order}")).await;
+                Vec::from_iter(found.iter().map(|record| record["port"].as_u64().unwrap() as u16))
+            };
+            assert_eq!(&ports("oldest").await, wanted);
+            assert!(ports("newest").await.iter().rev().eq(wanted));
+        }
+    }
+    assert_eq!(world.verify("", "").await["intact"], true);
+}
 
 async fn totals_are_the_same_before_and_after_they_are_stored(engine: Engine) {
     let (origin, world) = (Origin::echo().await, World::on(engine).await);
