@@ -3,6 +3,8 @@
 //! An entry only names what changed, and the rows are read as they are now. So applying one twice,
 //! or late, does no harm.
 
+mod orgs;
+
 use std::{
     collections::{HashMap, HashSet},
     sync::{
@@ -13,21 +15,15 @@ use std::{
 };
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Actor, List, Lists, OrgId, SessionId, SessionState};
-use lockkeeper_store::{
-    AddressRow, ChangeEntry, ListHead, OrgStore, PolicyRow, Result, SessionRow, StoreError, Subject, Window,
-};
+use lockkeeper_policy::{Actor, OrgId, SessionId, SessionState};
+use lockkeeper_store::{AddressRow, ChangeEntry, Result, SessionRow, Subject, Window};
 use tokio::{
     sync::{Mutex, Notify, watch},
     time::{sleep, timeout},
 };
 
-use crate::{
-    Live, Org, Session, authority,
-    org::{CompiledPolicy, OrgView},
-    session::SessionView,
-    upkeep::ENDED_SESSIONS_KEPT,
-};
+use self::orgs::Numbers;
+use crate::{Live, Session, session::SessionView, upkeep::ENDED_SESSIONS_KEPT};
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// However many unknown tokens arrive, the store is asked no more often than this.
@@ -35,14 +31,7 @@ const POLL_AT_MOST_EVERY: Duration = Duration::from_millis(20);
 /// For a session that needs no lease.
 pub const TRUSTED_WITHOUT_LEASE: Duration = Duration::from_secs(60);
 const PAGE: u32 = 1000;
-
-/// Whether a policy, list or secret with a known number is the one in memory.
-#[derive(Clone, Copy, PartialEq)]
-enum Numbers {
-    Hold,
-    /// As after a restore, or a fail-over that lost commits.
-    MayBeReused,
-}
+const ORGS_AT_ONCE: usize = 24;
 
 pub(crate) struct Follower {
     /// The last change applied; `None` before the first full read.
@@ -118,7 +107,7 @@ impl Live {
             let entries = page.get(1..).unwrap_or_default();
             for entry in entries {
                 match &entry.subject {
-                    Subject::Org => self.read_org(&entry.org, Numbers::Hold).await?,
+                    Subject::Org => self.read_orgs(std::slice::from_ref(&entry.org), Numbers::Hold).await?,
                     Subject::Session(id) => self.read_session(&entry.org, id).await?,
                     Subject::Connections(actor) => self.read_connections(&entry.org, actor).await?,
                     Subject::Calls(id) => self.session(id.as_str()).iter().for_each(|session| session.wake()),
@@ -150,8 +139,8 @@ impl Live {
             after = last.0;
             orgs.extend(page.into_iter().map(|row| row.1.id));
         }
-        for id in &orgs {
-            self.read_org(id, Numbers::MayBeReused).await?;
+        for some in Vec::from_iter(orgs).chunks(ORGS_AT_ONCE) {
+            self.read_orgs(some, Numbers::MayBeReused).await?;
         }
 
         self.read_all_connections().await?;
@@ -182,89 +171,6 @@ impl Live {
             self.read_session(org, id).await?;
         }
         Ok(last)
-    }
-
-    async fn read_org(&self, id: &OrgId, numbers: Numbers) -> Result<()> {
-        let mut rows = self.store.of(id).await?;
-        let known = self.orgs.pin().get(id).cloned();
-        let Some(row) = rows.org().await? else {
-            known.inspect(|org| self.remove_org(org));
-            return Ok(());
-        };
-        let before = known.as_ref().filter(|_| numbers == Numbers::Hold).map(|org| org.view.load_full());
-        let version = rows.policy_version().await?;
-        let policy = match before.as_ref().filter(|before| before.policy.version == version) {
-            Some(before) => before.policy.clone(),
-            None => CompiledPolicy::new(&match rows.policy().await {
-                Err(StoreError::Unreadable(error)) => {
-                    tracing::error!(org = %id, %error, "the stored policy cannot be read, so egress is off");
-                    PolicyRow { version, ..PolicyRow::default() }
-                }
-                read => read?,
-            }),
-        };
-        let lists = self.read_lists(&mut rows, before.as_deref()).await?;
-        let (secrets, connectors) = (rows.secrets().await?, rows.connectors().await?);
-        let webhooks = rows.webhooks().await?.into_iter().map(Arc::new).collect();
-        let authorities = authority::keeping(
-            before.as_ref().map_or(&[], |before| &before.authorities),
-            rows.authorities().await?,
-        );
-        drop(rows);
-        let quotas = row.standing.quotas;
-        let view = OrgView::new(row.standing.clone(), policy, lists, secrets, connectors, before.as_deref());
-        let view = OrgView { webhooks, authorities, ..view };
-        let org = known.unwrap_or_else(|| Arc::new(Org::new(self, row, view.clone())));
-        if before.is_none_or(|before| before.standing.quotas != quotas) {
-            // Every change waits for this, and so does the lease. The janitor comes by within seconds.
-            match self.saving_usage.try_lock() {
-                Ok(_alone) => self.read_allowances(&org, &quotas).await?,
-                Err(_) => org.allowances.forget_day(),
-            }
-        }
-        org.replace_view(view);
-        org.era.fetch_add((numbers == Numbers::MayBeReused).into(), SeqCst);
-        self.orgs.pin().insert(id.clone(), org);
-        self.wake(|session| session.org.id == *id);
-        Ok(())
-    }
-
-    /// An organisation's own list wins, so that the operator's new one of that name changes nothing for it.
-    async fn read_lists(&self, rows: &mut OrgStore, before: Option<&OrgView>) -> Result<Lists> {
-        let mut lists = self.shared_lists.clone();
-        for ListHead { name, number, .. } in rows.lists().await? {
-            let known =
-                before.and_then(|before| before.lists.get(&name)).filter(|list| list.number == Some(number));
-            let list = match known {
-                Some(list) => Some(list.clone()),
-                None => match rows.list(&name).await {
-                    Err(StoreError::Unreadable(error)) => {
-                        tracing::error!(org = %rows.id(), list = name, %error, "a stored list cannot be read");
-                        None
-                    }
-                    rules => rules?.map(|rules| List::new(&name, &rules, Some(number))),
-                },
-            };
-            lists.remove(&name);
-            lists.extend(list.map(|list| (name, list)));
-        }
-        Ok(lists)
-    }
-
-    fn remove_org(&self, org: &Arc<Org>) {
-        let (secrets, connectors, webhooks, authorities) = Default::default();
-        org.replace_view(OrgView {
-            deleted: true,
-            secrets,
-            connectors,
-            webhooks,
-            authorities,
-            ..OrgView::clone(&org.view.load())
-        });
-        self.orgs.pin().remove(&org.id);
-        self.sessions.pin().retain(|_, session| session.org.id != org.id);
-        self.addresses.pin().retain(|_, holder| holder.session.org.id != org.id);
-        self.wake(|session| session.org.id == org.id);
     }
 
     async fn read_connections(&self, org: &OrgId, actor: &Actor) -> Result<()> {

@@ -27,9 +27,11 @@ pub struct ConnectorRow {
 
 macro_rules! select {
     ($rest:literal) => {
-        concat!("SELECT id, name, format, spec, sealed, consented_at, updated_at, issuer, registration, catalogue_number FROM connectors ", $rest)
+        concat!("SELECT org, id, name, format, spec, sealed, consented_at, updated_at, issuer, registration, catalogue_number FROM connectors ", $rest)
     };
 }
+
+pub(crate) use select;
 
 impl OrgStore {
     pub async fn connectors(&mut self) -> Result<Vec<ConnectorRow>> {
