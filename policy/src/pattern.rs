@@ -110,7 +110,9 @@ impl FromStr for HostPattern {
                 "{text} would also match evil{name}; write *.{name} for the names below it, or .{name} to include {name}"
             );
         }
-        if !base.contains('.') || !labels.split('.').all(|label| is_label(&label.replace('*', "x"))) {
+        if !base.trim_end_matches('.').contains('.')
+            || !labels.split('.').all(|label| is_label(&label.replace('*', "x")))
+        {
             invalid!("a star inside a label needs a fixed domain after it, as api-*.example.org has");
         }
         wildcard(base, Reach::Labels(labels.into()))
@@ -168,6 +170,7 @@ mod tests {
             ("*", "mode: open"),
             ("a.*", "fixed domain"),
             ("a*.test", "fixed domain"),
+            ("a*.test.", "fixed domain"),
             ("*.1.2.3.4", "address alone"),
         ] {
             let message = typed.parse::<HostPattern>().unwrap_err().0;
