@@ -122,8 +122,8 @@ impl Sniffer {
             let from = seen.saturating_sub(4);
             let fresh = bytes.get(from..).unwrap_or_default();
             let line = fresh.split(|byte| *byte == b'\n' || *byte == 0).next().unwrap_or_default();
-            let scheme = bytes.get(method + 1..).unwrap_or_default().split(|byte| *byte == b':').next();
-            let has_url = method == 3 && scheme.is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"http"));
+            let scheme = bytes.get(method + 1..method + 6);
+            let has_url = method == 3 && scheme.is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"http:"));
             self.is_http = has_url || line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"));
             if !self.is_http {
                 return Ok((line.len() < fresh.len()).then_some(Opening::Foreign));
@@ -217,6 +217,7 @@ mod tests {
             ("SSH-2", Ok(Some(Carried::Foreign))),
             ("EHLO a.test\r\n", Ok(Some(Carried::Foreign))),
             ("SET key value\r\n", Ok(Some(Carried::Foreign))),
+            ("GET httpd\r\n", Ok(Some(Carried::Foreign))),
             ("\0", Ok(Some(Carried::Foreign))),
             ("\x16\0", Ok(Some(Carried::Foreign))),
             ("AAAAAAAAAAAAAAAAAAAAAAAAA", Ok(Some(Carried::Foreign))),
