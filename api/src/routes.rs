@@ -33,7 +33,8 @@ use http::{HeaderValue, StatusCode, header};
 use utoipa::{
     OpenApi,
     openapi::{
-        Content, Ref, ResponseBuilder,
+        Content, Object, Ref, RefOr, ResponseBuilder, Schema, Type,
+        schema::AnyOfBuilder,
         security::{Http, HttpAuthScheme, SecurityScheme},
     },
 };
@@ -86,6 +87,7 @@ pub(crate) fn router(api: Arc<Api>) -> Router {
         groups.into_iter().fold(Routes::with_openapi(Document::openapi()), |all, group| all.merge(group()));
     let (router, mut document) = routes.split_for_parts();
     add_what_all_routes_share(&mut document);
+    loosen_flattened_options(&mut document);
     let no_route = "there is no such route; /v1/openapi.json lists them";
     let client_metadata = api.control.broker.providers.client_metadata();
     router
@@ -117,6 +119,22 @@ fn add_what_all_routes_share(document: &mut utoipa::openapi::OpenApi) {
             .flatten()
         {
             operation.responses.responses.insert("default".into(), problem.clone().into());
+        }
+    }
+}
+
+/// utoipa describes a flattened `Option` as its value or null, though the object that has its fields is never null.
+fn loosen_flattened_options(document: &mut utoipa::openapi::OpenApi) {
+    for schema in document.components.iter_mut().flat_map(|components| components.schemas.values_mut()) {
+        let RefOr::T(Schema::AllOf(all)) = schema else { continue };
+        for part in &mut all.items {
+            if let RefOr::T(Schema::OneOf(options)) = part
+                && let [value, null] = options.items.as_slice()
+                && *null == RefOr::from(Object::with_type(Type::Null))
+            {
+                *part =
+                    Schema::AnyOf(AnyOfBuilder::new().item(value.clone()).item(Object::new()).build()).into();
+            }
         }
     }
 }

@@ -32,8 +32,9 @@ macro_rules! serde_as_text {
 pub(crate) use serde_as_text;
 
 /// Declares an enum whose values are fixed words, read in any letter case.
+// As a `literal`, a word would be hidden from the OpenAPI schema.
 macro_rules! words {
-    ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
+    ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident = $word:tt),+ $(,)? }) => {
         $(#[$meta])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, utoipa::ToSchema)]
         pub enum $name {

@@ -148,3 +148,36 @@ async fn every_documented_route_takes_only_the_roles_that_it_names() {
         assert!(document["components"]["schemas"][name].is_object(), "{name} is not described");
     }
 }
+
+#[tokio::test]
+async fn what_can_be_read_is_as_the_document_describes_it() {
+    let org = Furnished::on(Engine::Sqlite).await;
+    let (document, operator) = (org.admin.get("/v1/openapi.json").await.ok(), org.operator());
+    let worker = org.server.with_key(text(&org.worker.sandbox.session["worker_token"]));
+    let mut read = 0;
+    for (path, methods) in document["paths"].as_object().unwrap() {
+        let schema = &methods["get"]["responses"]["200"]["content"]["application/json"]["schema"];
+        let caller = match methods["get"]["tags"][0].as_str().filter(|_| schema.is_object()) {
+            None => continue,
+            Some("operator") => &operator,
+            Some("service") => &org.service,
+            Some("person") => &org.ana,
+            Some("worker") => &worker,
+            Some(_) => &org.admin,
+        };
+        let ids = match path.contains('{') {
+            true if !path.starts_with("/v1/orgs") && !path.starts_with("/v1/addresses") => {
+                ids_and_body(&org, path).await.0
+            }
+            _ => vec![org.id.clone(); 2],
+        };
+        let reply = caller.get(&filled(path, ids.into_iter())).await;
+        if reply.status == 200 {
+            let (whole, body) =
+                (json!({"allOf": [schema], "components": document["components"]}), reply.ok());
+            jsonschema::validate(&whole, &body).unwrap_or_else(|fault| panic!("{path}: {fault}"));
+            read += 1;
+        }
+    }
+    assert!(read >= 30, "{read}");
+}
