@@ -71,6 +71,7 @@ pub fn footing(
         shared_lists: settings.lists.indexed(),
         connections: descriptors.connections,
         calls: descriptors.calls,
+        buffered: settings.memory.buffered,
     }
 }
 

@@ -7,6 +7,7 @@ mod embedded;
 mod joined;
 mod learn;
 mod options;
+mod secrets;
 mod summary;
 
 use std::{

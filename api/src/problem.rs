@@ -12,6 +12,7 @@ use lockkeeper_broker::{CallError, Fault, ReviewError};
 use lockkeeper_config::Problems;
 use lockkeeper_control::Error;
 use lockkeeper_policy::CallCode;
+use lockkeeper_store::StoreError;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -67,6 +68,13 @@ impl From<Error> for Problem {
         let (status, code) = match error {
             Error::Invalid(problems) => return problems.into(),
             Error::Broker(fault) | Error::Call(CallError::Refused(fault)) => return fault.into(),
+            Error::Store(StoreError::Damaged(damage)) => {
+                let detail = format!(
+                    "the stored row {} of {} cannot be read; delete it and set it up again, or ask the operator",
+                    damage.row, damage.table
+                );
+                return Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", detail);
+            }
             Error::Store(_) | Error::Certificate(_) => {
                 tracing::error!(%error, "an API request failed");
                 let detail = "this could not be done just now; try again, and see the server's log";

@@ -14,7 +14,7 @@ use lockkeeper_policy::{
     Event, OrgId, Severity, WebhookSpec,
     address::{Requester, Use},
 };
-use lockkeeper_store::{Result, Store, Vault, WebhookRow};
+use lockkeeper_store::{Result, Store, StoreError, Vault, WebhookRow};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family},
     registry::Registry,
@@ -105,7 +105,12 @@ impl Courier {
                 .map(|(spec, secret, dialer)| Endpoint::web(spec, secret.clone(), dialer)),
             _ => {
                 let Some(org) = self.live.org(org) else { return Ok(None) };
-                let Some(row) = org.webhooks().into_iter().find(|row| row.id == id) else { return Ok(None) };
+                let Some(row) = org.webhooks().into_iter().find(|row| row.id == id) else {
+                    // What waits for a webhook is kept while that may be the one which cannot be read.
+                    return org
+                        .damaged_webhook()
+                        .map_or(Ok(None), |damage| Err(StoreError::Damaged(damage.into())));
+                };
                 let secret = SigningSecret::open(
                     &self.vault,
                     &row.secret,

@@ -25,6 +25,8 @@ pub struct Search {
     pub decision: Option<Decision>,
     pub kind: Option<Kind>,
     pub code: Option<String>,
+    /// Only records that have a code, whichever it is.
+    pub has_code: bool,
     /// An id.
     pub actor: Option<String>,
     pub actor_kind: Option<ActorKind>,
@@ -248,6 +250,8 @@ impl Search {
             Term::Kind(kind) => line.is(kind),
             Term::Decision(_) => line.decision == value,
         };
-        (self.since()..self.until()).contains(&line.time) && self.terms().all(has)
+        (self.since()..self.until()).contains(&line.time)
+            && (!self.has_code || line.code.is_some())
+            && self.terms().all(has)
     }
 }

@@ -1,11 +1,10 @@
 //! The only module that reads a static secret's value.
 
+mod foreign;
 mod placeholder;
+mod places;
 
-use std::{
-    fmt,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
-};
+use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, request};
@@ -14,10 +13,13 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_e
 use secrecy::{ExposeSecret, SecretSlice};
 use serde::{Deserialize, Deserializer, de::Error as _};
 
+pub use self::{
+    foreign::{Cookie, OwnCredentials},
+    placeholder::{basic_pair, restore_masks},
+    places::is_credential_header,
+};
 use crate::needles::Needles;
 
-/// Each may have told a sandbox one character of the secret.
-const GUESSES_BORNE: u32 = 4;
 /// A shorter header, such as a version, would be found all over a reply.
 const SHORTEST_SOUGHT: usize = 6;
 const LONGEST_VALUE: usize = 8192;
@@ -66,8 +68,6 @@ pub struct Credential {
     name: String,
     rendered: Rendered,
     pub(crate) needles: Needles,
-    /// Over all sessions.
-    guesses: AtomicU32,
 }
 
 enum Rendered {
@@ -115,12 +115,7 @@ impl Credential {
                 Rendered::Placeholder { placeholder: placeholder.clone(), value: value.try_into().ok()? }
             }
         };
-        Some(Self {
-            name: name.to_owned(),
-            rendered,
-            needles: Needles::new(&texts),
-            guesses: AtomicU32::new(0),
-        })
+        Some(Self { name: name.to_owned(), rendered, needles: Needles::new(&texts) })
     }
 
     /// An OAuth access token. Replies are searched for `others` too.
@@ -129,12 +124,7 @@ impl Credential {
         value.set_sensitive(true);
         let texts: Vec<_> = others.iter().copied().chain([token.as_bytes()]).map(<[u8]>::to_vec).collect();
         let rendered = Rendered::Header(http::header::AUTHORIZATION, value);
-        Some(Self {
-            name: name.to_owned(),
-            rendered,
-            needles: Needles::new(&texts),
-            guesses: AtomicU32::new(0),
-        })
+        Some(Self { name: name.to_owned(), rendered, needles: Needles::new(&texts) })
     }
 
     /// An MCP server's fixed headers. Each is sought whole, and without a scheme such as `Bearer`. So are `others`.
@@ -165,23 +155,18 @@ impl Credential {
         }
         texts.retain(|text| text.len() >= SHORTEST_SOUGHT);
         let (rendered, needles) = (Rendered::Headers(rendered), Needles::new(&texts));
-        Some(Self { name: name.to_owned(), rendered, needles, guesses: AtomicU32::new(0) })
+        Some(Self { name: name.to_owned(), rendered, needles })
     }
 
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    pub(crate) fn count_guess(&self) {
-        self.guesses.fetch_add(1, Relaxed);
-    }
-
-    pub(crate) fn forgive_guess(&self) {
-        self.guesses.fetch_sub(1, Relaxed);
-    }
-
-    pub(crate) fn has_been_guessed_at_too_often(&self) -> bool {
-        self.guesses.load(Relaxed) >= GUESSES_BORNE
+    fn placeholder(&self) -> Option<&[u8]> {
+        match &self.rendered {
+            Rendered::Placeholder { placeholder, .. } => Some(placeholder.as_bytes()),
+            _ => None,
+        }
     }
 
     /// Whether the two would overwrite each other.
@@ -220,11 +205,12 @@ impl Credential {
 }
 
 fn likelier_key<'a>(user: &'a [u8], password: &'a [u8]) -> &'a [u8] {
-    if password.len() < 2 || password == b"x-oauth-basic" || password == b"api_token" {
-        user
-    } else {
-        password
-    }
+    if is_filler_password(password) { user } else { password }
+}
+
+/// What APIs that take the key as the user's name ask for in place of a password.
+fn is_filler_password(password: &[u8]) -> bool {
+    password.len() < 2 || password == b"x-oauth-basic" || password == b"api_token"
 }
 
 impl fmt::Debug for Credential {

@@ -46,7 +46,9 @@ pub use card::{Card, FieldKind, visible};
 pub use connections::{
     AgentIdentity, Begun, Headers, Redeemed, ServiceAccountKey, client_basic, pkce_challenge,
 };
-pub use credential::{Credential, SecretValue};
+pub use credential::{
+    Cookie, Credential, OwnCredentials, SecretValue, basic_pair, is_credential_header, restore_masks,
+};
 pub use direct::{DirectBody, DirectRead};
 pub use fault::Fault;
 pub use files::{FileInfo, FileReader, FileWriter};

@@ -12,6 +12,10 @@ use secrecy::zeroize::Zeroizing;
 /// Shorter derived forms would be found in any text.
 const SHORTEST_DERIVED_FORM: usize = 6;
 const ESCAPES: &[u8] = b"%\\&";
+/// The most bytes that one character takes, as in `\\\u0041`.
+const LONGEST_ESCAPE: usize = 8;
+/// What is held back of a stream depends on this many of a form's characters, and on none after them.
+const TELLING_LENGTH: usize = 4;
 
 /// Ordinary text takes far less than one step a byte. A secret and a text that both repeat
 /// themselves could take thousands.
@@ -45,7 +49,8 @@ pub(crate) struct Found {
     pub whole: Vec<Range<usize>>,
     /// From here on, the text may be the beginning of a spelling.
     pub unfinished: Option<usize>,
-    /// From here on, so much of one has come that it tells something about the secret.
+    /// Here stand the first characters of a form, and the text ends before the rest of it would. What that rest
+    /// says plays no part.
     pub telling: Option<usize>,
     /// The search ran out of steps here.
     pub unsearched: Option<usize>,
@@ -108,6 +113,11 @@ impl Needles {
         6 * self.forms.iter().map(|form| form.text.len()).max().unwrap_or(0)
     }
 
+    /// No spelling is longer, even with a line break before each character.
+    pub fn longest_match(&self) -> usize {
+        2 * LONGEST_ESCAPE * self.forms.iter().map(|form| form.text.len()).max().unwrap_or(0)
+    }
+
     pub fn search(&self, text: &[u8]) -> Found {
         let may_begin = |pair: &[u8; 2]| {
             let (word, bit) = place_of(pair[0], pair[1]);
@@ -159,10 +169,15 @@ impl Form {
     /// Follows every reading of `text` at once, since `%` or `\` may be a character or begin an escape.
     /// Gives the number of steps that it took.
     fn follow(&self, text: &[u8], sighting: &mut Sighting) -> usize {
+        let telling_length = TELLING_LENGTH.min(self.text.len() / 4 + 1);
         let mut steps = 0;
         let mut ends = Ends::default();
         ends.add(0);
         for (matched, wanted) in self.text.iter().enumerate() {
+            if matched == telling_length && !sighting.telling {
+                let rest = ends.iter().max().and_then(|end| text.get(end..)).unwrap_or_default();
+                sighting.telling = self.alphabet.may_spell_fewer(self.text.len() - matched, rest, &mut steps);
+            }
             let mut next = Ends::default();
             let variants = self.alphabet.variants(*wanted);
             for end in ends.iter() {
@@ -177,7 +192,6 @@ impl Form {
                     });
                 }
                 sighting.unfinished |= reader.ran_out;
-                sighting.telling |= reader.ran_out && matched > (self.text.len() / 4).min(3);
             }
             if next.count == 0 {
                 return steps;
@@ -191,6 +205,46 @@ impl Form {
 }
 
 impl Alphabet {
+    /// Whether `text` may be a spelling of fewer than `length` characters, whichever they are. It errs towards yes.
+    fn may_spell_fewer(self, length: usize, text: &[u8], steps: &mut usize) -> bool {
+        if text.len() > 2 * LONGEST_ESCAPE * length {
+            return false;
+        }
+        // How many characters there are at the least, and how many of the next bytes may belong to an escape.
+        let (mut characters, mut escaped) = (0, 0);
+        let mut last = 0;
+        for byte in text {
+            *steps += 1;
+            let is_possible = match (self, byte) {
+                (Self::Base64, b'\r' | b'\n') => last != b'\n',
+                (_, ..b' ' | 0x7f..) => false,
+                _ if ESCAPES.contains(byte) => {
+                    escaped = LONGEST_ESCAPE;
+                    true
+                }
+                _ if escaped > 0 => true,
+                _ => {
+                    characters += 1;
+                    self.holds(*byte)
+                }
+            };
+            if !is_possible || characters >= length {
+                return false;
+            }
+            escaped = escaped.saturating_sub(1);
+            last = *byte;
+        }
+        true
+    }
+
+    fn holds(self, printable: u8) -> bool {
+        match self {
+            Self::Exact => true,
+            Self::Hex => printable.is_ascii_hexdigit(),
+            Self::Base64 => printable.is_ascii_alphanumeric() || b"+/-_".contains(&printable),
+        }
+    }
+
     fn variants(self, byte: u8) -> [u8; 2] {
         match (self, byte) {
             (Self::Hex, _) => [byte, byte.to_ascii_uppercase()],

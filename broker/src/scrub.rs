@@ -8,9 +8,9 @@
 //!
 //! - *Blindly*: all the text at a piece's end waits, whatever it says. That tells nothing, and stalls a
 //!   peer who is waiting for that text. It is used wherever more is sure to come.
-//! - *Sparingly*: only four or more of a secret's first characters wait. Fewer go on and are
-//!   remembered, so that the rest is still masked. Each such wait that turns out not to be the secret
-//!   may have confirmed a guess, and after a few the credential is held back blindly everywhere.
+//! - *Sparingly*: text waits from where the secret's first four characters stand, if the piece ends before the
+//!   secret would. Whether the text after those four is right plays no part, so no number of guesses tells a
+//!   fifth. Fewer than four go on and are remembered, so that the rest is still masked.
 
 use std::{ops::Range, sync::Arc};
 
@@ -18,7 +18,7 @@ use bytes::Bytes;
 
 use crate::Credential;
 
-const MASK: u8 = b'*';
+pub(crate) const MASK: u8 = b'*';
 
 /// Scrubs one stream for the credentials that it could hold.
 pub struct Scrubber {
@@ -44,9 +44,23 @@ struct Watched {
 
 impl Scrubber {
     pub fn new(credentials: impl IntoIterator<Item = Arc<Credential>>) -> Self {
-        let watch = |credential| Watched { credential, was_echoed: false, waited_at: None, guesses: 0 };
-        let watched = credentials.into_iter().map(watch).collect();
+        let watched = credentials.into_iter().map(Watched::new).collect();
         Self { watched, is_patient: false, fed: 0, tail: Vec::new(), held: Vec::new(), is_overwhelmed: false }
+    }
+
+    /// Looks for `credential` too, in what is fed from now on.
+    pub fn watch(&mut self, credential: Arc<Credential>) {
+        self.watched.push(Watched::new(credential));
+    }
+
+    /// Another for the same credentials, which has been fed nothing.
+    pub fn afresh(&self) -> Self {
+        Self::new(self.watched.iter().map(|watched| watched.credential.clone()))
+    }
+
+    /// A secret that touches part of a text lies within this many bytes of that part.
+    pub fn reach(&self) -> usize {
+        self.watched.iter().map(|watched| watched.credential.needles.longest_match()).max().unwrap_or(0)
     }
 
     /// Says whether more is sure to follow the pieces that are fed next.
@@ -87,7 +101,7 @@ impl Scrubber {
         self.watched.iter().filter(|watched| watched.was_echoed).map(|watched| watched.credential.name())
     }
 
-    /// Whether a piece ended in a secret's beginning, and the rest of it never came.
+    /// Whether a piece ended soon after a secret's first characters, and the rest of it never came.
     pub fn was_guessed_at(&self) -> bool {
         self.watched.iter().any(|watched| watched.guesses > 0)
     }
@@ -99,15 +113,20 @@ impl Scrubber {
         for watched in &mut self.watched {
             let found = watched.credential.needles.search(text);
             self.is_overwhelmed |= found.unsearched.is_some();
-            remember = remember.max(found.unfinished.map_or(0, |at| text.len() - at));
+            let from_end = |place: Option<usize>| place.map_or(0, |at| text.len() - at);
+            remember = remember.max(from_end(found.unfinished)).max(from_end(found.telling));
             watched.note_echoes(&found.whole, start);
-            masks.extend(found.whole);
-            let telling = found.telling.filter(|_| !is_last);
-            if self.is_patient || !watched.may_wait_at(telling.map(|at| start + at as u64)) {
+            if self.is_patient {
                 blind_reach = blind_reach.max(watched.credential.needles.longest_spelling());
-            } else {
-                hold = hold.max(telling.map_or(0, |at| text.len() - at));
             }
+            if let Some(at) = found.telling.filter(|_| !is_last) {
+                hold = hold.max(text.len() - at);
+                let is_whole = found.whole.iter().any(|range| range.start == at);
+                if !self.is_patient && !is_whole {
+                    watched.note_wait(start + at as u64);
+                }
+            }
+            masks.extend(found.whole);
         }
         let length = text.len();
         self.tail = text.get(length - remember..).unwrap_or_default().to_vec();
@@ -129,26 +148,23 @@ impl Scrubber {
 }
 
 impl Watched {
+    fn new(credential: Arc<Credential>) -> Self {
+        Self { credential, was_echoed: false, waited_at: None, guesses: 0 }
+    }
+
     fn note_echoes(&mut self, found: &[Range<usize>], start: u64) {
         self.was_echoed |= !found.is_empty();
         let is_found = |place: &mut u64| found.iter().any(|range| start + range.start as u64 == *place);
         if self.waited_at.take_if(is_found).is_some() {
             self.guesses -= 1;
-            self.credential.forgive_guess();
         }
     }
 
-    /// Whether holding back may still be sparing, with a wait at `place` if there is one. That wait
-    /// counts as a guess from now, since a sandbox that has seen it need not send any more.
-    fn may_wait_at(&mut self, place: Option<u64>) -> bool {
-        if self.credential.has_been_guessed_at_too_often() {
-            return false;
+    /// A wait counts as a guess from now, since a sandbox that has seen it need not send any more.
+    fn note_wait(&mut self, place: u64) {
+        if self.waited_at.replace(place) != Some(place) {
+            self.guesses += 1;
         }
-        if place.is_some() && place != self.waited_at {
-            (self.waited_at, self.guesses) = (place, self.guesses + 1);
-            self.credential.count_guess();
-        }
-        true
     }
 }
 

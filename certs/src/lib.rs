@@ -14,7 +14,10 @@ use std::{
 use rustls::CipherSuite;
 use rustls::crypto::{
     CryptoProvider, SupportedKxGroup,
-    ring::kx_group::{SECP256R1, SECP384R1, X25519},
+    aws_lc_rs::{
+        default_provider,
+        kx_group::{SECP256R1, SECP256R1MLKEM768, SECP384R1, X25519, X25519MLKEM768},
+    },
 };
 
 pub use authority::{Authority, NewAuthority};
@@ -40,24 +43,24 @@ pub enum CertError {
     Unreadable(PathBuf, std::io::Error),
 }
 
-/// The ciphers towards origins, a few of which take nothing but P-384.
+/// The ciphers towards origins, a few of which take nothing but P-384. A hello has key shares for the first group
+/// and for X25519, which is half of it, so an origin without ML-KEM costs no second round trip.
 pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-        LazyLock::new(|| with_groups(&[X25519, SECP256R1, SECP384R1]));
+        LazyLock::new(|| with_groups(&[X25519MLKEM768, X25519, SECP256R1, SECP256R1MLKEM768, SECP384R1]));
     PROVIDER.clone()
 }
 
 /// The ciphers towards sandboxes. Offered P-384, rustls picks it whatever either side puts first,
 /// at several times the cost and a second round trip.
 fn sandbox_provider() -> Arc<CryptoProvider> {
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| with_groups(&[X25519, SECP256R1]));
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+        LazyLock::new(|| with_groups(&[X25519MLKEM768, SECP256R1MLKEM768, X25519, SECP256R1]));
     PROVIDER.clone()
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, which docs/limits.md says")]
 fn with_groups(groups: &[&'static dyn SupportedKxGroup]) -> Arc<CryptoProvider> {
-    let mut provider =
-        CryptoProvider { kx_groups: groups.to_vec(), ..rustls::crypto::ring::default_provider() };
+    let mut provider = CryptoProvider { kx_groups: groups.to_vec(), ..default_provider() };
     // Processors have instructions for SHA-256, and few for the SHA-384 that comes with AES-256.
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     Arc::new(provider)

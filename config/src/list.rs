@@ -48,7 +48,7 @@ pub fn read_pasted(text: &str, kind: ListKind) -> Pasted {
         }
     };
     let rules = findings.read(written, kind);
-    let Findings { errors, warnings, understood } = findings;
+    let Findings { errors, warnings, understood, .. } = findings;
     Pasted { rules, entries: understood, errors, warnings }
 }
 

@@ -111,9 +111,6 @@ fn doubts(Egress { mode, allow, deny, allow_lists, report_only, .. }: &Egress) -
             Some("report_only is on, so what these rules would refuse is only recorded")
         }
         Mode::Allowlist if is_empty => Some(EMPTY),
-        Mode::Open if allow.iter().any(|rule| rule.is_restricted()) => {
-            Some("the mode is open, so methods and paths restrict nothing")
-        }
         _ => None,
     };
     of_mode.map(str::to_owned).into_iter().chain(rules::overruled(allow, deny)).collect()

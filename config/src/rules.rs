@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use lockkeeper_policy::{Reach, Rule, address::classify};
+use lockkeeper_policy::{Reach, Rule, RulesByHost, address::classify};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -39,6 +39,8 @@ pub(crate) struct Findings {
     pub warnings: Vec<Problem>,
     /// Each good entry, with its line.
     pub understood: Vec<(Option<u64>, Rule)>,
+    /// Named lists, whose rules are not known here, decide together with the list that is being read.
+    pub is_beside_lists: bool,
 }
 
 impl Document {
@@ -48,6 +50,8 @@ impl Document {
         let mut findings = Findings::default();
         for (field, kind) in lists {
             let pointer = format!("/{}", field.replace('.', "/"));
+            let named = self.value.pointer(&format!("{pointer}_lists")).and_then(Value::as_array);
+            findings.is_beside_lists = named.is_some_and(|names| !names.is_empty());
             let Some(Value::Array(items)) = self.value.pointer_mut(&pointer) else { continue };
             let written = (std::mem::take(items).into_iter().enumerate())
                 .filter(|(_, value)| !value.is_null())
@@ -92,16 +96,24 @@ impl Findings {
                 .push(Problem::new(format!("more than {MAX_RULES_PER_DOMAIN} rules are about {domain}")));
             return Vec::new();
         }
+        let by_host = RulesByHost::new(rules.iter().map(|(rule, _)| rule));
         for (rule, place) in rules.iter().filter(|(rule, _)| rule.is_restricted()) {
-            let voids = |other: &&Rule| !other.is_restricted() && covers(other, rule, kind);
-            if let Some(wider) = around(&by_domain, rule).find(voids) {
+            let is_open = |other: &&Rule| !other.is_restricted();
+            let wider = match kind {
+                // Any one of a secret's hosts is enough for it to be sent.
+                ListKind::Secret => {
+                    around(&by_domain, rule).filter(is_open).find(|other| covers(other, rule, kind))
+                }
+                _ => by_host.adding_up_with(rule).find(is_open),
+            };
+            if let Some(wider) = wider {
                 let message = format!(
                     "the methods and paths of {rule} restrict nothing, since {wider} allows every request"
                 );
                 self.warnings.push(Problem { message, ..place.clone() });
             }
         }
-        merge(rules.into_iter().map(|(rule, _)| rule).collect(), kind)
+        merge(rules.into_iter().map(|(rule, _)| rule).collect(), kind, self.is_beside_lists)
     }
 
     pub fn finish(mut self) -> Result<Vec<Problem>, Problems> {
@@ -121,14 +133,23 @@ pub(crate) fn overruled(allow: &[Rule], deny: &[Rule]) -> Vec<String> {
 }
 
 /// Sorts by domain, and drops each plain rule that says nothing more than another does.
-fn merge(mut rules: Vec<Rule>, kind: ListKind) -> Vec<Rule> {
+fn merge(mut rules: Vec<Rule>, kind: ListKind, is_beside_lists: bool) -> Vec<Rule> {
     rules.sort();
     rules.dedup();
     let by_domain = by_domain(rules.iter());
+    // The most specific host decides, so a plain rule may be what keeps a narrow one from applying to its host.
+    let may_override = |rule: &Rule| {
+        let is_narrow_rival =
+            |other: &Rule| !other.is_plain() && other.host.specificity() <= rule.host.specificity();
+        kind == ListKind::Allow && (is_beside_lists || around(&by_domain, rule).any(is_narrow_rival))
+    };
     let is_needed = |rule: &&Rule| {
+        let mut wider = around(&by_domain, rule)
+            .filter(|other| other != rule && other.is_plain() && covers(other, rule, kind))
+            .peekable();
         !rule.is_plain()
-            || !around(&by_domain, rule)
-                .any(|other| other != *rule && other.is_plain() && covers(other, rule, kind))
+            || wider.peek().is_none()
+            || may_override(rule) && wider.all(|other| other.host != rule.host)
     };
     rules.iter().filter(is_needed).cloned().collect()
 }
@@ -152,6 +173,9 @@ fn accept(rule: Rule, kind: ListKind) -> Result<Rule, String> {
         // Valid in DNS, but far more often a bullet that has lost its space.
         _ if rule.host.to_string().starts_with('-') => Err("a host does not begin with a hyphen; put a space after a bullet".into()),
         (ListKind::Secret, _) if rule.port == Some(80) => Err("a secret goes only under TLS; leave out port 80".into()),
+        (ListKind::Secret, _) if rule.inspect == Some(false) => {
+            Err("a secret can only be set on a request that is inspected; leave out `inspect: false`".into())
+        }
         (ListKind::Deny, _) if !rule.is_plain() => Err(
             "a deny rule names a host and at most a port; to limit methods or paths, write them in an allow rule".into(),
         ),

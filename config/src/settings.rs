@@ -7,7 +7,7 @@ use std::{
 
 use ipnet::{IpNet, Ipv6Net};
 use lockkeeper_policy::{
-    Host, Span, StubRange, Target,
+    Host, Size, Span, StubRange, Target,
     address::{self, AddressGuard, PrivateHost},
 };
 use serde::{Deserialize, Deserializer, de::Error as _};
@@ -35,6 +35,7 @@ pub struct Settings {
     pub platform: Platform,
     pub audit: Audit,
     pub timeouts: Timeouts,
+    pub memory: Memory,
     pub log: Log,
 }
 
@@ -96,6 +97,19 @@ impl Default for Timeouts {
             connect: Span::seconds(10),
             drain: Span::seconds(8),
         }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Memory {
+    /// The most bytes that the replica holds on their way, for all organisations together.
+    pub buffered: Size,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { buffered: Size(1 << 30) }
     }
 }
 

@@ -179,8 +179,13 @@ impl Control {
 
     pub async fn delete_connector(&self, admin: &Admin, name: &str) -> Result<()> {
         let mut change = self.store.change(&admin.0.org).await?;
-        let row = change.connector(name).await?.ok_or(Error::NotFound("connector"))?;
-        self.drop_connector(&mut change, &row, &admin.0.author).await?;
+        match change.connector(name).await {
+            Err(StoreError::Damaged(damage)) => change.delete_damaged(&damage).await?,
+            row => {
+                let row = row?.ok_or(Error::NotFound("connector"))?;
+                self.drop_connector(&mut change, &row, &admin.0.author).await?;
+            }
+        }
         self.commit(change, Subject::Org, about(Kind::ConnectorDeleted, &admin.0.author, name)).await?;
         self.erase_deleted().await;
         Ok(())

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use lockkeeper_audit::SteadyClock;
 use lockkeeper_live::Session;
 use lockkeeper_policy::{Author, SessionState};
+use lockkeeper_store::StoreError;
 use tokio::time::sleep;
 
 use crate::{Control, Error, Result};
@@ -50,21 +51,25 @@ impl Control {
         }
     }
 
+    /// One that fails keeps no other waiting.
     async fn release_expired(&self, now: Timestamp) -> Result<()> {
+        let mut outcome = Ok(());
         for ip in self.live.expired_addresses(now) {
             let has_expired =
                 |row: &lockkeeper_store::AddressRow| row.expires_at.is_some_and(|expiry| expiry <= now);
-            unless_gone(self.release_if(ip, &Author::Janitor, "expired", has_expired).await)?;
+            outcome =
+                outcome.and(of_one(self.release_if(ip, &Author::Janitor, "expired", has_expired).await)?);
         }
-        Ok(())
+        outcome
     }
 
-    /// Rests idle sessions, and ends old ones.
+    /// Rests idle sessions, and ends old ones. One that fails keeps no other waiting.
     async fn expire_sessions(&self, now: Timestamp) -> Result<()> {
+        let mut outcome = Ok(());
         for session in self.live.overdue_sessions(now) {
-            unless_gone(self.expire_session(&session, now).await)?;
+            outcome = outcome.and(of_one(self.expire_session(&session, now).await)?);
         }
-        Ok(())
+        outcome
     }
 
     /// Deletes the rows that nothing needs any more at `now`.
@@ -74,6 +79,7 @@ impl Control {
         self.store.prune_person_tokens(now).await?;
         self.store.prune_passes(now).await?;
         self.store.prune_sign_ins(now).await?;
+        self.store.prune_cookies().await?;
         self.store.prune_usage(now - USAGE_KEPT).await?;
         self.store.prune_sessions(now - ENDED_SESSIONS_KEPT).await?;
         Ok(self.store.prune_secrets().await?)
@@ -93,7 +99,12 @@ impl Control {
     }
 }
 
-/// Whatever is not found has been dealt with meanwhile.
-fn unless_gone(outcome: Result<()>) -> Result<()> {
-    if let Err(Error::NotFound(_)) = outcome { Ok(()) } else { outcome }
+/// The outer error is the database's, which would fail the rest of the round too. The inner one is this row's alone.
+fn of_one(outcome: Result<()>) -> Result<Result<()>> {
+    match outcome {
+        // It has been dealt with meanwhile.
+        Err(Error::NotFound(_)) => Ok(Ok(())),
+        Err(error @ Error::Store(StoreError::Sql(_))) => Err(error),
+        outcome => Ok(outcome),
+    }
 }

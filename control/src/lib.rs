@@ -7,6 +7,7 @@ mod caller;
 mod connections;
 mod connectors;
 mod error;
+mod exemptions;
 mod issuer;
 mod janitor;
 mod judge;
@@ -47,6 +48,7 @@ pub use caller::{Accountant, Admin, Auditor, Caller, Operator, Overseer, Person,
 pub use connections::{Callback, ConnectionView, Flow, NewConnection, OwnHeaders};
 pub use connectors::{ConnectorOption, ConnectorView, NewConnector, NewConsent, NewTrial, TrialView};
 pub use error::{Error, Result};
+pub use exemptions::Exemption;
 pub use issuer::Issuer;
 pub use judge::{Judgement, Outlook, Question};
 pub use keys::{CreatedKey, KeyView, NewKey};

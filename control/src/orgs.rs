@@ -45,6 +45,8 @@ pub struct QuotaChange {
     #[serde(deserialize_with = "given")]
     pub requests_per_second: Option<Option<u32>>,
     #[serde(deserialize_with = "given")]
+    pub buffered: Option<Option<Size>>,
+    #[serde(deserialize_with = "given")]
     pub stored_data: Option<Option<Size>>,
     #[serde(deserialize_with = "given")]
     pub stored_trail: Option<Option<Size>>,
@@ -119,6 +121,7 @@ impl Control {
                 sessions: wanted.quotas.sessions.unwrap_or(quotas.sessions),
                 connections: wanted.quotas.connections.unwrap_or(quotas.connections),
                 requests_per_second: wanted.quotas.requests_per_second.unwrap_or(quotas.requests_per_second),
+                buffered: wanted.quotas.buffered.unwrap_or(quotas.buffered),
                 stored_data: wanted.quotas.stored_data.unwrap_or(quotas.stored_data),
                 stored_trail: wanted.quotas.stored_trail.unwrap_or(quotas.stored_trail),
                 trail_retention: wanted.quotas.trail_retention.unwrap_or(quotas.trail_retention),
@@ -130,8 +133,10 @@ impl Control {
         };
         change.set_standing(&row.standing).await?;
         self.commit_org(change, Kind::OrgChanged, &row).await?;
-        // So that a new allowance is held against today's usage at once. If this fails, the janitor does the same.
-        self.live.save_usage().await.ok();
+        // So that a new allowance is held against today's usage at once. If this fails, the next round does the same.
+        if row.standing.quotas != quotas && !row.standing.suspended {
+            self.live.save_usage_of(&row.id).await.ok();
+        }
         Ok(row.into())
     }
 

@@ -3,7 +3,9 @@
 use jiff::Timestamp;
 use lockkeeper_broker::SecretValue;
 use lockkeeper_config::ListKind;
-use lockkeeper_policy::{Binding, Kind, Placement, Rule, check_name, check_text, placeholder_for};
+use lockkeeper_policy::{
+    Binding, Kind, OtherCredentials, Placement, Rule, check_name, check_text, placeholder_for,
+};
 use lockkeeper_store::{SecretRow, Subject};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -46,11 +48,14 @@ pub struct NewSecret {
     pub username: Option<String>,
     /// Sends the value in this query parameter, and in no header.
     pub query: Option<String>,
-    /// Sends the value only where the sandbox puts the placeholder from `env`: in any header, and inside Basic.
+    /// Sends the value only where the sandbox puts the placeholder from `env`, in a header that carries credentials.
     #[serde(default)]
     pub anywhere: bool,
     /// A variable that is to hold a placeholder in the sandbox.
     pub env: Option<String>,
+    /// Whether credentials that are not the session's pass at its hosts. `refuse` if omitted.
+    #[serde(default)]
+    pub other_credentials: OtherCredentials,
 }
 
 impl Input for NewSecret {
@@ -79,6 +84,7 @@ impl Control {
             ("name", name.to_owned()),
             ("hosts", summary(&binding.hosts)),
             ("placement", summary(&binding.placement)),
+            ("other_credentials", binding.other_credentials.to_string()),
         ];
         self.commit(change, Subject::Org, record(Kind::SecretSet, &admin.0.author).with_detail(detail))
             .await?;
@@ -92,13 +98,15 @@ impl Control {
 
     pub async fn secrets(&self, admin: &Admin, paging: &Paging) -> Result<Page<SecretView>> {
         let rows = self.store.of(&admin.0.org).await?.secrets().await?;
-        let views = rows.into_iter().filter(|row| row.value.is_some()).map(SecretView::from).collect();
+        let views = rows.into_iter().map(SecretView::from).collect();
         paging.page_of_all(views, |secret| secret.name.clone())
     }
 
     pub async fn delete_secret(&self, admin: &Admin, name: &str) -> Result<()> {
         let mut change = self.store.change(&admin.0.org).await?;
-        change.secret(name).await?.ok_or(Error::NotFound("secret"))?;
+        if !change.has_secret(name).await? {
+            return Err(Error::NotFound("secret"));
+        }
         change.delete_secret(name, now()).await?;
         let record = record(Kind::SecretDeleted, &admin.0.author).with_detail([("name", name.to_owned())]);
         self.commit(change, Subject::Org, record).await?;
@@ -121,7 +129,12 @@ impl NewSecret {
             .map(sandbox::check_variable)
             .transpose()
             .map_err(|why| Error::in_field("env", why))?;
-        Ok(Binding { hosts: self.hosts.clone(), placement: self.placement(name)?, env: self.env.clone() })
+        Ok(Binding {
+            hosts: self.hosts.clone(),
+            placement: self.placement(name)?,
+            env: self.env.clone(),
+            other_credentials: self.other_credentials,
+        })
     }
 
     fn placement(&self, secret: &str) -> Result<Placement> {

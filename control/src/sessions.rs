@@ -35,6 +35,7 @@ pub(crate) fn new_row(org: OrgId, authority: AuthorityId, spec: SessionSpec) -> 
         active_at: created_at,
         ended_at: None,
         usage: Usage::default(),
+        is_damaged: false,
     };
     (row, sandbox_token, worker_token)
 }
@@ -83,7 +84,6 @@ impl Control {
         state: Option<SessionState>,
         paging: &Paging,
     ) -> Result<Page<SessionView>> {
-        let _usage = self.live.hold_usage().await;
         let mut rows = self.store.of(&overseer.0.org).await?;
         let mut views = Vec::new();
         let window = Window { after: paging.cursor.as_deref(), limit: paging.rows_to_read()? };
@@ -160,7 +160,9 @@ impl Control {
         if row.state == SessionState::Resting {
             check_quota(&mut change, &org).await?;
         }
-        self.live.session(id).inspect(|session| session.note_activity(now()));
+        if let Some(session) = self.live.session(id) {
+            self.live.note_activity(&session, now());
+        }
         self.move_session(change, row, SessionState::Active, &service.0.author, None).await?;
         self.view_session(&service.0.org, id).await
     }
@@ -185,6 +187,13 @@ impl Control {
         by: &Author,
         cause: Option<&str>,
     ) -> Result<()> {
+        // Such a row reads as ended here, but a later release may be able to read it.
+        if row.is_damaged && row.ended_at.is_none() {
+            row.state = SessionState::Active;
+            if state != SessionState::Ended {
+                return Err(ENDED);
+            }
+        }
         let kind = match (row.state, state) {
             (from, to) if from == to => return Ok(()),
             (SessionState::Ended, _) => return Err(ENDED),
@@ -223,7 +232,6 @@ impl Control {
     }
 
     async fn view_session(&self, org: &OrgId, id: &str) -> Result<SessionView> {
-        let _usage = self.live.hold_usage().await;
         let mut rows = self.store.of(org).await?;
         let row = rows.session(id).await?.ok_or(Error::NotFound("session"))?;
         self.complete_view(&mut rows, row).await
@@ -234,7 +242,7 @@ impl Control {
         let addresses = rows.addresses_of(&row.id).await?.into_iter().map(|address| address.ip).collect();
         let live = self.live.session(row.id.as_str());
         if let Some(live) = &live {
-            row.usage = row.usage.plus(live.unsaved_usage());
+            row.usage = live.usage_beside(row.usage);
             row.active_at = row.active_at.max(live.active_at());
         }
         Ok(SessionView::new(row, addresses, live.map_or(0, |live| live.open_connections())))

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use lockkeeper_audit::SigningSecret;
 use lockkeeper_policy::{Author, Event, Kind, Record, Severity, WebhookSpec, check_name};
-use lockkeeper_store::{Change, DeliveryRow, Subject, Waiting, WebhookRow, random_id};
+use lockkeeper_store::{Change, DeliveryRow, StoreError, Subject, Waiting, WebhookRow, random_id};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -127,7 +127,15 @@ impl Control {
     /// What has not been delivered goes with it.
     pub async fn delete_webhook(&self, admin: &Admin, name: &str) -> Result<()> {
         let mut change = self.store.change(&admin.0.org).await?;
-        let row = change.webhook(name).await?.ok_or(Error::NotFound("webhook"))?;
+        let row = match change.webhook(name).await {
+            Err(StoreError::Damaged(damage)) => {
+                change.delete_damaged(&damage).await?;
+                let record =
+                    record(Kind::WebhookDeleted, &admin.0.author).with_detail([("name", name.to_owned())]);
+                return self.commit(change, Subject::Org, record).await;
+            }
+            row => row?.ok_or(Error::NotFound("webhook"))?,
+        };
         self.withdraw_callbacks(&mut change, &row, &admin.0.author).await?;
         change.delete_webhook(name).await?;
         self.commit(change, Subject::Org, about(Kind::WebhookDeleted, &admin.0.author, &row)).await?;

@@ -9,7 +9,7 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use lockkeeper_policy::{Allowed, Denial, Held};
 
-use crate::{Body, Decoder, Failure, Lease, OrgDialer, Pool, Protocol, Upstream};
+use crate::{Body, Decoder, Failure, Lease, OrgDialer, Pool, Protocol, Upstream, Window};
 
 /// Its connections serve a whole organisation, which is safe since every request on them is ours.
 pub struct Client(Arc<Pool>);
@@ -49,7 +49,15 @@ impl Client {
         repeat: Repeat,
     ) -> Result<Response<Unread>, Failure> {
         let protocol = Protocol { tls: request.uri().scheme_str() != Some("http"), http2: false };
-        let upstream = Upstream { allowed, protocol, head_start: None, client: 0, on_address: &|_| {} };
+        let upstream = Upstream {
+            allowed,
+            protocol,
+            window: Window::Narrow,
+            budget: None,
+            head_start: None,
+            client: 0,
+            on_address: &|_| {},
+        };
         let (response, lease) = match repeat {
             Repeat::Harmless => self.0.send(upstream, request.map(Body::whole)).await?,
             Repeat::Never => Box::pin(self.0.send_on_new(upstream, request.map(Body::whole), false)).await?,
@@ -96,6 +104,9 @@ impl Unread {
     }
 
     async fn next_as_sent(&mut self, cap: u64) -> Result<Option<Bytes>, BodyFault> {
+        if let Some(lease) = &self.lease {
+            lease.allow_large_reads();
+        }
         loop {
             if self.read.saturating_add(self.body.size_hint().lower()) > cap {
                 return Err(BodyFault::TooLarge);

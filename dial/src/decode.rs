@@ -1,25 +1,72 @@
-//! Undoes gzip and deflate a piece at a time, for an origin that compresses although asked not to.
+//! Undoes a `Content-Encoding` a piece at a time, for an origin that compresses although asked not to.
 
+use brotli_decompressor::{BrotliDecompressStream, BrotliResult, BrotliState, StandardAlloc};
 use bytes::{Buf, Bytes};
 use flate2::{Decompress, FlushDecompress, Status};
 use lockkeeper_policy::Denial;
+use zstd_safe::{DCtx, DParameter, InBuffer, OutBuffer};
 
 /// The most that comes out at once, however little went in.
-const PIECE: usize = 32 << 10;
-const DAMAGED: Denial = Denial::UpstreamFailed("sent a compressed body that is damaged or unfinished");
+const PIECE: usize = 16 << 10;
+/// 8 MiB is the largest window that HTTP allows zstd (RFC 9659, section 3).
+const ZSTD_WINDOW_LOG: u32 = 23;
+const DEFLATE_STATE: usize = 64 << 10;
+const BROTLI_TABLES: usize = 256 << 10;
+const DAMAGED: Denial = Denial::UpstreamFailed(
+    "sent a compressed body that is damaged, unfinished or packed with too large a window",
+);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Coding {
+    Gzip,
+    Deflate,
+    Brotli,
+    Zstd,
+}
 
 pub struct Decoder {
-    is_gzip: bool,
-    /// `None` between streams: a gzip body may hold several.
-    stream: Option<Decompress>,
+    coding: Coding,
+    /// `None` between streams: a body may hold several.
+    stream: Option<Stream>,
     input: Bytes,
+    /// The last step filled its piece, so more may come out with no more input.
+    has_more: bool,
+    taken: u64,
+    settled: u64,
+}
+
+enum Stream {
+    Deflate(Decompress),
+    Brotli(Box<BrotliState<StandardAlloc, StandardAlloc, StandardAlloc>>),
+    /// With how much input it wants for its next block.
+    Zstd(DCtx<'static>, usize),
+}
+
+struct Step {
+    taken: usize,
+    given: usize,
+    has_ended: bool,
+}
+
+impl Coding {
+    pub fn named(name: &[u8]) -> Option<Self> {
+        let names = [
+            ("gzip", Self::Gzip),
+            ("x-gzip", Self::Gzip),
+            ("deflate", Self::Deflate),
+            ("br", Self::Brotli),
+            ("zstd", Self::Zstd),
+        ];
+        names
+            .into_iter()
+            .find(|(known, _)| name.eq_ignore_ascii_case(known.as_bytes()))
+            .map(|(_, coding)| coding)
+    }
 }
 
 impl Decoder {
-    pub fn for_coding(coding: &[u8]) -> Option<Self> {
-        let is = |name: &str| coding.eq_ignore_ascii_case(name.as_bytes());
-        let is_gzip = is("gzip") || is("x-gzip");
-        (is_gzip || is("deflate")).then(|| Self { is_gzip, stream: None, input: Bytes::new() })
+    pub fn new(coding: Coding) -> Self {
+        Self { coding, stream: None, input: Bytes::new(), has_more: false, taken: 0, settled: 0 }
     }
 
     /// Call it only after [`Decoder::next_piece`] has given `None`.
@@ -29,33 +76,113 @@ impl Decoder {
 
     /// The next piece, or `None` when more input is needed.
     pub fn next_piece(&mut self) -> Result<Option<Bytes>, Denial> {
-        loop {
-            let stream = match (&mut self.stream, self.input.first()) {
-                (Some(stream), _) => stream,
-                (None, None) => return Ok(None),
-                (between, Some(_)) if self.is_gzip => between.insert(Decompress::new_gzip(15)),
-                // `deflate` should have zlib's header, and from some servers has none.
-                (between, Some(first)) => between.insert(Decompress::new(first & 0x0f == 8)),
+        while self.has_more || !self.input.is_empty() {
+            let stream = match &mut self.stream {
+                Some(stream) => stream,
+                between => between.insert(Stream::new(self.coding, &self.input).ok_or(DAMAGED)?),
             };
-            let (mut piece, before) = (Vec::with_capacity(PIECE), stream.total_in());
-            let status =
-                stream.decompress_vec(&self.input, &mut piece, FlushDecompress::None).map_err(|_| DAMAGED)?;
-            let taken = (stream.total_in() - before) as usize;
+            let input = if self.has_more { &[] } else { &*self.input };
+            let mut piece = vec![0; PIECE];
+            let Step { taken, given, has_ended } = stream.step(input, &mut piece).ok_or(DAMAGED)?;
+            if taken == 0 && given == 0 && !has_ended && !self.has_more {
+                return Err(DAMAGED);
+            }
+
             self.input.advance(taken);
-            if status == Status::StreamEnd {
+            self.taken += taken as u64;
+            self.has_more = given == PIECE && !has_ended;
+            if has_ended {
                 self.stream = None;
             }
-            match (piece.is_empty(), self.input.is_empty()) {
-                (false, _) => return Ok(Some(piece.into())),
-                (true, true) => return Ok(None),
-                (true, false) if taken == 0 && status != Status::StreamEnd => return Err(DAMAGED),
-                (true, false) => {}
+            if given > 0 || has_ended {
+                self.settled = self.taken;
             }
+            if given > 0 {
+                piece.truncate(given);
+                return Ok(Some(piece.into()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// How much of the input has shown all that it holds, once [`Decoder::next_piece`] has given `None`. The
+    /// rest may be the first half of a zstd block, from which another decoder could read text.
+    pub fn settled(&self) -> u64 {
+        self.settled
+    }
+
+    /// About how many bytes of memory it holds.
+    pub fn footprint(&self) -> usize {
+        match &self.stream {
+            None => 0,
+            Some(Stream::Deflate(_)) => DEFLATE_STATE,
+            Some(Stream::Brotli(state)) => BROTLI_TABLES + state.ringbuffer_size.unsigned_abs() as usize,
+            Some(Stream::Zstd(context, _)) => context.sizeof(),
         }
     }
 
     /// The input has ended. A stream that has not is never passed off as whole.
     pub fn finish(&self) -> Result<(), Denial> {
         if self.stream.is_some() { Err(DAMAGED) } else { Ok(()) }
+    }
+}
+
+impl Stream {
+    fn new(coding: Coding, input: &[u8]) -> Option<Self> {
+        Some(match coding {
+            Coding::Gzip => Self::Deflate(Decompress::new_gzip(15)),
+            // `deflate` should have zlib's header, and from some servers has none.
+            Coding::Deflate => Self::Deflate(Decompress::new(input.first()? & 0x0f == 8)),
+            Coding::Brotli => {
+                let [bytes, words, codes] = [StandardAlloc::default(); 3];
+                Self::Brotli(Box::new(BrotliState::new_strict(bytes, words, codes)))
+            }
+            Coding::Zstd => {
+                let mut context = DCtx::try_create()?;
+                context.set_parameter(DParameter::WindowLogMax(ZSTD_WINDOW_LOG)).ok()?;
+                Self::Zstd(context, 1)
+            }
+        })
+    }
+
+    /// `None` if the stream is damaged.
+    fn step(&mut self, input: &[u8], output: &mut [u8]) -> Option<Step> {
+        match self {
+            Self::Deflate(stream) => {
+                let (read, written) = (stream.total_in(), stream.total_out());
+                let status = stream.decompress(input, output, FlushDecompress::None).ok()?;
+                Some(Step {
+                    taken: (stream.total_in() - read) as usize,
+                    given: (stream.total_out() - written) as usize,
+                    has_ended: status == Status::StreamEnd,
+                })
+            }
+            Self::Brotli(state) => {
+                let mut step = Step { taken: 0, given: 0, has_ended: false };
+                let (mut unread, mut room) = (input.len(), output.len());
+                let Step { taken, given, .. } = &mut step;
+                match BrotliDecompressStream(
+                    &mut unread,
+                    taken,
+                    input,
+                    &mut room,
+                    given,
+                    output,
+                    &mut 0,
+                    state,
+                ) {
+                    BrotliResult::ResultFailure => None,
+                    BrotliResult::ResultSuccess => Some(Step { has_ended: true, ..step }),
+                    BrotliResult::NeedsMoreInput | BrotliResult::NeedsMoreOutput => Some(step),
+                }
+            }
+            Self::Zstd(context, wanted) => {
+                // One block at a time, so that a step which gives text takes nothing of the next block.
+                let mut input = InBuffer::around(input.get(..*wanted).unwrap_or(input));
+                let mut output = OutBuffer::around(output);
+                *wanted = context.decompress_stream(&mut output, &mut input).ok()?;
+                Some(Step { taken: input.pos(), given: output.pos(), has_ended: *wanted == 0 })
+            }
+        }
     }
 }

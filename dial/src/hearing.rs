@@ -4,10 +4,14 @@
 use std::{
     io::{self, ErrorKind},
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
 };
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use crate::Transport;
 
@@ -15,11 +19,13 @@ use crate::Transport;
 pub(crate) struct Hearing {
     transport: Transport,
     is_refused: bool,
+    /// The most that one read gives. hyper's buffers grow only as far as its reads fill them.
+    read_size: Arc<AtomicUsize>,
 }
 
 impl Hearing {
-    pub fn new(transport: Transport) -> Self {
-        Self { transport, is_refused: false }
+    pub fn new(transport: Transport, read_size: Arc<AtomicUsize>) -> Self {
+        Self { transport, is_refused: false, read_size }
     }
 
     fn writing<T>(
@@ -45,7 +51,8 @@ impl AsyncRead for Hearing {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let room = buf.remaining();
-        ready!(Pin::new(&mut self.transport).poll_read(cx, buf))?;
+        let most = self.read_size.load(Relaxed) as u64;
+        ready!(Pin::new(&mut (&mut self.transport).take(most)).poll_read(cx, buf))?;
         // The write has used the reset up. Without it, a reply that ends with its connection would look whole.
         let is_cut = self.is_refused && buf.remaining() == room;
         Poll::Ready(if is_cut { Err(ErrorKind::ConnectionReset.into()) } else { Ok(()) })

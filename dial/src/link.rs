@@ -1,6 +1,13 @@
 //! One HTTP connection to an origin.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures_util::future::Either;
 use http::{
@@ -14,14 +21,38 @@ use hyper::{
     client::conn::{TrySendError, http1, http2},
 };
 use hyper_util::rt::TokioIo;
-use lockkeeper_policy::Target;
+use lockkeeper_policy::{BufferBudget, Target};
 use parking_lot::Mutex;
 use rustls::ClientConfig;
 use tokio::task::JoinSet;
 
-use crate::{Body, BoxError, hearing::Hearing, socket, transport::Transport};
+use crate::{Body, BoxError, FrameCounting, SmallFrames, hearing::Hearing, socket, transport::Transport};
 
 const LARGEST_HEAD: usize = 128 << 10;
+const MOST_HEADERS: usize = 1000;
+pub(crate) const HEAD_TOO_LARGE: &str =
+    "sent a reply whose head is larger than 128KiB, or has more than 1000 headers";
+/// One byte less than a size of hyper's buffer, which a full read would double.
+const SMALL_READ: usize = (8 << 10) - 1;
+const LARGE_READ: usize = (64 << 10) - 1;
+/// As many as a sandbox can open on one connection.
+const MOST_STREAMS: u32 = 100;
+
+/// How much of one reply an HTTP/2 origin may send ahead of its reader.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Window {
+    Narrow,
+    Wide,
+}
+
+impl Window {
+    pub const fn bytes(self) -> u32 {
+        match self {
+            Self::Narrow => 32 << 10,
+            Self::Wide => 512 << 10,
+        }
+    }
+}
 
 /// How to speak to an origin. HTTP/2 is used only where the sandbox used it, as it would be directly.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -35,13 +66,16 @@ pub struct Protocol {
 pub(crate) struct Link {
     sender: Sender,
     pub address: IpAddr,
+    /// In its TLS handshake the origin asked for a client's certificate, and got none.
+    pub was_asked_for_certificate: bool,
     tls: bool,
     tasks: Arc<Tasks>,
 }
 
 enum Sender {
-    One(http1::SendRequest<Body>),
-    Two(http2::SendRequest<Body>),
+    /// With the size of its reads.
+    One(http1::SendRequest<Body>, Arc<AtomicUsize>),
+    Two(http2::SendRequest<Body>, Option<Arc<SmallFrames>>),
 }
 
 pub(crate) type Sent = Result<Response<Incoming>, TrySendError<Request<Body>>>;
@@ -62,44 +96,70 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Spawne
 }
 
 impl Link {
-    pub async fn new(transport: Transport, address: IpAddr, protocol: Protocol) -> hyper::Result<Self> {
+    /// Small HTTP/2 frames that wait for their reader count against `budget`.
+    pub async fn new(
+        transport: Transport,
+        address: IpAddr,
+        protocol: Protocol,
+        window: Window,
+        budget: Option<&Arc<BufferBudget>>,
+    ) -> hyper::Result<Self> {
         use hyper::rt::Executor;
         let tasks = Arc::new(Tasks::default());
         let spawner = Spawner(Arc::downgrade(&tasks));
         let sender = if transport.agreed_on_http2() || protocol.http2 && !protocol.tls {
+            let frames = budget.map(SmallFrames::new);
             let (sender, connection) = http2::Builder::new(spawner.clone())
                 // Until the origin has said how many it takes.
                 .initial_max_send_streams(1)
-                .initial_stream_window_size(512 << 10)
-                .initial_connection_window_size(16 << 20)
+                .initial_stream_window_size(window.bytes())
+                // It holds every stream's, so that unread replies hold up no other.
+                .initial_connection_window_size(MOST_STREAMS * window.bytes())
                 .max_header_list_size(LARGEST_HEAD as u32)
-                .handshake(TokioIo::new(transport))
+                .handshake(TokioIo::new(FrameCounting::new(transport, 0, frames.clone())))
                 .await?;
             spawner.execute(connection);
-            Sender::Two(sender)
+            Sender::Two(sender, frames)
         } else {
+            let read_size = Arc::new(AtomicUsize::new(SMALL_READ));
             let (sender, connection) = http1::Builder::new()
                 .preserve_header_case(true)
                 .title_case_headers(true)
                 .allow_spaces_after_header_name_in_responses(true)
                 .allow_obsolete_multiline_headers_in_responses(true)
+                .ignore_invalid_headers_in_responses(true)
+                .max_headers(MOST_HEADERS)
                 .max_buf_size(LARGEST_HEAD)
-                .handshake(TokioIo::new(Hearing::new(transport)))
+                .handshake(TokioIo::new(Hearing::new(transport, read_size.clone())))
                 .await?;
             spawner.execute(connection.with_upgrades());
-            Sender::One(sender)
+            Sender::One(sender, read_size)
         };
-        Ok(Self { sender, address, tls: protocol.tls, tasks })
+        Ok(Self { sender, address, was_asked_for_certificate: false, tls: protocol.tls, tasks })
     }
 
     /// Another handle, if this connection carries many requests at once.
     pub fn share(&self) -> Option<Self> {
-        let Sender::Two(sender) = &self.sender else { return None };
-        Some(Self { sender: Sender::Two(sender.clone()), tasks: self.tasks.clone(), ..*self })
+        let Sender::Two(sender, frames) = &self.sender else { return None };
+        Some(Self { sender: Sender::Two(sender.clone(), frames.clone()), tasks: self.tasks.clone(), ..*self })
     }
 
     pub fn is_shared(&self) -> bool {
-        matches!(self.sender, Sender::Two(_))
+        matches!(self.sender, Sender::Two(..))
+    }
+
+    /// For the rest of this reply.
+    pub fn allow_large_reads(&self) {
+        if let Sender::One(_, read_size) = &self.sender {
+            read_size.store(LARGE_READ, Relaxed);
+        }
+    }
+
+    pub fn small_frames(&self) -> Option<&Arc<SmallFrames>> {
+        match &self.sender {
+            Sender::One(..) => None,
+            Sender::Two(_, frames) => frames.as_ref(),
+        }
     }
 
     /// Whether another handle has a request on it.
@@ -113,15 +173,15 @@ impl Link {
 
     pub fn is_closed(&self) -> bool {
         match &self.sender {
-            Sender::One(sender) => sender.is_closed(),
-            Sender::Two(sender) => sender.is_closed(),
+            Sender::One(sender, _) => sender.is_closed(),
+            Sender::Two(sender, _) => sender.is_closed(),
         }
     }
 
     /// A connection that has just finished a reply may need a moment to notice, on its own task.
     pub async fn is_usable(&mut self) -> bool {
         match &mut self.sender {
-            Sender::One(sender) if !sender.is_ready() => {
+            Sender::One(sender, _) if !sender.is_ready() => {
                 matches!(
                     Box::pin(tokio::time::timeout(Duration::from_millis(50), sender.ready())).await,
                     Ok(Ok(()))
@@ -134,11 +194,12 @@ impl Link {
     /// Sends a request that has a `Host` header, in this connection's version of HTTP.
     pub fn send(&mut self, mut request: Request<Body>) -> impl Future<Output = Sent> + use<> {
         match &mut self.sender {
-            Sender::One(sender) => {
+            Sender::One(sender, read_size) => {
+                read_size.store(SMALL_READ, Relaxed);
                 as_http1(&mut request);
                 Either::Left(sender.try_send_request(request))
             }
-            Sender::Two(sender) => {
+            Sender::Two(sender, _) => {
                 as_http2(&mut request, self.tls);
                 Either::Right(sender.try_send_request(request))
             }
@@ -181,7 +242,8 @@ pub async fn request_own_api(
     let (protocol, transport) =
         (Protocol { tls: tls.is_some(), http2: false }, socket::open_own_server(target, tls).await?);
     let address = transport.socket().peer_addr()?.ip();
-    let mut link = Link::new(transport, address, protocol).await?;
+    let mut link = Link::new(transport, address, protocol, Window::Wide, None).await?;
     let response = link.send(request).await.map_err(TrySendError::into_error)?;
+    link.allow_large_reads();
     Ok(response.map(|body| Body::stream(body.map_frame(move |frame| (frame, &link).0).map_err(Into::into))))
 }

@@ -13,23 +13,24 @@ use std::{
 use foldhash::HashMap;
 use http::{Request, Response};
 use hyper::body::Incoming;
-use lockkeeper_policy::{Allowed, Denial, Held, Target, Timer};
+use lockkeeper_policy::{Allowed, BufferBudget, Denial, Held, Target, Timer};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
-    Body, Connected, OrgDialer, Protocol, Route,
-    link::{Link, Sent},
-    transport::Transport,
+    Body, Connected, CountedBody, OrgDialer, Protocol, Route, Window,
+    link::{HEAD_TOO_LARGE, Link, Sent},
+    transport::{Handshake, Transport, WANTS_CERTIFICATE},
 };
 
-const IDLE_PER_ORIGIN: usize = 128;
+/// Over all origins, since each holds buffers.
+const MOST_IDLE: usize = 128;
 const IDLE_TIME: Duration = Duration::from_secs(30);
 
 /// An HTTP/2 origin has said that it did not act on the request.
 pub const TURNED_AWAY: Denial = Denial::UpstreamFailed("turned the request away unread; send it again");
 
-type Key = (Target, Protocol);
+type Key = (Target, Protocol, Window);
 
 pub struct Pool {
     pub(crate) dialer: Arc<OrgDialer>,
@@ -48,6 +49,9 @@ struct Idle {
 pub struct Upstream<'a> {
     pub allowed: &'a Allowed,
     pub protocol: Protocol,
+    pub window: Window,
+    /// What the connection holds beyond the window counts against this.
+    pub budget: Option<&'a Arc<BufferBudget>>,
     pub head_start: Option<HeadStart>,
     /// Tells the session's connections apart. An HTTP/2 connection serves one of them at a time, so
     /// that one's streams never wait for another's.
@@ -78,6 +82,12 @@ pub struct Lease {
     is_answered: bool,
 }
 
+impl Upstream<'_> {
+    fn key(&self) -> Key {
+        (self.allowed.target().clone(), self.protocol, self.window)
+    }
+}
+
 impl Pool {
     pub fn new(dialer: Arc<OrgDialer>) -> Arc<Self> {
         Arc::new(Self { dialer, idle: Mutex::default() })
@@ -89,7 +99,7 @@ impl Pool {
         upstream: Upstream<'_>,
         mut request: Request<Body>,
     ) -> Result<(Response<Incoming>, Lease), Failure> {
-        let key = (upstream.allowed.target().clone(), upstream.protocol);
+        let key = upstream.key();
         let idempotent = request.method().is_idempotent();
         let spare_body = request.body().try_clone().filter(|_| idempotent);
         // A long PUT cannot be held for a retry, so it takes no chance on a kept connection.
@@ -125,7 +135,8 @@ impl Pool {
         request: Request<Body>,
         maybe_sent: bool,
     ) -> Result<(Response<Incoming>, Lease), Failure> {
-        let (key, client) = ((upstream.allowed.target().clone(), upstream.protocol), upstream.client);
+        let key = upstream.key();
+        let client = upstream.client;
         let link = self.open(upstream).await.map_err(|denial| Failure { denial, maybe_sent })?;
         if let Some(shared) = link.share() {
             self.keep(key.clone(), shared, client);
@@ -135,7 +146,14 @@ impl Pool {
         match sent.await {
             Ok(response) => Ok((response, lease.answered())),
             Err(failed) => {
-                let failure = no_reply(failed.error());
+                let mut failure = no_reply(failed.error());
+                // Under TLS 1.3 the handshake seems whole to us before the origin has judged it.
+                if lease.was_asked_for_certificate()
+                    && !failed.error().is_parse()
+                    && failure.denial != TURNED_AWAY
+                {
+                    failure.denial = WANTS_CERTIFICATE;
+                }
                 Err(Failure { maybe_sent: maybe_sent || failure.maybe_sent, ..failure })
             }
         }
@@ -168,13 +186,21 @@ impl Pool {
         (upstream.on_address)(address);
         let (shared, protocol) = (&self.dialer.shared, upstream.protocol);
         let handshakes = async {
-            let transport = match protocol.tls {
-                true => shared.tls.handshake(&upstream.allowed.target().host, stream, protocol.http2).await?,
-                false => Transport::Plain(stream),
+            let Handshake { transport, was_asked_for_certificate } = if protocol.tls {
+                shared.tls.handshake(&upstream.allowed.target().host, stream, protocol.http2).await?
+            } else {
+                Handshake { transport: Transport::Plain(stream), was_asked_for_certificate: false }
             };
-            Link::new(transport, address, protocol)
-                .await
-                .map_err(|_| Denial::UpstreamFailed("does not speak HTTP"))
+            let link = Link::new(transport, address, protocol, upstream.window, upstream.budget).await;
+            let mut link = link.map_err(|_| {
+                if was_asked_for_certificate {
+                    WANTS_CERTIFICATE
+                } else {
+                    Denial::UpstreamFailed("does not speak HTTP")
+                }
+            })?;
+            link.was_asked_for_certificate = was_asked_for_certificate;
+            Ok(link)
         };
         tokio::time::timeout(shared.connect_timeout.duration(), handshakes)
             .await
@@ -189,6 +215,9 @@ impl Pool {
                 let at = kept.iter().rposition(|idle| idle.client == client || !idle.link.is_in_use())?;
                 let chosen = kept.get_mut(at)?;
                 (chosen.since, chosen.client) = (Instant::now(), client);
+                if let Some(frames) = chosen.link.small_frames().filter(|_| !chosen.link.is_in_use()) {
+                    frames.clear();
+                }
                 chosen.link.share().filter(|link| !link.is_closed()).unwrap_or_else(|| kept.remove(at).link)
             };
             if link.is_usable().await {
@@ -200,10 +229,18 @@ impl Pool {
     fn keep(&self, key: Key, link: Link, client: usize) {
         let Some(descriptor) = self.dialer.idle.take() else { return };
         let mut idle = self.idle.lock();
-        let kept = idle.entry(key).or_default();
-        if kept.len() < IDLE_PER_ORIGIN {
-            kept.push(Idle { link, since: Instant::now(), client, _descriptor: descriptor });
+        if idle.values().map(Vec::len).sum::<usize>() >= MOST_IDLE {
+            idle.retain(|_, kept| !kept.is_empty());
+            if let Some(oldest) = idle.values_mut().min_by_key(|kept| kept.first().map(|idle| idle.since)) {
+                oldest.remove(0);
+            }
         }
+        idle.entry(key).or_default().push(Idle {
+            link,
+            since: Instant::now(),
+            client,
+            _descriptor: descriptor,
+        });
     }
 
     /// Begins to send `request`.
@@ -228,6 +265,27 @@ impl Lease {
     fn answered(mut self) -> Self {
         self.is_answered = true;
         self
+    }
+
+    /// Whether the origin asked for a client's certificate when this connection was made. It got none.
+    pub fn was_asked_for_certificate(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.was_asked_for_certificate)
+    }
+
+    pub fn is_http2(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::is_shared)
+    }
+
+    /// An HTTP/1 reply is read 8 KiB at a time until this is called, and then 64 KiB at a time.
+    pub fn allow_large_reads(&self) {
+        if let Some(link) = &self.link {
+            link.allow_large_reads();
+        }
+    }
+
+    /// `body` is this reply's.
+    pub fn counted(&self, body: Incoming) -> CountedBody {
+        CountedBody::new(body, self.link.as_ref().and_then(Link::small_frames).cloned())
     }
 
     /// An origin may answer before it has read the whole request.
@@ -266,6 +324,8 @@ fn copy(request: &Request<Body>, body: Body) -> Request<Body> {
     *copy.method_mut() = request.method().clone();
     *copy.uri_mut() = request.uri().clone();
     *copy.headers_mut() = request.headers().clone();
+    // The letter case of the headers' names is among these.
+    *copy.extensions_mut() = request.extensions().clone();
     copy
 }
 
@@ -279,7 +339,7 @@ fn no_reply(error: &hyper::Error) -> Failure {
         return Failure { denial: TURNED_AWAY, maybe_sent: false };
     }
     let what = match () {
-        () if error.is_parse_too_large() => "sent a reply whose head is too large",
+        () if error.is_parse_too_large() => HEAD_TOO_LARGE,
         () if error.is_parse() => "sent a reply that is not HTTP",
         () => "closed the connection without a reply",
     };

@@ -103,7 +103,8 @@ pub async fn open_own_server(server: &Target, tls: Option<ClientConfig>) -> io::
     stream.set_nodelay(true)?;
     match tls {
         Some(config) => {
-            Tls::new(config).handshake(&server.host, stream, false).await.map_err(io::Error::other)
+            let handshake = Tls::new(config).handshake(&server.host, stream, false).await;
+            Ok(handshake.map_err(io::Error::other)?.transport)
         }
         None => Ok(Transport::Plain(stream)),
     }

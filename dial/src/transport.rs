@@ -3,31 +3,40 @@
 use std::{
     io,
     pin::Pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll},
 };
 
 use lockkeeper_policy::{Denial, Host};
-use rustls::{CertificateError, ClientConfig, ServerConfig, pki_types::ServerName};
+use rustls::{
+    CertificateError, ClientConfig, ServerConfig, SignatureScheme, client::ResolvesClientCert,
+    pki_types::ServerName, sign::CertifiedKey,
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-pub(crate) struct Tls {
-    http1: TlsConnector,
-    either: TlsConnector,
+pub const WANTS_CERTIFICATE: Denial = Denial::UpstreamFailed("asks for a client's certificate");
+
+pub(crate) struct Tls(ClientConfig);
+
+pub(crate) struct Handshake {
+    pub transport: Transport,
+    pub was_asked_for_certificate: bool,
 }
+
+/// Has no certificate to show, and remembers whether one was asked for.
+#[derive(Debug, Default)]
+struct NoCertificate(AtomicBool);
 
 impl Tls {
     pub fn new(config: ClientConfig) -> Self {
-        let offering = |protocols: &[&[u8]]| {
-            let mut config = config.clone();
-            config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
-            TlsConnector::from(Arc::new(config))
-        };
-        Self { http1: offering(&[b"http/1.1"]), either: offering(&[b"h2", b"http/1.1"]) }
+        Self(config)
     }
 
     /// Succeeds only if the origin proves to be `host`.
@@ -36,37 +45,60 @@ impl Tls {
         host: &Host,
         stream: TcpStream,
         offer_http2: bool,
-    ) -> Result<Transport, Denial> {
+    ) -> Result<Handshake, Denial> {
         let name = ServerName::try_from(host.as_str().to_owned())
             .map_err(|_| Denial::UpstreamFailed("has a name that no certificate can hold"))?;
-        let connector = if offer_http2 { &self.either } else { &self.http1 };
-        match connector.connect(name, stream).await {
-            Ok(stream) => Ok(Transport::Tls(Box::new(stream.into()))),
-            Err(error) => Err(Denial::UpstreamFailed(handshake_fault(&error))),
+        let certificate = Arc::new(NoCertificate::default());
+        let mut config = self.0.clone();
+        config.client_auth_cert_resolver = certificate.clone();
+        config.alpn_protocols =
+            offer_http2.then(|| b"h2".to_vec()).into_iter().chain([b"http/1.1".to_vec()]).collect();
+
+        let connected = TlsConnector::from(Arc::new(config)).connect(name, stream).await;
+        let was_asked_for_certificate = certificate.0.load(Relaxed);
+        match connected {
+            Ok(stream) => Ok(Handshake {
+                transport: Transport::Tls(Box::new(stream.into())),
+                was_asked_for_certificate,
+            }),
+            Err(error) => Err(match certificate_fault(&error) {
+                Some(fault) => Denial::UpstreamFailed(fault),
+                None if was_asked_for_certificate => WANTS_CERTIFICATE,
+                None => Denial::UpstreamFailed("did not complete a TLS handshake"),
+            }),
         }
     }
 }
 
+impl ResolvesClientCert for NoCertificate {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.0.store(true, Relaxed);
+        None
+    }
+
+    fn has_certs(&self) -> bool {
+        false
+    }
+}
+
 /// In our own words: the library's would tell a sandbox which names the certificate holds.
-fn handshake_fault(error: &io::Error) -> &'static str {
+fn certificate_fault(error: &io::Error) -> Option<&'static str> {
     use CertificateError::{
         Expired, ExpiredContext, NotValidForName, NotValidForNameContext, Other, UnknownIssuer,
     };
-    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(fault)) => match fault {
-            UnknownIssuer => {
-                "has a certificate from an unknown issuer; the operator can trust one in network.extra_ca_files"
-            }
-            Expired | ExpiredContext { .. } => "has a certificate that has expired",
-            NotValidForName | NotValidForNameContext { .. } => "has a certificate for another name",
-            // `openssl req -x509` makes such a one, and no root can make it pass.
-            Other(fault) if matches!(fault.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) => {
-                "shows an authority's certificate as its own; it needs one that is issued with CA:FALSE"
-            }
-            _ => "has a certificate that does not verify",
-        },
-        _ => "did not complete a TLS handshake",
-    }
+    let rustls::Error::InvalidCertificate(fault) = error.get_ref()?.downcast_ref()? else { return None };
+    Some(match fault {
+        UnknownIssuer => {
+            "has a certificate from an unknown issuer; the operator can trust one in network.extra_ca_files"
+        }
+        Expired | ExpiredContext { .. } => "has a certificate that has expired",
+        NotValidForName | NotValidForNameContext { .. } => "has a certificate for another name",
+        // `openssl req -x509` makes such a one, and no root can make it pass.
+        Other(fault) if matches!(fault.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) => {
+            "shows an authority's certificate as its own; it needs one that is issued with CA:FALSE"
+        }
+        _ => "has a certificate that does not verify",
+    })
 }
 
 pub enum Transport {

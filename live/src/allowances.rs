@@ -5,7 +5,7 @@
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use lockkeeper_policy::{Allowance, Denial, Quotas};
-use lockkeeper_store::{Result, Usage, day_of};
+use lockkeeper_store::{Damage, Result, StoreError, Usage, day_of};
 use parking_lot::Mutex;
 
 use crate::{Live, Org};
@@ -18,7 +18,7 @@ pub struct Allowances {
     download: Gauge,
     trail: Gauge,
     /// How much of what has been counted here is in the store.
-    pub(crate) saved: Mutex<Usage>,
+    saved: Mutex<Usage>,
     /// The day on which the store was last asked.
     day: AtomicI64,
 }
@@ -66,6 +66,15 @@ impl Allowances {
         Some((self.gauge(of).counted.load(Relaxed).saturating_sub(self.saved.lock().of(of)), limit))
     }
 
+    pub(crate) fn note_saved(&self, more: Usage) {
+        let mut saved = self.saved.lock();
+        *saved = saved.plus(more);
+    }
+
+    pub(crate) fn are_limited(&self) -> bool {
+        Allowance::ALL.iter().any(|of| self.gauge(*of).limit.load(Relaxed) < u64::MAX)
+    }
+
     pub(crate) fn set_limits(&self, quotas: &Quotas) {
         for of in Allowance::ALL {
             self.gauge(*of).limit.store(quotas.allowance(*of).unwrap_or(u64::MAX), Relaxed);
@@ -78,7 +87,7 @@ impl Allowances {
 
     /// Whether the store may know better, though the organisation is idle here.
     pub(crate) fn may_be_stale(&self, today: i64) -> bool {
-        self.day.load(Relaxed) != today || self.check(Allowance::ALL).is_err()
+        self.are_limited() && (self.day.load(Relaxed) != today || self.check(Allowance::ALL).is_err())
     }
 
     fn gauge(&self, of: Allowance) -> &Gauge {
@@ -93,14 +102,25 @@ impl Allowances {
 }
 
 impl Live {
-    /// Learns from the store what `org` has used, if `quotas` limit that. Usage must not be saved meanwhile.
+    /// Learns from the store what `org` has used, if `quotas` limit that. The caller holds its ledger's `saving`.
     pub(crate) async fn read_allowances(&self, org: &Org, quotas: &Quotas) -> Result<()> {
         if Allowance::ALL.iter().all(|of| quotas.allowance(*of).is_none()) {
             return Ok(());
         }
         let today = day_of(jiff::Timestamp::now());
-        let stored = self.store.of(&org.id).await?.total_usage(today..=today, None).await?;
-        let trail = self.store.chain(&org.id).await?.bytes;
+        let read = async {
+            let stored = self.store.of(&org.id).await?.total_usage(today..=today, None).await?;
+            Ok((stored, self.store.chain(&org.id).await?.bytes))
+        };
+        let (stored, trail) = match read.await {
+            // Usage that cannot be read counts as all that is allowed.
+            Err(StoreError::Unreadable(cause)) => {
+                Damage { table: "daily_usage", row: today.to_string(), org: org.id.to_string(), cause }.log();
+                let all = u64::MAX / 2;
+                (Usage { requests: all, calls: all, bytes_up: all, bytes_down: all }, all)
+            }
+            read => read?,
+        };
         let (allowances, saved) = (&org.allowances, *org.allowances.saved.lock());
         for (gauge, stored, saved) in [
             (&allowances.requests, stored.requests, saved.requests),

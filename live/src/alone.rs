@@ -24,6 +24,7 @@ impl Live {
     pub fn alone(footing: Footing, Alone { org, authority, policy, secrets, session }: Alone) -> Arc<Self> {
         let live = Self::empty(footing);
         live.lease.hold_for_good();
+        live.count_neighbours();
         let policy = CompiledPolicy::new(&PolicyRow { version: 0, policy });
         let view =
             OrgView::new(org.standing.clone(), policy, live.shared_lists.clone(), secrets, Vec::new(), None);

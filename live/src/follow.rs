@@ -192,9 +192,8 @@ impl Live {
         }
         let mut after = String::new();
         loop {
-            let page = self.store.connections_after(&after, PAGE).await?;
-            let Some(last) = page.last() else { break };
-            after = last.id.to_string();
+            let (page, Some(last)) = self.store.connections_after(&after, PAGE).await? else { break };
+            after = last;
             for row in page {
                 all.entry((row.org.clone(), row.actor.clone())).or_default().push(Arc::new(row));
             }
@@ -235,6 +234,9 @@ impl Live {
             self.workers.pin().insert(worker, session.id.clone());
             return;
         };
+        if row.state == SessionState::Ended {
+            session.cookies.clear();
+        }
         if row.state != SessionState::Active {
             session.pool.clear();
             session.names.lock().clear();

@@ -2,6 +2,9 @@
 //!
 //! A lease counts from before a renewal, and only once the log has been read after that renewal. So [`LAPSES_AFTER`]
 //! after a change, every replica has either applied it or stopped trusting itself.
+//!
+//! The others take a replica that renews its row for one that can lead. So after a failure a replica renews nothing
+//! until it has read all that a lease needs. Its row lapses meanwhile, and never before its own trust does.
 
 use std::{
     collections::HashMap,
@@ -25,7 +28,7 @@ const LAPSES_AFTER: Duration = Duration::from_secs(5);
 
 pub(crate) struct Lease {
     /// Older replicas' sort first.
-    id: String,
+    pub id: String,
     origin: Instant,
     /// In microseconds from `origin`.
     until: AtomicU64,
@@ -96,7 +99,11 @@ impl Live {
         let mut failing = false;
         loop {
             timeout(RENEW_EVERY, self.lease.awaited.notified()).await.ok();
-            let outcome = self.renew_lease(written_at()).await;
+            let outcome = if failing {
+                self.regain_lease(&written_at).await
+            } else {
+                self.renew_lease(written_at()).await
+            };
             match &outcome {
                 Err(error) if !failing => tracing::error!(%error, "cannot renew this replica's lease"),
                 Ok(()) if failing => tracing::info!("renewing this replica's lease again"),
@@ -163,25 +170,30 @@ impl Live {
     }
 
     pub(crate) async fn renew_lease(&self, written_at: Timestamp) -> Result<()> {
-        if self.vault.current_key_id().is_none() {
-            // A renewal would keep the others waiting for this one to lead.
-            self.follow_master_key().await?;
-        }
         let (lease, began) = (&self.lease, self.lease.origin.elapsed());
         let (beat, applied) = (lease.beat.fetch_add(1, SeqCst), lease.applied.load(SeqCst));
         let master_keys = self.vault.key_ids();
         self.store
             .renew_replica(&ReplicaRow { id: lease.id.clone(), beat, applied, master_keys, written_at })
             .await?;
+        self.read_all_that_a_lease_needs().await?;
+        lease.until.store((began + TRUSTED_FOR).as_micros() as u64, SeqCst);
+        Ok(())
+    }
+
+    async fn regain_lease(&self, written_at: impl Fn() -> Timestamp) -> Result<()> {
+        self.read_all_that_a_lease_needs().await?;
+        self.renew_lease(written_at()).await
+    }
+
+    async fn read_all_that_a_lease_needs(&self) -> Result<()> {
         self.follow_master_key().await?;
         self.apply_changes().await?;
         if !self.has_lease() {
             // What kept this replica from renewing may have kept the others too.
-            lease.others.lock().clear();
+            self.lease.others.lock().clear();
         }
-        self.look_at_others().await?;
-        lease.until.store((began + TRUSTED_FOR).as_micros() as u64, SeqCst);
-        Ok(())
+        self.look_at_others().await.map(drop)
     }
 
     async fn follow_master_key(&self) -> Result<()> {

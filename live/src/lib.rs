@@ -6,6 +6,7 @@ mod allowances;
 mod alone;
 mod authority;
 mod calls;
+mod cookies;
 mod follow;
 mod identity;
 mod lease;
@@ -16,17 +17,19 @@ mod session;
 mod step;
 mod terms;
 mod upkeep;
+mod usage;
 
 use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use lockkeeper_dial::Dialer;
-use lockkeeper_policy::{Lists, OrgId, SessionId, Stock};
+use lockkeeper_policy::{BufferBudget, Lists, OrgId, SessionId, Size, Stock};
 use lockkeeper_store::{Store, StoreError, TokenHash, Vault};
 use parking_lot::Mutex;
 
 pub use allowances::Allowances;
 pub use alone::Alone;
 pub use calls::CallSeat;
+pub use cookies::CookieDigest;
 pub use follow::TRUSTED_WITHOUT_LEASE;
 pub use identity::{Credentials, Identity, Peer, Stranger};
 pub use lobby::{Lobby, Waiting};
@@ -43,6 +46,7 @@ pub struct Live {
     vault: Arc<Vault>,
     dialer: Arc<Dialer>,
     seats: Arc<Stock>,
+    buffers: Arc<BufferBudget>,
     shared_lists: Lists,
     /// The one session that every connection belongs to, where there is no other.
     only: Option<Arc<Session>>,
@@ -58,7 +62,6 @@ pub struct Live {
     busy: Mutex<HashMap<SessionId, Arc<Session>>>,
     follower: follow::Follower,
     lease: Arc<lease::Lease>,
-    saving_usage: tokio::sync::Mutex<()>,
 }
 
 /// What a replica's memory rests on.
@@ -72,6 +75,8 @@ pub struct Footing {
     pub connections: usize,
     /// How many it can run at once.
     pub calls: usize,
+    /// The most bytes that it holds on their way for sandboxes.
+    pub buffered: Size,
 }
 
 impl Live {
@@ -85,7 +90,7 @@ impl Live {
         Ok(Arc::new(live))
     }
 
-    fn empty(Footing { store, vault, dialer, shared_lists, connections, calls }: Footing) -> Self {
+    fn empty(Footing { store, vault, dialer, shared_lists, connections, calls, buffered }: Footing) -> Self {
         Self {
             shared_lists,
             only: None,
@@ -93,6 +98,7 @@ impl Live {
             vault,
             dialer,
             seats: Stock::new(connections),
+            buffers: BufferBudget::of_replica(buffered),
             orgs: Map::default(),
             sessions: Map::default(),
             workers: Map::default(),
@@ -102,7 +108,6 @@ impl Live {
             busy: Mutex::default(),
             follower: follow::Follower::new(),
             lease: Arc::new(lease::Lease::new()),
-            saving_usage: tokio::sync::Mutex::default(),
         }
     }
 
@@ -133,6 +138,10 @@ impl Live {
         self.seats.taken()
     }
 
+    pub fn buffered_bytes(&self) -> u64 {
+        self.buffers.held()
+    }
+
     pub fn connection_capacity(&self) -> usize {
         self.seats.capacity()
     }
@@ -143,6 +152,11 @@ impl Live {
     }
 
     fn busy_sessions(&self) -> Vec<Arc<Session>> {
-        self.busy.lock().values().cloned().collect()
+        self.busy_sessions_where(|_| true)
+    }
+
+    /// `chosen` runs under the list's lock, so it must take no lock of a session's.
+    fn busy_sessions_where(&self, chosen: impl Fn(&Session) -> bool) -> Vec<Arc<Session>> {
+        self.busy.lock().values().filter(|session| chosen(session)).cloned().collect()
     }
 }

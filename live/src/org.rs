@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
+    time::Instant,
 };
 
 use arc_swap::ArcSwap;
@@ -14,16 +15,16 @@ use foldhash::{HashMap, HashSet};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use lockkeeper_dial::OrgDialer;
 use lockkeeper_policy::{
-    Actor, AfterPrivateRead, AlertRules, Allowed, Ask, CallTimes, Denial, Entitlement, Limits, Lists, OrgId,
-    Quotas, Refused, Rulebook, SessionTimes, Share, Target, Tools,
+    Actor, AfterPrivateRead, AlertRules, Allowed, Ask, BufferBudget, BufferOwner, CallTimes, Denial,
+    Entitlement, Limits, Lists, OrgId, Quotas, Refused, Rulebook, SessionTimes, Share, Target, Tools,
     address::{Requester, Use},
     decide,
 };
 use lockkeeper_store::{
-    ConnectionRow, ConnectorRow, OrgRow, PolicyRow, SecretRow, Standing, Vault, WebhookRow,
+    ConnectionRow, ConnectorRow, Damage, OrgRow, PolicyRow, SecretRow, Standing, Vault, WebhookRow,
 };
 
-use crate::{Allowances, Live, authority::Sleeping, lease::Lease};
+use crate::{Allowances, Live, authority::Sleeping, lease::Lease, usage::ledger::Ledger};
 
 pub struct Org {
     pub id: OrgId,
@@ -37,6 +38,12 @@ pub struct Org {
     pub(crate) running_calls: Arc<Share>,
     pub(crate) connections: crate::Map<Actor, Vec<Arc<ConnectionRow>>>,
     pub(crate) seats: Arc<Share>,
+    pub(crate) ledger: Ledger,
+    pub(crate) buffers: Arc<BufferBudget>,
+    /// Held while its sessions' cookies are read from the store, and while they are written to it. So one
+    /// organisation's sandboxes never have more than two statements running.
+    pub(crate) reading_cookies: tokio::sync::Mutex<()>,
+    pub(crate) saving_cookies: tokio::sync::Mutex<()>,
     pub(crate) view: ArcSwap<OrgView>,
     pub(crate) lease: Arc<Lease>,
     pub(crate) vault: Arc<Vault>,
@@ -47,14 +54,20 @@ pub struct Org {
 #[derive(Clone)]
 pub(crate) struct OrgView {
     pub deleted: bool,
+    /// The first start made this organisation, and no operator asked for it.
+    pub is_default: bool,
     pub standing: Standing,
     pub policy: Arc<CompiledPolicy>,
+    /// When this replica learnt of the policy's present `sessions.idle`.
+    pub idle_since: Instant,
     pub lists: Lists,
     pub secrets: HashMap<String, Arc<SecretRow>>,
     pub connectors: BTreeMap<String, Arc<ConnectorRow>>,
     pub webhooks: Vec<Arc<WebhookRow>>,
     pub authorities: Vec<Arc<Sleeping>>,
     pub rate: Option<Arc<DefaultDirectRateLimiter>>,
+    /// The rows that are missing from the above, because they cannot be read.
+    pub damaged: Vec<Damage>,
 }
 
 pub(crate) struct CompiledPolicy {
@@ -125,8 +138,11 @@ impl OrgView {
             )
         };
         let connectors = connectors.into_iter().map(|row| (row.name.clone(), Arc::new(row))).collect();
+        let same_idle = before.filter(|before| before.policy.sessions.idle == policy.sessions.idle);
         Self {
+            idle_since: same_idle.map_or_else(Instant::now, |before| before.idle_since),
             deleted: false,
+            is_default: false,
             standing,
             policy,
             lists,
@@ -135,6 +151,7 @@ impl OrgView {
             webhooks: Vec::new(),
             authorities: Vec::new(),
             rate,
+            damaged: Vec::new(),
         }
     }
 }
@@ -144,7 +161,12 @@ impl Org {
         let requester = Requester { org: row.id.clone(), org_name: row.name, purpose: Use::Egress };
         let allowances = Allowances::default();
         allowances.set_limits(&view.standing.quotas);
+        let buffers = live.buffers.part_for(BufferOwner::Org);
+        buffers.set_limit(view.standing.quotas.buffered_or_default());
         Self {
+            buffers,
+            reading_cookies: Default::default(),
+            saving_cookies: Default::default(),
             id: row.id,
             allowances,
             lease: live.lease.clone(),
@@ -159,6 +181,7 @@ impl Org {
             running_calls: live.running_calls.share(),
             connections: crate::Map::default(),
             seats: live.seats.share(),
+            ledger: Ledger::default(),
             view: ArcSwap::from_pointee(view),
             vault: live.vault.clone(),
             era: AtomicU64::new(0),
@@ -168,6 +191,7 @@ impl Org {
     /// The connections of a connector that has gone go with it.
     pub(crate) fn replace_view(&self, view: OrgView) {
         self.allowances.set_limits(&view.standing.quotas);
+        self.buffers.set_limit(view.standing.quotas.buffered_or_default());
         let ids: HashSet<_> = view.connectors.values().map(|row| row.id.clone()).collect();
         if self.view.swap(Arc::new(view)).connectors.values().any(|row| !ids.contains(&row.id)) {
             for (actor, rows) in &self.connections.pin() {
@@ -186,6 +210,12 @@ impl Org {
         } else {
             connections.insert(actor, rows)
         };
+    }
+
+    /// Whether this is the organisation of the first start, and nobody has given it a policy.
+    pub(crate) fn is_unused_default(&self) -> bool {
+        let view = self.view.load();
+        view.is_default && view.policy.version == 0
     }
 
     /// It grows whenever the numbers of changes may have been used again.
@@ -218,6 +248,20 @@ impl Org {
     /// Whether it matters that a session has read private data.
     pub fn is_guarded(&self) -> bool {
         self.view.load().policy.is_guarded
+    }
+
+    /// Whether any secret that has not been deleted is bound to `target`.
+    pub fn has_secret_at(&self, target: &Target) -> bool {
+        self.view
+            .load()
+            .secrets
+            .values()
+            .any(|secret| secret.value.is_some() && secret.binding.concerns(target))
+    }
+
+    /// A webhook that is missing from [`Org::webhooks`] only because its row cannot be read.
+    pub fn damaged_webhook(&self) -> Option<Damage> {
+        self.view.load().damaged.iter().find(|damage| damage.table == "webhooks").cloned()
     }
 
     /// In order of name.

@@ -33,18 +33,29 @@ impl Live {
                 "this session has as many connections open as limits.connections allows",
             ));
         }
-        let (share, quota) =
-            (&session.org.seats, terms.quotas().connections.map_or(usize::MAX, |quota| quota as usize));
-        let held = share.take_within(quota).ok_or_else(|| {
-            Denial::RateLimited(match share.has_room() {
-                true => "the organisation has as many connections open as its quota allows",
-                false => "the proxy has no more connections for this organisation",
-            })
-        })?;
+        let share = &session.org.seats;
+        let quota = terms.quotas().connections.map(|quota| quota as usize);
+        let held = quota.map_or_else(|| share.take(), |quota| share.take_within(quota));
+        let Some(held) = held else {
+            return Err(Denial::RateLimited(if quota.is_some_and(|quota| share.held() >= quota) {
+                "the organisation has as many connections open as its quota allows"
+            } else {
+                "the organisation holds its share of the proxy's connections, which a quota from the operator can raise"
+            }));
+        };
         seats.open += 1;
         *seats.by_source.entry(source).or_default() += 1;
         self.list_as_busy(session, &mut seats);
         Ok(Seat { session: session.clone(), source, _replica: held })
+    }
+
+    /// Keeps room for other organisations only while there are any. Call it when an organisation has changed.
+    pub(crate) fn count_neighbours(&self) {
+        let orgs = self.orgs.pin();
+        let is_sole = orgs.values().filter(|org| !org.is_unused_default()).nth(1).is_none();
+        for stock in [&self.seats, &self.running_calls, &self.open_requests] {
+            stock.set_sole_user(is_sole);
+        }
     }
 
     pub(crate) fn list_as_busy(&self, session: &Arc<Session>, seats: &mut Seats) {

@@ -12,29 +12,33 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use lockkeeper_dial::Pool;
 use lockkeeper_policy::{
-    Allowance, AuthorityId, Cap, Denial, Rulebook, SessionId, SessionSpec, SessionState, StubNames,
+    Allowance, AuthorityId, BufferBudget, BufferOwner, Cap, Denial, Rulebook, SessionId, SessionSpec,
+    SessionState, StubNames,
 };
-use lockkeeper_store::{SessionRow, TokenHash, Usage, Used};
+use lockkeeper_store::{SessionRow, TokenHash, Usage};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, futures::Notified};
 
-use crate::{Org, identity::UNTRUSTED, seat::Seats, step::Step};
+use crate::{Org, cookies::Cookies, identity::UNTRUSTED, seat::Seats, step::Step, usage::meter::Meter};
 
 pub struct Session {
     pub id: SessionId,
     pub org: Arc<Org>,
     pub pool: Arc<Pool>,
     pub names: Mutex<StubNames>,
+    /// The bytes that are held for it on their way.
+    pub buffers: Arc<BufferBudget>,
     /// Held while it is being marked private. It holds whether every replica is known to have heard.
     pub marking: Arc<tokio::sync::Mutex<bool>>,
     pub(crate) token: TokenHash,
     pub(crate) authority: AuthorityId,
     pub(crate) created_at: Timestamp,
     pub(crate) step: Step,
+    pub(crate) cookies: Cookies,
     pub(crate) view: ArcSwap<SessionView>,
     pub(crate) seats: Mutex<Seats>,
     /// How much of the counters below is in the store. They count the other replicas' use too, as far as it is known.
-    pub(crate) saved: Mutex<(Usage, Timestamp)>,
+    pub(crate) meter: Mutex<Meter>,
     requests: AtomicU64,
     calls: AtomicU64,
     bytes_up: AtomicU64,
@@ -86,6 +90,8 @@ impl Session {
             id: row.id.clone(),
             pool: Pool::new(org.dialer.clone()),
             names: Mutex::default(),
+            buffers: org.buffers.part_for(BufferOwner::Session),
+            cookies: Cookies::default(),
             marking: Arc::default(),
             org,
             token: row.sandbox_hash,
@@ -93,7 +99,7 @@ impl Session {
             created_at: row.created_at,
             step: Step::default(),
             seats: Mutex::default(),
-            saved: Mutex::new((row.usage, row.active_at)),
+            meter: Mutex::new(Meter::new(row.usage, row.active_at)),
             requests: row.usage.requests.into(),
             calls: row.usage.calls.into(),
             bytes_up: row.usage.bytes_up.into(),
@@ -169,26 +175,17 @@ impl Session {
         (self.org.allowances.take(of, 1) == 1).then_some(()).ok_or(Denial::UsedUp(of))
     }
 
-    fn usage(&self) -> Usage {
+    pub(crate) fn counted(&self) -> Usage {
         let (requests, calls) = (self.requests.load(Relaxed), self.calls.load(Relaxed));
         Usage { requests, calls, bytes_up: self.used(Direction::Up), bytes_down: self.used(Direction::Down) }
     }
 
-    /// What has been used here and is not yet in the store.
-    pub fn unsaved_usage(&self) -> Usage {
-        let saved = self.saved.lock();
-        self.usage().beyond(saved.0)
-    }
-
-    /// `used` has been added to the store, where the session's `total` now stands.
-    pub(crate) fn note_saved(&self, used: &Used, total: Usage) {
-        let mut saved = self.saved.lock();
-        let elsewhere = total.beyond(saved.0.plus(used.usage));
+    /// Adds what other replicas have used, so that the budgets hold it too.
+    pub(crate) fn count_elsewhere(&self, elsewhere: Usage) {
         self.requests.fetch_add(elsewhere.requests, Relaxed);
         self.calls.fetch_add(elsewhere.calls, Relaxed);
         self.bytes_up.fetch_add(elsewhere.bytes_up, Relaxed);
         self.bytes_down.fetch_add(elsewhere.bytes_down, Relaxed);
-        *saved = (saved.0.plus(used.usage).plus(elsewhere), used.active_at);
     }
 
     pub fn note_activity(&self, at: Timestamp) {

@@ -7,18 +7,14 @@ use std::{
     future::poll_fn,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     task::{Context, Poll, Waker},
-    time::Duration,
 };
 
 use lockkeeper_policy::Allowance;
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
 
-use crate::{Live, Session};
+use crate::Session;
 
 const SLICES: u64 = 32;
-const SAVE_EVERY: Duration = Duration::from_secs(5);
-const SAVE_AT_MOST_EVERY: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub(crate) struct Step {
@@ -43,7 +39,7 @@ impl Session {
         poll_fn(|cx| self.poll_in_step(cx)).await;
     }
 
-    /// After spending some of a `budget` of its own, which is of the same kind as that allowance.
+    /// Pauses the session until its usage is saved, once it has spent a slice of its `budget` or of the allowance `of`.
     pub(crate) fn note_spending(&self, of: Allowance, budget: u64) {
         let lease = &self.org.lease;
         let is_slice = |(unsaved, whole): (u64, u64)| unsaved > whole / SLICES;
@@ -57,26 +53,13 @@ impl Session {
         }
     }
 
+    pub(crate) fn is_ahead(&self) -> bool {
+        self.step.is_ahead.load(SeqCst)
+    }
+
     pub(crate) fn go_on(&self) {
         if self.step.is_ahead.swap(false, SeqCst) {
             std::mem::take(&mut *self.step.waiting.lock()).into_iter().for_each(Waker::wake);
-        }
-    }
-}
-
-impl Live {
-    /// Saves usage for as long as it is awaited. No session waits for a database that is away.
-    pub async fn keep_saving(&self) {
-        let mut was_failing = false;
-        loop {
-            let outcome = self.save_usage().await;
-            if let (Err(error), false) = (&outcome, was_failing) {
-                tracing::warn!(%error, "cannot save usage; holding it");
-            }
-            was_failing = outcome.is_err();
-            self.busy_sessions().iter().for_each(|session| session.go_on());
-            sleep(SAVE_AT_MOST_EVERY).await;
-            timeout(SAVE_EVERY, self.lease.wants_saving.notified()).await.ok();
         }
     }
 }

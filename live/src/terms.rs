@@ -7,7 +7,7 @@ use lockkeeper_policy::{
     Allowed, Ask, Denial, Entitlement, Host, Limits, Quotas, Refused, Rulebook, SessionSpec, SessionState,
     TOOLS_HOST, Target, ToolTerms, decide, decide_on_tools,
 };
-use lockkeeper_store::{ConnectorRow, SecretRow};
+use lockkeeper_store::{ConnectorRow, Damage, SecretRow};
 
 use crate::{Session, org::OrgView, session::SessionView};
 
@@ -27,7 +27,26 @@ impl Terms {
     /// Whether the session may use the proxy at all.
     pub fn check_standing(&self) -> Result<(), Denial> {
         self.check_active()?;
-        self.check_entitled(Entitlement::Sandbox)
+        self.check_entitled(Entitlement::Sandbox)?;
+        self.org.damaged.iter().try_for_each(|damage| self.check_unharmed_by(damage))
+    }
+
+    /// Nothing tells at which hosts an unreadable secret must be masked, nor what an unreadable list would narrow.
+    fn check_unharmed_by(&self, damage: &Damage) -> Result<(), Denial> {
+        let uses_list = |book: &Rulebook| book.uses_list(&damage.row);
+        match damage.table {
+            "secrets" if self.spec().granted_secrets().any(|name| name == damage.row) => {
+                Err(Denial::CredentialUnavailable(damage.row.clone()))
+            }
+            "lists"
+                if uses_list(&self.org.policy.egress) || self.session.restrictions.iter().any(uses_list) =>
+            {
+                Err(Denial::RequestNotAllowed(
+                    "a list that cannot be read is in use, so nothing passes; an administrator can set it again",
+                ))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn check_active(&self) -> Result<(), Denial> {

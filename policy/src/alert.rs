@@ -19,6 +19,8 @@ words! {
         RefusalBurst = "refusal_burst",
         PrivateAddress = "private_address",
         SecretEchoed = "secret_echoed",
+        /// A sandbox has tried to use an account that is not its session's, at a secret's host.
+        ForeignCredential = "foreign_credential",
         ToolChanged = "tool_changed",
         IssuerChanged = "issuer_changed",
         BudgetExhausted = "budget_exhausted",

@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 
-use crate::{Allowance, Host, Size, Span, Target, address::Reserved, text::words};
+use crate::{Allowance, BufferOwner, Host, Size, Span, Target, address::Reserved, text::words};
 
 /// The text of each is shown to the sandbox, so none holds an address, a rule or an origin's words.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -11,6 +11,8 @@ pub enum Denial {
     BadRequest(String),
     #[error("the request head is larger than {0}; send fewer or shorter headers")]
     HeadTooLarge(Size),
+    #[error("the request has more than {0} headers; send fewer")]
+    TooManyHeaders(usize),
     #[error("sign in with the session id as the user and the sandbox token as the password")]
     SignInRequired,
     #[error("internet access is turned off; an administrator can turn it on")]
@@ -27,6 +29,22 @@ pub enum Denial {
     PrivateAddress(Reserved),
     #[error("the TLS server name and the Host header must name {0}, where this connection goes")]
     NameMismatch(Host),
+    /// With the place where it was found, such as `the header x-api-key`.
+    #[error(
+        "{0} holds a credential that is not this session's; send the placeholder, or an administrator can set \
+         other_credentials: allow on the secret"
+    )]
+    ForeignCredential(String),
+    /// Only records have it, since no client is left to be told.
+    #[error(
+        "the client {0}; it must trust its session's ca_bundle, or the host needs a rule with `inspect: false`"
+    )]
+    CertificateRefused(&'static str),
+    #[error(
+        "the origin asks for the client's own certificate, which cannot pass where the proxy looks inside TLS; the \
+         host needs a rule with `inspect: false`"
+    )]
+    ClientCertificateRequired,
     #[error("{0}; the operator can change that")]
     NotEntitled(&'static str),
     #[error("{0}")]
@@ -42,6 +60,8 @@ pub enum Denial {
     AfterPrivateRead(&'static str),
     #[error("{0}; try again shortly")]
     RateLimited(&'static str),
+    #[error("{}; read or close some replies, and try again", .0.in_words())]
+    BuffersFull(BufferOwner),
     #[error("the name {0} could not be resolved; check its spelling")]
     DnsFailed(Host),
     #[error("the origin {0}")]
@@ -90,6 +110,9 @@ impl Denial {
          upgrade or override",
     );
 
+    /// The codes that a rule with `inspect: false` puts an end to.
+    pub const CAUSED_BY_INSPECTION: [&str; 2] = ["certificate_refused", "client_certificate_required"];
+
     /// Shared by replies, audit records and metrics. Renaming one breaks users' alerts.
     pub fn code(&self) -> &'static str {
         match self {
@@ -102,14 +125,17 @@ impl Denial {
             Self::RequestNotAllowed(_) | Self::UseTool(_) => "request_not_allowed",
             Self::PrivateAddress(_) => "private_address",
             Self::NameMismatch(_) => "name_mismatch",
+            Self::ForeignCredential(_) => "foreign_credential",
+            Self::CertificateRefused(_) => "certificate_refused",
+            Self::ClientCertificateRequired => "client_certificate_required",
             Self::NotEntitled(_) => "not_entitled",
             Self::SessionInactive(_) => "session_inactive",
             Self::AfterPrivateRead(code) => code,
             Self::TooLarge(Cap::SessionUpload | Cap::SessionDownload, _) | Self::UsedUp(_) => {
                 "budget_exhausted"
             }
-            Self::TooLarge(..) | Self::HeadTooLarge(_) => "size_limit",
-            Self::RateLimited(_) => "rate_limited",
+            Self::TooLarge(..) | Self::HeadTooLarge(_) | Self::TooManyHeaders(_) => "size_limit",
+            Self::RateLimited(_) | Self::BuffersFull(_) => "rate_limited",
             Self::DnsFailed(_) | Self::TimeLimit(Timer::Lookup, _) => "dns_failed",
             Self::UpstreamFailed(_) => "upstream_failed",
             Self::TimeLimit(..) => "time_limit",
@@ -122,13 +148,14 @@ impl Denial {
     pub fn status(&self) -> StatusCode {
         match self {
             Self::BadRequest(_) => StatusCode::BAD_REQUEST,
-            Self::HeadTooLarge(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            Self::HeadTooLarge(_) | Self::TooManyHeaders(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             Self::SignInRequired => StatusCode::PROXY_AUTHENTICATION_REQUIRED,
             Self::TooLarge(Cap::Upload, _) => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::RateLimited(_) => StatusCode::TOO_MANY_REQUESTS,
-            Self::TooLarge(Cap::Download, _) | Self::DnsFailed(_) | Self::UpstreamFailed(_) => {
-                StatusCode::BAD_GATEWAY
-            }
+            Self::RateLimited(_) | Self::BuffersFull(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::TooLarge(Cap::Download, _)
+            | Self::DnsFailed(_)
+            | Self::UpstreamFailed(_)
+            | Self::ClientCertificateRequired => StatusCode::BAD_GATEWAY,
             Self::TimeLimit(Timer::Head, _) => StatusCode::REQUEST_TIMEOUT,
             Self::TimeLimit(..) => StatusCode::GATEWAY_TIMEOUT,
             Self::AuditUnavailable
@@ -142,13 +169,15 @@ impl Denial {
     /// The error type for `Proxy-Status` (RFC 9209, section 2.3).
     pub fn proxy_error(&self) -> &'static str {
         match self {
-            Self::BadRequest(_) | Self::HeadTooLarge(_) | Self::TimeLimit(Timer::Head, _) => {
-                "http_request_error"
-            }
+            Self::BadRequest(_)
+            | Self::HeadTooLarge(_)
+            | Self::TooManyHeaders(_)
+            | Self::TimeLimit(Timer::Head, _) => "http_request_error",
             Self::PrivateAddress(_) => "destination_ip_prohibited",
             Self::TooLarge(Cap::Download, _) => "http_response_body_size",
             Self::DnsFailed(_) => "dns_error",
             Self::UpstreamFailed(_) => "destination_unavailable",
+            Self::ClientCertificateRequired => "tls_alert_received",
             Self::TimeLimit(Timer::Lookup, _) => "dns_timeout",
             Self::TimeLimit(Timer::Connect, _) => "connection_timeout",
             Self::TimeLimit(..) => "http_response_timeout",
@@ -167,6 +196,8 @@ impl Denial {
             Self::TimeLimit(timer, _) => Some(timer.as_str()),
             Self::UsedUp(allowance) => Some(allowance.as_str()),
             Self::HeadTooLarge(_) => Some("head"),
+            Self::TooManyHeaders(_) => Some("headers"),
+            Self::BuffersFull(_) => Some("buffered"),
             _ => None,
         }
     }

@@ -67,6 +67,9 @@ pub struct Limits {
     /// Open at once, per session.
     #[schema(value_type = u32, minimum = 1)]
     pub connections: NonZeroU32,
+    /// The bytes that one replica may hold on their way for a session. 64MiB if omitted.
+    #[serde(skip_serializing_if = "is_usual_buffered")]
+    pub buffered: Size,
     /// Per session, over all of its connections.
     pub session_upload: Size,
     pub session_download: Size,
@@ -80,6 +83,13 @@ pub struct Limits {
     pub file: Size,
     /// Stored at once, per session.
     pub session_files: Size,
+}
+
+const USUAL_BUFFERED: Size = Size(64 << 20);
+
+/// It is left out then, since a replica of the last release takes a policy with an unknown key for a damaged one.
+fn is_usual_buffered(size: &Size) -> bool {
+    *size == USUAL_BUFFERED
 }
 
 impl Limits {
@@ -101,6 +111,7 @@ impl Default for Limits {
             duration: Span::seconds(3600),
             idle: Span::seconds(300),
             connections: const { NonZeroU32::new(512).unwrap() },
+            buffered: USUAL_BUFFERED,
             session_upload: Size(2 << 30),
             session_download: Size(64 << 30),
             calls: 10_000,

@@ -114,7 +114,9 @@ mod tests {
             narrow in pattern(),
             hosts in prop::collection::vec(name(1..5), 50),
         ) {
-            let covers = wide.parse::<Rule>().unwrap().host.covers(&narrow.parse::<Rule>().unwrap().host);
+            let [wide_host, narrow_host] = [&wide, &narrow].map(|text| text.parse::<Rule>().unwrap().host);
+            let covers = wide_host.covers(&narrow_host);
+            prop_assert!(!covers || wide == narrow || wide_host.specificity() < narrow_host.specificity());
             for host in hosts.iter().filter(|host| covers && plain_match(&narrow, host)) {
                 prop_assert!(plain_match(&wide, host), "{wide} does not match {host}");
             }

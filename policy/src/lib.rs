@@ -5,6 +5,7 @@
 pub mod address;
 mod alert;
 mod author;
+mod buffers;
 mod call;
 mod connector;
 mod decide;
@@ -33,9 +34,13 @@ mod webhook;
 
 pub use alert::{Acknowledgement, Alert, AlertKind, AlertRules, Evidence, Severity};
 pub use author::{Author, Voucher};
+pub use buffers::{BufferBudget, BufferOwner, BufferUse, Reservation};
 pub use call::{AttachmentFacts, CallCode, CallFacts, CallStatus, Recipient};
 pub use connector::{ConnectorKind, ConnectorSpec, Group, Override, ServerSpec};
-pub use decide::{Allowed, Ask, HostTerms, Refused, Rulebook, decide, decide_on_named, decide_on_tools};
+pub use decide::{
+    Allowed, Ask, HostTerms, Refused, Rulebook, RulesByHost, decide, decide_on_named, decide_on_tools,
+    exemption_for,
+};
 pub use denial::{Cap, Denial, Timer};
 pub use difference::Difference;
 pub use document::{
@@ -49,9 +54,10 @@ pub use org::{Allowance, Entitlement, Quotas, Role};
 pub use path::PathPattern;
 pub use pattern::{HostPattern, Reach};
 pub use record::{Decision, End, Kind, Record, net_upload};
+pub use redact::holds_known_key;
 pub use request::Request;
 pub use rule::{Fit, Rule};
-pub use secret::{Binding, Placement, placeholder_for};
+pub use secret::{Binding, OtherCredentials, PLACEHOLDER_PREFIX, Placement, placeholder_for};
 pub use session::{
     Actor, ActorKind, Grant, Labels, NarrowEgress, NarrowLimits, Restriction, SessionSpec, SessionState,
     TOOLS_HOST, given,

@@ -25,6 +25,9 @@ pub struct Quotas {
     pub connections: Option<u32>,
     /// Requests and tunnels begun, on one replica.
     pub requests_per_second: Option<u32>,
+    /// The bytes that one replica may hold on their way for its sandboxes. 512MiB if omitted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub buffered: Option<Size>,
     /// Files, frozen calls and results. 4GiB if omitted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stored_data: Option<Size>,
@@ -66,6 +69,10 @@ impl Allowance {
 }
 
 impl Quotas {
+    pub fn buffered_or_default(&self) -> Size {
+        self.buffered.unwrap_or(Size(512 << 20))
+    }
+
     pub fn allowance(&self, of: Allowance) -> Option<u64> {
         match of {
             Allowance::Requests => self.daily_requests,

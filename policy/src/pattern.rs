@@ -1,6 +1,6 @@
 //! The host part of a rule.
 
-use std::{fmt, str::FromStr};
+use std::{cmp::Reverse, fmt, str::FromStr};
 
 use crate::{
     Host, Invalid,
@@ -53,6 +53,20 @@ impl HostPattern {
         }
     }
 
+    /// Of two patterns that match one host, the greater is the more specific: an exact name, and then the wildcard
+    /// with the most characters that are not stars. A pattern is never more specific than one that it covers.
+    pub fn specificity(&self) -> impl Ord + use<> {
+        let (labels, narrowness) = match &self.reach {
+            Reach::AtAndBelow => ("", 0),
+            Reach::Below => ("", 1),
+            Reach::Labels(labels) => (&**labels, 2),
+            Reach::Exact => ("", 3),
+        };
+        let base = self.base.as_str().len();
+        let stars = labels.matches('*').count();
+        (self.reach == Reach::Exact, base + labels.len() - stars, base, narrowness, Reverse(stars))
+    }
+
     /// Whether every host that `other` matches is matched by this pattern too.
     pub fn covers(&self, other: &Self) -> bool {
         match (&self.reach, &other.reach) {
@@ -72,6 +86,12 @@ fn fits(pattern: &str, label: &str) -> bool {
     between
         .and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1)))
         .is_some()
+}
+
+impl From<Host> for HostPattern {
+    fn from(base: Host) -> Self {
+        Self { base, reach: Reach::Exact }
+    }
 }
 
 impl FromStr for HostPattern {

@@ -75,6 +75,14 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     #[schema(required = false)]
     pub echoed: &'a [&'a str],
+    /// The names of the secrets whose placeholders went to the origin as they were.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    #[schema(required = false)]
+    pub unreplaced: &'a [&'a str],
+    /// The origin asked for the client's own certificate, and got none.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub client_certificate_asked: bool,
     /// A reply paused inside a secret's beginning, and the rest never came.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     #[schema(required = false)]
@@ -133,6 +141,8 @@ impl<'a> Record<'a> {
             status: None,
             secrets: &[],
             echoed: &[],
+            unreplaced: &[],
+            client_certificate_asked: false,
             guessed_at: false,
             connector: None,
             call: None,

@@ -87,6 +87,12 @@ pub fn redact(text: &str) -> Cow<'_, str> {
     if found.is_empty() { text.into() } else { replace(text, found).into() }
 }
 
+/// Whether `text` holds a key in one of the well-known forms.
+pub fn holds_known_key(text: &[u8]) -> bool {
+    let [keys, ..] = &*FORMS;
+    keys.pattern.is_match(text)
+}
+
 /// Also gives where each byte, and the end, stands in `text`. That list is empty if nothing was encoded.
 fn decode(text: &str) -> (Cow<'_, [u8]>, Vec<usize>) {
     if !text.contains('%') {

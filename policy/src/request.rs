@@ -22,6 +22,7 @@ pub struct Request {
     overrides_method: bool,
     overrides_path: bool,
     reflects: bool,
+    leaves_http: bool,
     has_body: bool,
     /// Its one `Content-Type` is that of a git fetch.
     is_typed_as_fetch: bool,
@@ -29,6 +30,7 @@ pub struct Request {
 }
 
 impl Request {
+    /// `headers` are those that the origin will get, so that what is judged is what is sent.
     pub fn new(method: &Method, uri: &Uri, headers: &HeaderMap) -> Self {
         let mut request = Self {
             method: method.clone(),
@@ -36,6 +38,7 @@ impl Request {
             overrides_method: false,
             overrides_path: false,
             reflects: is_reflecting(method.as_str().as_bytes()),
+            leaves_http: false,
             has_body: false,
             is_typed_as_fetch: method == Method::POST && headers.get_all(CONTENT_TYPE).iter().eq([GIT_FETCH]),
             readings: OnceLock::new(),
@@ -46,8 +49,10 @@ impl Request {
                 request.reflects |= is_reflecting(value.as_bytes().trim_ascii());
             }
             request.overrides_path |= is_one_of(name.as_str(), &PATH_OVERRIDES);
-            // An offer of h2c is dropped on the way, so that clients which always make one still work.
-            request.overrides_method |= name == UPGRADE && value != "h2c";
+            if name == UPGRADE {
+                request.overrides_method = true;
+                request.leaves_http |= !value.as_bytes().eq_ignore_ascii_case(b"websocket");
+            }
         }
         request
     }
@@ -73,6 +78,11 @@ impl Request {
     /// Whether it asks the origin to send the request back, headers included.
     pub fn reflects(&self) -> bool {
         self.reflects
+    }
+
+    /// Whether it offers an upgrade to a protocol, other than WebSocket, in which requests could pass unseen.
+    pub fn leaves_http(&self) -> bool {
+        self.leaves_http
     }
 
     /// Whether what the origin does may not be what the method says.

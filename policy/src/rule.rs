@@ -23,7 +23,8 @@ pub struct Rule {
     pub methods: Vec<String>,
     /// Sorted. Empty: any path.
     pub paths: Vec<PathPattern>,
-    pub inspect: bool,
+    /// Absent: inspected on ports 80 and 443 of an allowlist, and wherever methods or paths need it.
+    pub inspect: Option<bool>,
     /// In place of `methods`: GET and HEAD without a body, and git's fetches.
     pub download_only: bool,
 }
@@ -38,6 +39,18 @@ pub enum Fit {
 }
 
 impl Rule {
+    /// The rule that relays `target` unseen. It writes no port if it is to hold for `both_web_ports`.
+    pub fn uninspected(target: &Target, both_web_ports: bool) -> Self {
+        Self {
+            host: target.host.clone().into(),
+            port: Some(target.port).filter(|_| !both_web_ports),
+            methods: Vec::new(),
+            paths: Vec::new(),
+            inspect: Some(false),
+            download_only: false,
+        }
+    }
+
     /// Whether it limits methods or paths, which can be checked only by looking at each request.
     pub fn is_restricted(&self) -> bool {
         !self.methods.is_empty() || !self.paths.is_empty() || self.download_only
@@ -45,7 +58,7 @@ impl Rule {
 
     /// Whether it is a host and port and nothing more.
     pub fn is_plain(&self) -> bool {
-        !self.is_restricted() && !self.inspect
+        !self.is_restricted() && self.inspect.is_none()
     }
 
     pub fn allows_port(&self, port: u16) -> bool {
@@ -113,7 +126,7 @@ impl FromStr for Rule {
             Err(_) => split_port(authority).and_then(|(host, port)| Ok((host.parse()?, port)))?,
         };
         let rule =
-            Self { host, port, methods: Vec::new(), paths: Vec::new(), inspect: false, download_only: false };
+            Self { host, port, methods: Vec::new(), paths: Vec::new(), inspect: None, download_only: false };
         if port.is_none()
             && !["http", "https", "ws", "wss"].iter().any(|web| scheme.eq_ignore_ascii_case(web))
         {
@@ -156,7 +169,10 @@ impl fmt::Display for Rule {
         if self.download_only {
             f.write_str(", download_only: true")?;
         }
-        f.write_str(if self.inspect { ", inspect: true}" } else { "}" })
+        if let Some(inspect) = self.inspect {
+            write!(f, ", inspect: {inspect}")?;
+        }
+        f.write_str("}")
     }
 }
 
@@ -169,8 +185,9 @@ struct LongForm {
     methods: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     paths: Option<Vec<String>>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    inspect: bool,
+    /// False relays TLS unseen. If omitted, an allowlist inspects ports 80 and 443.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    inspect: Option<bool>,
     /// GET and HEAD without a body, and git's fetches.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     download_only: bool,
@@ -186,6 +203,13 @@ impl TryFrom<LongForm> for Rule {
         };
         if form.download_only && form.methods.is_some() {
             invalid!("download_only chooses the methods; leave out one of the two, or write two rules");
+        }
+        if form.inspect == Some(false)
+            && (form.download_only || form.methods.is_some() || form.paths.is_some())
+        {
+            invalid!(
+                "methods, paths and download_only need to see each request; leave out those or `inspect: false`"
+            );
         }
         let methods = sorted("methods", form.methods, method)?;
         let paths = sorted("paths", form.paths, str::parse)?;

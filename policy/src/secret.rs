@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Fit, Request, Rule, Target};
+use crate::{Fit, Request, Rule, Target, text::words};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Binding {
@@ -13,6 +13,26 @@ pub struct Binding {
     /// The variable that holds a placeholder in the sandbox.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub env: Option<String>,
+    /// `refuse` if omitted.
+    #[serde(default, skip_serializing_if = "OtherCredentials::is_default")]
+    #[schema(required = false)]
+    pub other_credentials: OtherCredentials,
+}
+
+words! {
+    /// What becomes of a request to a secret's host that carries a credential which is not the session's.
+    #[derive(Default)]
+    OtherCredentials {
+        #[default]
+        Refuse = "refuse",
+        Allow = "allow",
+    }
+}
+
+impl OtherCredentials {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// Where in a request the secret is put.
@@ -32,16 +52,19 @@ pub enum Placement {
     Query {
         query: String,
     },
-    /// In place of this text, in whichever header the sandbox has put it, and inside Basic authentication.
+    /// In place of this text, in a header that carries credentials, and inside Basic authentication.
     Placeholder {
         placeholder: String,
     },
 }
 
 impl Binding {
-    /// Whether any request to `target` could carry the secret, so that its replies could hold it.
+    /// Whether any request to `target` could carry the secret, so that its replies could hold it. Port 80 serves the
+    /// same site as port 443.
     pub fn concerns(&self, target: &Target) -> bool {
-        self.hosts.iter().any(|rule| rule.allows_target(target))
+        let is_its_port =
+            |rule: &Rule| rule.allows_port(target.port) || target.port == 80 && rule.allows_port(443);
+        self.hosts.iter().any(|rule| is_its_port(rule) && rule.host.matches(&target.host))
     }
 
     pub fn fit(&self, target: &Target, request: &Request) -> Fit {
@@ -50,7 +73,10 @@ impl Binding {
     }
 }
 
+/// How every placeholder begins.
+pub const PLACEHOLDER_PREFIX: &str = "lockkeeper-placeholder-";
+
 /// What a sandbox holds in place of the secret called `name`.
 pub fn placeholder_for(name: &str) -> String {
-    format!("lockkeeper-placeholder-{name}")
+    format!("{PLACEHOLDER_PREFIX}{name}")
 }

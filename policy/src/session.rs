@@ -158,6 +158,8 @@ pub struct NarrowLimits {
     pub idle: Option<Span>,
     #[schema(value_type = Option<u32>, minimum = 1)]
     pub connections: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub buffered: Option<Size>,
     pub session_upload: Option<Size>,
     pub session_download: Option<Size>,
     pub calls: Option<u64>,
@@ -187,6 +189,7 @@ impl SessionSpec {
                 duration: least(wide.duration, narrow.duration),
                 idle: least(wide.idle, narrow.idle),
                 connections: least(wide.connections, narrow.connections),
+                buffered: least(wide.buffered, narrow.buffered),
                 session_upload: least(wide.session_upload, narrow.session_upload),
                 session_download: least(wide.session_download, narrow.session_download),
                 calls: least(wide.calls, narrow.calls),

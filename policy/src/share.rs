@@ -1,18 +1,24 @@
 //! Divides something scarce between organisations, so that none can take it all.
 //!
-//! Nobody may hold more than 63 times what is left. A lone organisation can have 98%, and however
-//! many take all they can, a newcomer gets some for as long as any is left.
+//! An organisation gets more only while it holds less than is still free. So those that take all they can, one after
+//! another, get a half, a quarter, an eighth and so on, and a newcomer gets some for as long as any is left.
+//!
+//! An organisation with no neighbours, or with a quota that the operator wrote, may hold 63 times what is free: 98%.
 
 use std::sync::{
     Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
+
+/// How many times what is free an organisation may hold, where nothing needs to be kept for others.
+const NEARLY_ALL: usize = 63;
 
 /// All that there is of one resource.
 #[derive(Debug)]
 pub struct Stock {
     capacity: usize,
     taken: AtomicUsize,
+    has_sole_user: AtomicBool,
 }
 
 /// One organisation's part of a [`Stock`].
@@ -28,7 +34,12 @@ pub struct Held(Arc<Share>);
 
 impl Stock {
     pub fn new(capacity: usize) -> Arc<Self> {
-        Arc::new(Self { capacity, taken: AtomicUsize::new(0) })
+        Arc::new(Self { capacity, taken: AtomicUsize::new(0), has_sole_user: AtomicBool::new(false) })
+    }
+
+    /// Says whether one organisation is all that there is. Until this is called, room is kept for others.
+    pub fn set_sole_user(&self, has_sole_user: bool) {
+        self.has_sole_user.store(has_sole_user, Relaxed);
     }
 
     pub fn share(self: &Arc<Self>) -> Arc<Share> {
@@ -46,15 +57,13 @@ impl Stock {
 
 impl Share {
     pub fn take(self: &Arc<Self>) -> Option<Held> {
-        self.take_within(usize::MAX)
+        self.take_if(|held| held < self.most())
     }
 
+    /// Takes a unit under a quota that the operator wrote, which stands in place of the fair share.
     /// Of threads that ask for the last unit of the `quota` at the same moment, exactly one gets it.
     pub fn take_within(self: &Arc<Self>, quota: usize) -> Option<Held> {
-        let one_more = |held| (held < quota && self.has_room()).then_some(held + 1);
-        self.held.fetch_update(Relaxed, Relaxed, one_more).ok()?;
-        self.stock.taken.fetch_add(1, Relaxed);
-        Some(Held(self.clone()))
+        self.take_if(|held| held < quota.min(self.free().saturating_mul(NEARLY_ALL)))
     }
 
     pub fn held(&self) -> usize {
@@ -63,7 +72,7 @@ impl Share {
 
     /// Threads that ask at the same moment may each get a yes.
     pub fn has_room(&self) -> bool {
-        self.held() < self.stock.capacity.saturating_sub(self.stock.taken()).saturating_mul(63)
+        self.held() < self.most()
     }
 
     pub fn add(&self, units: usize) {
@@ -74,6 +83,22 @@ impl Share {
     pub fn give_back(&self, units: usize) {
         self.held.fetch_sub(units, Relaxed);
         self.stock.taken.fetch_sub(units, Relaxed);
+    }
+
+    fn take_if(self: &Arc<Self>, may_grow: impl Fn(usize) -> bool) -> Option<Held> {
+        self.held.fetch_update(Relaxed, Relaxed, |held| may_grow(held).then_some(held + 1)).ok()?;
+        self.stock.taken.fetch_add(1, Relaxed);
+        Some(Held(self.clone()))
+    }
+
+    /// The most that an organisation without a quota may hold, while no more is free than now.
+    fn most(&self) -> usize {
+        let factor = if self.stock.has_sole_user.load(Relaxed) { NEARLY_ALL } else { 1 };
+        self.free().saturating_mul(factor)
+    }
+
+    fn free(&self) -> usize {
+        self.stock.capacity.saturating_sub(self.stock.taken())
     }
 }
 
@@ -100,15 +125,28 @@ mod tests {
         assert_eq!((held.iter().flatten().count(), stock.taken()), (50_000, 50_000));
     }
 
+    fn take_all(share: Arc<Share>) -> Vec<Held> {
+        std::iter::from_fn(|| share.take()).collect()
+    }
+
     #[test]
-    fn a_greedy_organisation_leaves_room_for_the_next() {
+    fn each_greedy_organisation_leaves_half_of_what_it_found() {
         let stock = Stock::new(9600);
-        let take_all = |share: Arc<Share>| std::iter::from_fn(|| share.take()).collect::<Vec<_>>();
 
-        let (first, second) = (take_all(stock.share()), take_all(stock.share()));
+        let held: [_; 5] = std::array::from_fn(|_| take_all(stock.share()));
 
-        assert_eq!((first.len(), second.len()), (9450, 148));
-        drop((first, second));
+        assert_eq!(held.each_ref().map(Vec::len), [4800, 2400, 1200, 600, 300]);
+        drop(held);
         assert_eq!(stock.taken(), 0);
+    }
+
+    #[test]
+    fn a_sole_organisation_or_a_written_quota_can_have_nearly_all() {
+        let stock = Stock::new(9600);
+        let share = stock.share();
+        assert_eq!(std::iter::from_fn(|| share.take_within(20_000)).collect::<Vec<_>>().len(), 9450);
+
+        stock.set_sole_user(true);
+        assert_eq!(take_all(share).len(), 9450);
     }
 }

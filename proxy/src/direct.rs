@@ -3,18 +3,15 @@
 use std::sync::Arc;
 
 use http::{Response, request};
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Body as _;
 use lockkeeper_broker::{DirectBody, Scrubber};
+use lockkeeper_dial::CountedBody;
 use lockkeeper_live::Direction;
-use lockkeeper_policy::{Denial, End, Size, Timer};
+use lockkeeper_policy::{BufferUse, Denial, End, Size, Timer};
 
 use crate::{
-    download::Reply,
-    forward::{self, Forwarded},
-    headers,
-    inject::Guard,
-    passage::Passage,
-    upload::Upload,
+    answer, download::Reply, forward::Forwarded, guard::Guard, headers, outbox::Outbox, passage::Passage,
+    streams, upload::Upload,
 };
 
 /// Only questions about free and busy times have a body.
@@ -23,9 +20,10 @@ const LARGEST_BODY: Size = Size(64 << 10);
 pub(crate) async fn read(
     mut passage: Passage,
     head: request::Parts,
-    body: Incoming,
+    body: CountedBody,
 ) -> Result<Forwarded, Denial> {
     let (flow, visit) = (passage.flow.clone(), passage.visit.clone());
+    streams::end_with(&flow);
     let prepare = async {
         let asked = flow.request.as_deref().ok_or(Denial::AMBIGUOUS)?;
         let read = Arc::new(visit.proxy.broker.recognise(visit.session(), &flow.target, asked, &head)?);
@@ -49,22 +47,29 @@ pub(crate) async fn read(
     })?;
     flow.notes().status = Some(response.status().as_u16());
 
-    let (mut guard, (mut head, body)) =
-        (Guard { scrubber: Scrubber::new([credential]), decoder: None }, response.into_parts());
+    let mut guard = Guard::new(Scrubber::new([credential]));
+    let (mut head, body) = response.into_parts();
     match body {
         DirectBody::File(file) => {
             let (body, lease) =
                 file.into_stream().ok_or_else(|| passage.fail(Denial::UpstreamFailed("sent no body")))?;
             let is_bodiless = body.is_end_stream();
-            forward::answer(passage, Response::from_parts(head, body), is_bodiless, Some(guard), lease)
+            answer::pass_on(passage, Response::from_parts(head, body), is_bodiless, Some(guard), lease).await
         }
         DirectBody::Whole(body) => {
-            let passed = forward::pass_head(&passage, &mut head, Some(body.len() as u64), Some(&mut guard));
-            passed
-                .and_then(|()| flow.charge_whole(Direction::Down, body.len()))
-                .map_err(|denial| passage.fail(denial))?;
+            let mut pass = || {
+                answer::scrub_head(&passage, &mut head, true, Some(&mut guard))?;
+                passage.reserve_more(body.len() as u64, BufferUse::Request)?;
+                answer::pass_head(&passage, &mut head, body.len() as u64)?;
+                flow.charge_whole(Direction::Down, body.len())
+            };
+            pass().map_err(|denial| passage.fail(denial))?;
+            passage.note_answered();
             passage.end(End::Complete);
-            Ok(Forwarded { response: Response::from_parts(head, Reply::Own(body)), websocket: None })
+            let outbox = Outbox::new(None);
+            outbox.keep(passage);
+            let piece = (!body.is_empty()).then(|| outbox.piece(body));
+            Ok(Response::from_parts(head, Reply::Own(piece)).into())
         }
     }
 }

@@ -4,31 +4,36 @@ use std::{
     future::poll_fn,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
     task::Poll,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use http::{Method, Request, Response, Version, header::PROXY_AUTHORIZATION, request};
 use hyper::body::{Body as _, Incoming};
-use lockkeeper_dial::{HeadStart, Protocol, TURNED_AWAY};
-use lockkeeper_policy::{Denial, End, TOOLS_HOST, Target, Timer};
+use lockkeeper_dial::{CountedBody, HeadStart, Protocol, SmallFrames, TURNED_AWAY};
+use lockkeeper_policy::{BufferUse, Denial, End, Reservation, TOOLS_HOST, Target, Timer};
 use parking_lot::Mutex;
 
 use crate::{
+    costs,
     download::Reply,
     forward::{self, Destination, Forwarded},
-    head::TOO_LARGE,
+    head::{LARGEST_HEAD, TOO_LARGE, TOO_MANY_HEADERS},
     passage::{Attempt, Passage},
     reply,
     tunnel::{self, Tunnel},
+    upgrade::Upgraded,
     visit::Visit,
-    websocket::WebSocket,
     wire::Wire,
 };
 
+/// Node and others judge a certificate after the handshake, and hang up at once if they do not trust it.
+const DISTRUST_SHOWS_WITHIN: Duration = Duration::from_secs(3);
 /// An MCP client cancels by hanging up, and may send its request again within a second.
 const TOOLS_LOOK_EVERY: Duration = Duration::from_millis(200);
 
@@ -37,6 +42,10 @@ pub(crate) struct Door {
     inside: Option<(Target, Protocol)>,
     /// Its latest request was for the MCP endpoint.
     asks_tools: AtomicBool,
+    has_read: AtomicBool,
+    read_since_head: AtomicUsize,
+    /// Of an HTTP/2 connection.
+    pub small_frames: Option<Arc<SmallFrames>>,
     state: Mutex<State>,
 }
 
@@ -49,6 +58,8 @@ struct State {
     requests: u64,
     /// What the connection becomes once the present reply is written.
     sequel: Option<Sequel>,
+    /// For the server's read buffer, once that has grown. It does not shrink again.
+    read_buffer: Option<Reservation>,
 }
 
 pub(crate) enum SignedIn {
@@ -60,26 +71,44 @@ pub(crate) enum SignedIn {
 
 pub(crate) enum Sequel {
     Tunnel(Box<Tunnel>),
-    WebSocket(Box<WebSocket>),
+    Upgrade(Box<Upgraded>),
 }
 
 impl Door {
     pub fn front(visit: Arc<Visit>, signed_in: SignedIn) -> Arc<Self> {
-        let state = State { visit, signed_in, tunnel: None, head_start: None, requests: 0, sequel: None };
-        Arc::new(Self { inside: None, asks_tools: AtomicBool::new(false), state: Mutex::new(state) })
+        Arc::new(Self::new(visit, signed_in))
     }
 
     pub fn inside(tunnel: Passage, protocol: Protocol, head_start: Option<HeadStart>) -> Arc<Self> {
-        let (visit, inside) = (tunnel.visit.clone(), Some((tunnel.flow.target.clone(), protocol)));
+        tunnel.visit.is_multiplexed.store(protocol.http2, SeqCst);
+        let mut door = Self {
+            inside: Some((tunnel.flow.target.clone(), protocol)),
+            small_frames: protocol.http2.then(|| SmallFrames::new(&tunnel.flow.session.buffers)),
+            ..Self::new(tunnel.visit.clone(), SignedIn::ForGood)
+        };
+        door.state.get_mut().tunnel = Some(tunnel);
+        door.state.get_mut().head_start = head_start;
+        Arc::new(door)
+    }
+
+    fn new(visit: Arc<Visit>, signed_in: SignedIn) -> Self {
         let state = State {
             visit,
-            signed_in: SignedIn::ForGood,
-            tunnel: Some(tunnel),
-            head_start,
+            signed_in,
+            tunnel: None,
+            head_start: None,
             requests: 0,
             sequel: None,
+            read_buffer: None,
         };
-        Arc::new(Self { inside, asks_tools: AtomicBool::new(false), state: Mutex::new(state) })
+        Self {
+            inside: None,
+            asks_tools: false.into(),
+            has_read: false.into(),
+            read_since_head: 0.into(),
+            small_frames: None,
+            state: Mutex::new(state),
+        }
     }
 
     pub fn visit(&self) -> Arc<Visit> {
@@ -98,21 +127,65 @@ impl Door {
         self.state.lock().sequel.take()
     }
 
+    /// The server has read `count` more bytes. An error has been recorded, and closes the connection.
+    pub fn note_read(&self, count: usize) -> Result<(), Denial> {
+        if count > 0
+            && !self.has_read.swap(true, Relaxed)
+            && let Some((target, Protocol { tls: true, .. })) = &self.inside
+        {
+            let visit = self.visit();
+            visit.proxy.trusted_at.insert((visit.session().id.clone(), target.host.clone()), Instant::now());
+        }
+        let before = self.read_since_head.fetch_add(count, Relaxed);
+        if before + count <= costs::USUAL_HEAD || before > LARGEST_HEAD {
+            return Ok(());
+        }
+        let size = (before + count).min(LARGEST_HEAD).next_power_of_two() as u64;
+        let visit = self.visit();
+        let grown = {
+            let mut state = self.state.lock();
+            let buffer = state.read_buffer.get_or_insert_with(|| visit.session().buffers.count(0));
+            buffer.resize(size.max(buffer.bytes()), BufferUse::Refusal)
+        };
+        grown.map_err(|denial| self.refuse_unreadable(denial))
+    }
+
+    /// Call it as soon as a request has been read.
+    pub fn receive(&self, request: Request<Incoming>) -> Request<CountedBody> {
+        self.read_since_head.store(0, Relaxed);
+        request.map(|body| CountedBody::new(body, self.small_frames.clone()))
+    }
+
     /// An error resets an HTTP/2 stream.
-    pub async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<Reply>, h2::Error> {
-        let (is_http2, is_head) = (self.is_http2(), request.method() == Method::HEAD);
+    pub async fn answer(
+        self: Arc<Self>,
+        request: Request<CountedBody>,
+    ) -> Result<Response<Reply>, h2::Error> {
+        let is_head = request.method() == Method::HEAD;
         // A body that was not read cannot be told from the next request.
         let closes = request.version() < Version::HTTP_2 && !request.body().is_end_stream();
         let response = match self.pass(request).await {
-            // The client then sends it again by itself (RFC 9113, section 8.7).
-            Err(denial) if is_http2 && denial == TURNED_AWAY => return Err(h2::Reason::REFUSED_STREAM.into()),
-            passed => passed.unwrap_or_else(|denial| reply::response(&denial, closes)),
+            Ok(response) => response,
+            Err(denial) if !self.is_http2() => reply::response(&denial, closes, None),
+            Err(denial) => self.refuse_stream(&denial)?,
         };
         // In HTTP/1, hyper drops the body itself.
-        Ok(if is_http2 && is_head { response.map(|_| Reply::Own(Bytes::new())) } else { response })
+        Ok(if self.is_http2() && is_head { response.map(|_| Reply::Own(None)) } else { response })
     }
 
-    async fn pass(&self, request: Request<Incoming>) -> Result<Response<Reply>, Denial> {
+    /// After REFUSED_STREAM the client sends the request again by itself (RFC 9113, section 8.7).
+    fn refuse_stream(&self, denial: &Denial) -> Result<Response<Reply>, h2::Error> {
+        if *denial == TURNED_AWAY {
+            return Err(h2::Reason::REFUSED_STREAM.into());
+        }
+        let visit = self.visit();
+        let room = visit.session().buffers.reserve(costs::REFUSAL, BufferUse::Refusal);
+        let room = room.map_err(|_| h2::Reason::ENHANCE_YOUR_CALM)?;
+        visit.hold_until_written(0);
+        Ok(reply::response(denial, false, Some(room)))
+    }
+
+    async fn pass(&self, request: Request<CountedBody>) -> Result<Response<Reply>, Denial> {
         let (head, body) = request.into_parts();
         let (visit, destination) = match &self.inside {
             Some((target, protocol)) => {
@@ -136,7 +209,7 @@ impl Door {
                 if head.method == Method::CONNECT {
                     let tunnel = Box::pin(tunnel::open(&visit, &head.uri)).await?;
                     self.state.lock().sequel = Some(Sequel::Tunnel(tunnel));
-                    return Ok(Response::new(Reply::Own(Bytes::new())));
+                    return Ok(Response::new(Reply::Own(None)));
                 }
                 let refuse =
                     |denial: Denial| visit.refuse(&Attempt::of(&head.method, &head.uri, None), denial.into());
@@ -145,9 +218,9 @@ impl Door {
             }
         };
         self.asks_tools.store(destination.target.host.as_str() == TOOLS_HOST, Relaxed);
-        let Forwarded { response, websocket } = forward::forward(&visit, destination, head, body).await?;
-        if let Some(websocket) = websocket {
-            self.state.lock().sequel = Some(Sequel::WebSocket(websocket));
+        let Forwarded { response, upgraded } = forward::forward(&visit, destination, head, body).await?;
+        if let Some(upgraded) = upgraded {
+            self.state.lock().sequel = Some(Sequel::Upgrade(upgraded));
         }
         Ok(response)
     }
@@ -172,6 +245,20 @@ impl Door {
         Ok(visit)
     }
 
+    /// Each holds the count of small frames, and so do this door and the connection.
+    fn open_bodies(&self) -> usize {
+        self.small_frames.as_ref().map_or(0, |frames| Arc::strong_count(frames).saturating_sub(2))
+    }
+
+    /// Call it after the connection has been polled, so that what it has written no longer counts.
+    pub fn release_written(&self, wire: &Wire) {
+        let visit = self.visit();
+        visit.release_written(|| wire.is_blocked());
+        if let Some(frames) = self.small_frames.as_ref().filter(|_| self.open_bodies() == 0) {
+            frames.clear();
+        }
+    }
+
     /// It must be polled after the connection, which is what raises the flag, and so needs no waker of its own.
     pub async fn until_tools_are_unwanted(&self, wire: &Wire) {
         loop {
@@ -187,19 +274,35 @@ impl Door {
     pub fn ended_whole(&self, outcome: hyper::Result<()>) -> bool {
         let Err(error) = outcome else { return true };
         if error.is_parse() {
-            let denial = if error.is_parse_too_large() {
-                TOO_LARGE
-            } else {
-                Denial::BadRequest("its head cannot be read".into())
-            };
-            self.state.lock().requests += 1;
-            self.visit().refuse(
-                &Attempt::unreadable(self.inside.as_ref().map(|(target, _)| target.clone())),
-                denial.into(),
-            );
+            self.refuse_unreadable(match error.is_parse_too_large() {
+                true if self.read_since_head.load(Relaxed) < LARGEST_HEAD => TOO_MANY_HEADERS,
+                true => TOO_LARGE,
+                false if self.is_in_tunnel() => Denial::BadRequest(
+                    "its head cannot be read; a protocol other than HTTP needs a rule with `inspect: false`"
+                        .into(),
+                ),
+                false => Denial::BadRequest("its head cannot be read".into()),
+            });
         }
         // A timeout is that of a kept connection which has waited long enough for another request.
         error.is_parse() || error.is_timeout()
+    }
+
+    fn refuse_unreadable(&self, denial: Denial) -> Denial {
+        self.state.lock().requests += 1;
+        let target = self.inside.as_ref().map(|(target, _)| target.clone());
+        self.visit().refuse(&Attempt::unreadable(target), denial.into())
+    }
+
+    /// A client that opens connections ahead of need leaves some unused too, but it speaks on another.
+    fn has_shown_distrust(&self, tunnel: &Passage) -> bool {
+        let Passage { visit, flow, .. } = tunnel;
+        let trusted_at = || visit.proxy.trusted_at.get(&(flow.session.id.clone(), flow.target.host.clone()));
+        matches!(self.inside, Some((_, Protocol { tls: true, .. })))
+            && !self.has_read.load(Relaxed)
+            && !visit.proxy.draining.load(SeqCst)
+            && flow.started.elapsed() < DISTRUST_SHOWS_WITHIN
+            && trusted_at().is_none_or(|at| at < flow.started)
     }
 
     /// A tunnel needs a record of its own if it carried no request, was cut between two, or was
@@ -213,6 +316,9 @@ impl Door {
         let is_spoken_for = requests > 0 && !tunnel.flow.notes().has_opening_record;
         match tunnel.flow.check_cut() {
             Ok(()) | Err(Denial::TimeLimit(Timer::Idle, _)) if is_spoken_for => tunnel.leave_no_record(),
+            Ok(()) if self.has_shown_distrust(&tunnel) => {
+                tunnel.refuse(Denial::CertificateRefused("hung up when it had seen the proxy's certificate"));
+            }
             Ok(()) => tunnel.end(End::Complete),
             Err(_) => tunnel.end(End::Cut),
         }

@@ -1,25 +1,38 @@
 //! A reply's body on its way to the sandbox: counted, capped and, from a host that knows a secret, scrubbed.
 
+mod source;
+
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Instant,
 };
 
 use bytes::Bytes;
 use http::HeaderMap;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 use lockkeeper_dial::Lease;
 use lockkeeper_live::Direction;
-use lockkeeper_policy::{Denial, End};
+use lockkeeper_policy::{BufferUse, Denial, End};
 
-use crate::{headers::fields_size, inject::Guard, pace::Pace, passage::Passage, tools};
+pub(crate) use self::source::Source;
+use crate::{
+    costs,
+    guard::{BodyFilter, Step, scrub_fields},
+    headers::fields_size,
+    outbox::{Outbox, Piece},
+    pace::Pace,
+    passage::Passage,
+    tools,
+};
 
-/// The most that is scrubbed before the thread may be given to others.
-const SCRUBBED_AT_ONCE: usize = 16 << 10;
+/// A reply that has sent this much is likely to send much more.
+const BULK: u64 = 32 << 10;
 
 pub(crate) enum Reply {
-    Own(Bytes),
+    /// Made here, and whole. `None` for no body.
+    Own(Option<Piece>),
     Origin(Box<Download>),
     Tools(Box<tools::Answer>),
 }
@@ -27,10 +40,13 @@ pub(crate) enum Reply {
 /// It owns the passage until the body has ended, or until it is dropped.
 pub(crate) struct Download {
     open: Option<(Passage, Lease)>,
-    body: Incoming,
-    guard: Option<Guard>,
-    /// Read from the origin, and not yet scrubbed.
-    unscrubbed: Bytes,
+    source: Source,
+    filter: Option<BodyFilter>,
+    /// The part of the passage's reservation that is the filter's.
+    filter_cost: u64,
+    outbox: Arc<Outbox>,
+    /// Its reservation covers large reads, or a wide window.
+    is_fast: bool,
     pace: Pace,
     /// The bytes still to be given out, where the head has announced how many.
     remaining: Option<u64>,
@@ -38,34 +54,49 @@ pub(crate) struct Download {
     last: Option<Result<HeaderMap, Denial>>,
 }
 
-enum Piece {
-    More(Bytes),
-    Last(Bytes, Option<HeaderMap>),
-}
-
 impl Download {
-    pub fn begin(passage: Passage, body: Option<Incoming>, mut guard: Option<Guard>, lease: Lease) -> Reply {
-        let Some(body) = body.filter(|body| !body.is_end_stream()) else {
-            complete(passage, lease);
-            return Reply::Own(Bytes::new());
-        };
-        let length = body.size_hint().exact();
-        guard.iter_mut().for_each(|guard| guard.scrubber.set_patient(length.is_some()));
-        let remaining = length.filter(|_| guard.as_ref().is_none_or(|guard| guard.decoder.is_none()));
-        let (open, unscrubbed, pace) = (Some((passage, lease)), Bytes::new(), Pace::default());
-        Reply::Origin(Box::new(Self { open, body, guard, unscrubbed, pace, remaining, last: None }))
+    pub fn empty(passage: Passage, lease: Lease) -> Reply {
+        complete(passage, lease, None);
+        Reply::Own(None)
     }
 
-    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Denial>>> {
+    /// `length` is what the sandbox is told.
+    pub fn begin(
+        passage: Passage,
+        lease: Lease,
+        source: Source,
+        filter: Option<BodyFilter>,
+        length: Option<u64>,
+    ) -> Reply {
+        Reply::Origin(Box::new(Self {
+            is_fast: passage.has_wide_window,
+            open: Some((passage, lease)),
+            source,
+            filter,
+            filter_cost: 0,
+            outbox: Outbox::new(None),
+            pace: Pace::default(),
+            remaining: length,
+            last: None,
+        }))
+    }
+
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Piece>, Denial>>> {
         while let Some((passage, _)) = &self.open {
+            if passage.flow.check_cut().is_ok() {
+                ready!(
+                    self.outbox
+                        .poll_room(cx, if self.is_fast { costs::LARGE_OUTBOX } else { costs::SMALL_OUTBOX })
+                );
+            }
             ready!(passage.flow.poll_in_step(cx));
             ready!(self.pace.poll_turn(cx));
-            match ready!(self.poll_piece(cx)).and_then(|piece| self.pass(piece)) {
+            match ready!(self.poll_step(cx)).and_then(|step| self.pass(step)) {
                 Ok(data) if data.is_empty() => {}
                 Ok(data) => {
                     self.remaining =
                         self.remaining.map(|remaining| remaining.saturating_sub(data.len() as u64));
-                    return Poll::Ready(Some(Ok(Frame::data(data))));
+                    return Poll::Ready(Some(Ok(Frame::data(self.outbox.piece(data)))));
                 }
                 Err(denial) => {
                     self.last = self.open.take().map(|(mut passage, _)| Err(passage.fail(denial)));
@@ -77,74 +108,81 @@ impl Download {
         Poll::Ready(self.last.take().map(|last| last.map(Frame::trailers)))
     }
 
-    /// The next of the origin's body, unpacked if it has to be scrubbed.
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, Denial>> {
-        self.open.iter().try_for_each(|(passage, _)| passage.flow.check_cut())?;
-        let most = if self.guard.is_some() { SCRUBBED_AT_ONCE } else { usize::MAX };
-        let mut decoder = self.guard.as_mut().and_then(|guard| guard.decoder.as_mut());
-        while self.unscrubbed.is_empty() {
-            if let Some(decoded) = decoder.as_mut().map(|decoder| decoder.next_piece()).transpose()?.flatten()
-            {
-                self.unscrubbed = decoded;
-                break;
-            }
-            let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose();
-            let frame = frame
-                .map_err(|_| Denial::UpstreamFailed("closed the connection before its reply was whole"))?;
-            match (frame.map(Frame::into_data), &mut decoder) {
-                (Some(Ok(data)), Some(decoder)) => decoder.feed(data),
-                (Some(Ok(data)), None) => self.unscrubbed = data,
-                (end, decoder) => {
-                    decoder.as_ref().map(|decoder| decoder.finish()).transpose()?;
-                    return Poll::Ready(Ok(Piece::Last(
-                        Bytes::new(),
-                        end.and_then(|frame| frame.err()?.into_trailers().ok()),
-                    )));
-                }
-            }
+    /// The next of the origin's body that the sandbox may see.
+    fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<Result<Step, Denial>> {
+        let Some((passage, _)) = &mut self.open else { return Poll::Ready(Ok(Step::NeedsInput)) };
+        passage.flow.check_cut()?;
+        let Some(filter) = &mut self.filter else {
+            let (data, is_last) = ready!(self.source.poll_next(cx))?;
+            return Poll::Ready(Ok(if is_last { Step::Last(data) } else { Step::More(data) }));
+        };
+
+        passage.flow.update(&mut filter.scrubber);
+        let began = Instant::now();
+        let step = filter.step();
+        self.pace.worked_since(began);
+        passage.flow.note_scrubbing(&filter.scrubber);
+        // A small body may unpack to one that is larger than the caps allow.
+        if !matches!(&step, Ok(Step::More(data) | Step::Last(data)) if !data.is_empty()) {
+            passage.flow.check_own_cap(Direction::Down, filter.searched())?;
         }
-        let data = self.unscrubbed.split_to(self.unscrubbed.len().min(most));
-        // hyper stops asking once it has the announced length, so the end is looked for now.
-        let is_last = self.unscrubbed.is_empty() && decoder.is_none() && self.body.is_end_stream();
-        Poll::Ready(Ok(if is_last { Piece::Last(data, None) } else { Piece::More(data) }))
+        if filter.footprint() > self.filter_cost {
+            passage.reserve_more(filter.footprint() - self.filter_cost, BufferUse::Request)?;
+            self.filter_cost = filter.footprint();
+        }
+        if let Ok(Step::NeedsInput) = step {
+            let (data, is_last) = ready!(self.source.poll_next(cx))?;
+            filter.feed(data, is_last);
+        }
+        Poll::Ready(step)
     }
 
     /// What is within the caps goes on, and the cut follows it.
-    fn pass(&mut self, piece: Piece) -> Result<Bytes, Denial> {
-        let Some(flow) = self.open.as_ref().map(|(passage, _)| &passage.flow) else {
-            return Ok(Bytes::new());
+    fn pass(&mut self, step: Step) -> Result<Bytes, Denial> {
+        let Some((passage, lease)) = &mut self.open else { return Ok(Bytes::new()) };
+        let (mut data, is_last) = match step {
+            Step::More(data) => (data, false),
+            Step::Last(data) => (data, true),
+            Step::NeedsInput => return Ok(Bytes::new()),
         };
-        let (mut data, mut trailers, is_last) = match piece {
-            Piece::More(data) => (data, None, false),
-            Piece::Last(data, trailers) => (data, trailers, true),
-        };
-        data.truncate(flow.charge(Direction::Down, data.len()));
-        flow.charge(Direction::Down, trailers.as_ref().map_or(0, fields_size));
-        if let Some(guard) = &mut self.guard {
-            let began = Instant::now();
-            trailers.iter_mut().for_each(|trailers| guard.scrub_fields(trailers));
-            // A cut may fall inside a secret, so what is held back then stays here.
-            data = if is_last && flow.check_cut().is_ok() {
-                guard.scrubber.feed_last(data)
-            } else {
-                guard.scrubber.feed(data)
-            };
-            flow.note_scrubbing(&guard.scrubber);
-            self.pace.worked_since(began);
+        passage.note_answered();
+        data.truncate(passage.flow.charge(Direction::Down, data.len()));
+        if !is_last {
+            let is_bulk = !self.is_fast && !lease.is_http2() && passage.flow.moved(Direction::Down) >= BULK;
+            if is_bulk && passage.reserve_more(costs::LARGE_READS, BufferUse::LargeReads).is_ok() {
+                lease.allow_large_reads();
+                self.is_fast = true;
+            }
+            return Ok(data);
         }
-        if is_last && flow.check_cut().is_ok() {
+
+        let mut trailers = self.source.take_trailers();
+        if let Some(trailers) = &mut trailers {
+            if let Some(filter) = &mut self.filter {
+                scrub_fields(&mut filter.scrubber, trailers);
+                passage.flow.note_scrubbing(&filter.scrubber);
+            }
+            passage.flow.charge(Direction::Down, fields_size(trailers));
+            passage.visit.hold_until_written(costs::of_fields(trailers));
+        }
+        if let Some((passage, lease)) = self.open.take_if(|(passage, _)| passage.flow.check_cut().is_ok()) {
             self.last = trailers.map(Ok);
-            self.open.take().into_iter().for_each(|(passage, lease)| complete(passage, lease));
+            complete(passage, lease, Some(self.outbox.clone()));
         }
         Ok(data)
     }
 }
 
 /// The reply has ended. If the origin is still reading the request, the passage lasts until that has too.
-fn complete(mut passage: Passage, mut lease: Lease) {
+fn complete(mut passage: Passage, mut lease: Lease, outbox: Option<Arc<Outbox>>) {
+    let leave = move |passage| match outbox {
+        Some(outbox) => outbox.keep(passage),
+        None => drop(passage),
+    };
     passage.end(End::Complete);
     if !lease.is_uploading() {
-        return lease.finish();
+        lease.finish();
+        return leave(passage);
     }
     tokio::spawn(async move {
         tokio::select! {
@@ -158,18 +196,17 @@ fn complete(mut passage: Passage, mut lease: Lease) {
             Err(Denial::BadRequest(_)) => {}
             Err(_) => passage.end(End::Cut),
         }
+        leave(passage);
     });
 }
 
 impl Body for Reply {
-    type Data = Bytes;
+    type Data = Piece;
     type Error = Denial;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Denial>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Piece>, Denial>>> {
         match self.get_mut() {
-            Self::Own(bytes) => {
-                Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
-            }
+            Self::Own(piece) => Poll::Ready(piece.take().map(|piece| Ok(Frame::data(piece)))),
             Self::Origin(download) => download.poll_frame(cx),
             Self::Tools(answer) => answer.poll_frame(cx),
         }
@@ -177,7 +214,7 @@ impl Body for Reply {
 
     fn is_end_stream(&self) -> bool {
         match self {
-            Self::Own(bytes) => bytes.is_empty(),
+            Self::Own(piece) => piece.is_none(),
             Self::Origin(download) => download.open.is_none() && download.last.is_none(),
             Self::Tools(answer) => answer.is_end_stream(),
         }
@@ -185,7 +222,9 @@ impl Body for Reply {
 
     fn size_hint(&self) -> SizeHint {
         match self {
-            Self::Own(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Self::Own(piece) => {
+                SizeHint::with_exact(piece.as_ref().map_or(0, |piece| piece.as_ref().len() as u64))
+            }
             Self::Origin(download) => download.remaining.map_or_else(SizeHint::default, SizeHint::with_exact),
             Self::Tools(answer) => answer.size_hint(),
         }

@@ -9,13 +9,16 @@ use std::{
 };
 
 use hyper::server::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use lockkeeper_dial::FrameCounting;
 use tokio::time::timeout;
 
 use crate::{
+    client_io::ClientIo,
     door::{Door, Sequel},
     head::LARGEST_HEAD,
     reply,
+    streams::StreamSpawner,
     tunnel::Opened,
     visit::LONG_PASSAGE,
     wire::{Io, Wire},
@@ -27,6 +30,9 @@ const HALF_CLOSED_QUIET: Duration = Duration::from_secs(10);
 /// After a cut, for the refusal to reach a request that has had no reply yet.
 const LAST_WORDS: Duration = Duration::from_millis(250);
 const MOST_STREAMS: u32 = 100;
+const PREFACE_BYTES: usize = 24;
+/// More than can pass, so that the refusal is ours and names the limit. hyper's own has no words.
+const PARSED_HEADERS: usize = 1000;
 /// The connection's window holds every stream's, or uploads that wait for the origin would starve those that run.
 const STREAM_WINDOW: u32 = 64 << 10;
 
@@ -35,11 +41,13 @@ pub(crate) async fn serve(door: Arc<Door>, io: Box<dyn Io>, wire: Wire) -> Optio
     let (proxy, peer) = (door.visit().proxy.clone(), door.visit().peer);
     let service = hyper::service::service_fn({
         let door = door.clone();
-        move |request| Box::pin(door.clone().answer(request))
+        move |request| Box::pin(door.clone().answer(door.receive(request)))
     });
+    let io = ClientIo { io, door: door.clone() };
 
     if door.is_http2() {
-        let mut connection = http2::Builder::new(TokioExecutor::new())
+        let io = FrameCounting::new(io, PREFACE_BYTES, door.small_frames.clone());
+        let mut connection = http2::Builder::new(StreamSpawner)
             .auto_date_header(false)
             .max_concurrent_streams(MOST_STREAMS)
             .max_header_list_size(LARGEST_HEAD as u32)
@@ -63,6 +71,7 @@ pub(crate) async fn serve(door: Arc<Door>, io: Box<dyn Io>, wire: Wire) -> Optio
         .preserve_header_case(true)
         .title_case_headers(true)
         .max_header_size(LARGEST_HEAD)
+        .max_headers(PARSED_HEADERS)
         .max_buf_size(2 * LARGEST_HEAD)
         .serve_connection(TokioIo::new(io), service);
 
@@ -76,7 +85,7 @@ pub(crate) async fn serve(door: Arc<Door>, io: Box<dyn Io>, wire: Wire) -> Optio
     let is_whole = drive(&door, &wire, &mut connection, poll, http1::Connection::graceful_shutdown).await;
     let (io, unread) = {
         let parts = connection.into_parts();
-        (parts.io.into_inner(), parts.read_buf)
+        (parts.io.into_inner().io, parts.read_buf)
     };
     door.close_tunnel();
     let sequel = door.take_sequel();
@@ -84,7 +93,7 @@ pub(crate) async fn serve(door: Arc<Door>, io: Box<dyn Io>, wire: Wire) -> Optio
     match sequel {
         _ if !is_whole => wire.reset(),
         None => reply::part(&proxy, peer, io, b"").await,
-        Some(Sequel::WebSocket(websocket)) => websocket.relay(io, unread, &wire).await,
+        Some(Sequel::Upgrade(upgraded)) => upgraded.relay(io, unread, &wire).await,
         Some(Sequel::Tunnel(tunnel)) => {
             drop(io);
             let (stream, replay) = wire.into_socket()?;
@@ -103,6 +112,11 @@ async fn drive<C: Unpin>(
     finish_up: impl Fn(Pin<&mut C>),
 ) -> bool {
     let is_whole = |outcome| door.ended_whole(outcome);
+    let poll = |connection: &mut C, cx: &mut Context<'_>| {
+        let outcome = poll(connection, cx);
+        door.release_written(wire);
+        outcome
+    };
     // A request in a tunnel may begin at any time, and is due an opening record soon after.
     let look_every = if door.is_in_tunnel() { LONG_PASSAGE } else { HALF_CLOSED_QUIET / 2 };
     // A request that has arrived is owed an answer, even if the connection is about to be told to finish.

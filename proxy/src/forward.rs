@@ -3,28 +3,28 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode, Uri, Version, request, response};
-use http_body_util::BodyExt;
+use http::{Method, Request, Response, StatusCode, Uri, Version, request};
 use hyper::body::{Body as _, Incoming};
-use hyper_util::rt::TokioIo;
-use lockkeeper_dial::{Body, Failure, HeadStart, Lease, Protocol, Upstream};
+use lockkeeper_dial::{
+    Body, CountedBody, Failure, HeadStart, Lease, Protocol, Upstream, WANTS_CERTIFICATE, Window,
+};
 use lockkeeper_live::Direction;
-use lockkeeper_policy::{Denial, Target};
+use lockkeeper_policy::{BufferUse, Denial, Reservation, Size, Target};
 
 use crate::{
-    direct,
-    download::{Download, Reply},
-    headers,
-    inject::{self, Guard},
+    answer, costs, direct,
+    download::Reply,
+    guard::Guard,
+    headers, inject,
     passage::{Attempt, Passage},
-    tools,
+    streams, tools, unreplaced,
+    upgrade::{self, Offer, Upgraded},
     upload::Upload,
     visit::Visit,
-    websocket::WebSocket,
 };
 
 /// An idempotent request with a body up to this size is held, so that it can be sent again.
-const REPLAYABLE_BODY: u64 = 64 << 10;
+const REPLAYABLE_BODY: Size = Size(64 << 10);
 
 pub(crate) struct Destination {
     pub target: Target,
@@ -38,7 +38,7 @@ pub(crate) struct Destination {
 pub(crate) struct Forwarded {
     pub response: Response<Reply>,
     /// To be relayed once `response`, a 101, has been written.
-    pub websocket: Option<Box<WebSocket>>,
+    pub upgraded: Option<Box<Upgraded>>,
 }
 
 impl Destination {
@@ -54,142 +54,161 @@ impl Destination {
     }
 }
 
+impl From<Response<Reply>> for Forwarded {
+    fn from(response: Response<Reply>) -> Self {
+        Self { response, upgraded: None }
+    }
+}
+
 pub(crate) async fn forward(
     visit: &Arc<Visit>,
     destination: Destination,
     mut head: request::Parts,
-    body: Incoming,
+    body: CountedBody,
 ) -> Result<Forwarded, Denial> {
     let Destination { target, protocol, head_start, takes_turn, is_in_tunnel } = destination;
-    let asked = lockkeeper_policy::Request::new(&head.method, &head.uri, &head.headers)
-        .with_body(!body.is_end_stream());
-    let wants_websocket = headers::prepare_request(&mut head, &target).map_err(|denial| {
-        visit.refuse(&Attempt::of(&head.method, &head.uri, Some(target.clone())), denial.into())
-    })?;
     visit.session().in_step().await;
-    let mut passage = match visit.admit(target, Some(asked), takes_turn) {
-        Err(denial) if head.version == Version::HTTP_2 => {
-            Box::pin(Upload::pass_over(body)).await;
-            return Err(denial);
-        }
-        admitted => admitted?,
+    let (mut passage, offer) = match admit(visit, target, &mut head, &body, takes_turn) {
+        Ok(admitted) => admitted,
+        Err(denial) => return refuse_unread(head, body, denial).await,
     };
     if passage.flow.is_for_tools() {
         return Box::pin(tools::ask(passage, head, body)).await;
     } else if passage.flow.is_for_connector {
         return Box::pin(direct::read(passage, head, body)).await;
     }
-    let flow = passage.flow.clone();
 
-    // Measured before a credential is added, whose length is no business of the sandbox's.
-    let head_bytes = headers::request_size(&head);
-    let prepare = async {
-        flow.check_room(Direction::Up, body.size_hint().lower().saturating_add(head_bytes as u64))?;
-        let guard = inject::inject(&visit.proxy.broker, &flow, protocol.tls, &mut head)?;
-        flow.charge_whole(Direction::Up, head_bytes)?;
-        let is_replayable = head.method.is_idempotent()
-            && body.size_hint().upper().is_some_and(|size| size <= REPLAYABLE_BODY);
-        let body = match Upload::new(body, &flow) {
-            None => Body::whole(Bytes::new()),
-            Some(upload) if is_replayable && head.version < Version::HTTP_2 => tokio::select! {
-                whole = Box::pin(upload.collect()) => Body::whole(whole.map_err(|_| Upload::ended_early())?.to_bytes()),
-                denial = flow.until_cut() => return Err(denial),
-            },
-            Some(upload) => Body::stream(upload),
-        };
-        Ok((guard, body))
+    let (guard, upload_room) = match prepare_head(&passage, protocol, &mut head, &body).await {
+        Ok(prepared) => prepared,
+        Err(denial) => {
+            let denial = passage.refuse(denial);
+            drop(passage);
+            return refuse_unread(head, body, denial).await;
+        }
     };
-    let (guard, body) = prepare.await.map_err(|denial: Denial| passage.refuse(denial))?;
+    streams::end_with(&passage.flow);
+    let body =
+        prepare_body(&passage, &head, body, upload_room).await.map_err(|denial| passage.refuse(denial))?;
 
     let is_head = head.method == Method::HEAD;
-    let on_address = |address| {
-        let mut notes = flow.notes();
-        (notes.address, notes.awaits_opening_record) = (Some(address), is_in_tunnel);
-    };
-    let client = Arc::as_ptr(visit).addr();
-    let upstream =
-        Upstream { allowed: &passage.allowed, protocol, head_start, client, on_address: &on_address };
-    let sent = tokio::select! {
-        biased;
-        sent = visit.session().pool.send(upstream, Request::from_parts(head, body)) => sent,
-        denial = flow.until_cut() => Err(Failure { denial, maybe_sent: true }),
-    };
-    let (response, lease) =
-        sent.map_err(
-            |Failure { denial, maybe_sent }| {
-                if maybe_sent { passage.fail(denial) } else { passage.refuse(denial) }
-            },
-        )?;
-    flow.notes().status = Some(response.status().as_u16());
-
+    let request = Request::from_parts(head, body);
+    let (response, lease) = send(&mut passage, request, protocol, head_start, is_in_tunnel).await?;
     match response.status() {
         StatusCode::SWITCHING_PROTOCOLS => {
-            Box::pin(switch(passage, response, wants_websocket, guard, lease)).await
+            Box::pin(upgrade::switch(passage, response, offer, guard, lease)).await
         }
         status => {
             let is_bodiless = is_head || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
-            answer(passage, response, is_bodiless, guard, lease)
+            answer::pass_on(passage, response, is_bodiless, guard, lease).await
         }
     }
 }
 
-pub(crate) fn answer(
-    mut passage: Passage,
-    response: Response<Incoming>,
-    is_bodiless: bool,
-    mut guard: Option<Guard>,
-    lease: Lease,
-) -> Result<Forwarded, Denial> {
-    let (mut head, body) = response.into_parts();
-    let body = Some(body).filter(|_| !is_bodiless);
-    let announced = body.as_ref().map(|body| body.size_hint().lower());
-    pass_head(&passage, &mut head, announced, guard.as_mut()).map_err(|denial| passage.fail(denial))?;
-    let reply = Download::begin(passage, body, guard, lease);
-    Ok(Forwarded { response: Response::from_parts(head, reply), websocket: None })
+/// Normalises the request first, so that what is judged is what will be sent.
+fn admit(
+    visit: &Arc<Visit>,
+    target: Target,
+    head: &mut request::Parts,
+    body: &CountedBody,
+    takes_turn: bool,
+) -> Result<(Passage, Option<Offer>), Denial> {
+    let offer = match headers::prepare_request(head, &target) {
+        Ok(offer) => offer,
+        Err(denial) => {
+            return Err(visit.refuse(&Attempt::of(&head.method, &head.uri, Some(target)), denial.into()));
+        }
+    };
+    let asked = lockkeeper_policy::Request::new(&head.method, &head.uri, &head.headers)
+        .with_body(!body.is_end_stream());
+    // The head is copied for a retry.
+    let cost = costs::REQUEST + 2 * (costs::of_fields(&head.headers) + headers::target_size(head) as u64);
+    Ok((visit.admit(target, Some((asked, cost)), takes_turn)?, offer))
 }
 
-/// Only a WebSocket that was asked for may take the connection over: any other protocol could
-/// carry requests that we would not see.
-async fn switch(
-    mut passage: Passage,
-    mut response: Response<Incoming>,
-    wants_websocket: bool,
-    mut guard: Option<Guard>,
-    _lease: Lease,
-) -> Result<Forwarded, Denial> {
-    let unasked = Denial::UpstreamFailed("switched to a protocol that was not asked for");
-    if !wants_websocket || !headers::names_websocket(response.headers()) {
-        return Err(passage.fail(unasked));
+async fn refuse_unread(head: request::Parts, body: CountedBody, denial: Denial) -> Result<Forwarded, Denial> {
+    if head.version == Version::HTTP_2 {
+        drop(head);
+        Box::pin(Upload::pass_over(body)).await;
     }
-    let upgraded = tokio::select! {
-        upgraded = hyper::upgrade::on(&mut response) => upgraded.map_err(|_| unasked),
-        denial = passage.flow.until_cut() => Err(denial),
-    };
-    let origin = Box::new(TokioIo::new(upgraded.map_err(|denial| passage.fail(denial))?));
-    let mut head = response.into_parts().0;
-    pass_head(&passage, &mut head, None, guard.as_mut()).map_err(|denial| passage.fail(denial))?;
-    headers::ask_for_websocket(&mut head.headers);
-    let websocket = WebSocket { passage, origin, scrubber: guard.map(|guard| guard.scrubber) };
-    Ok(Forwarded {
-        response: Response::from_parts(head, Reply::Own(Bytes::new())),
-        websocket: Some(Box::new(websocket)),
+    Err(denial)
+}
+
+/// Sets credentials and charges the head. Gives the reply's guard, and the memory that is set aside for the body.
+async fn prepare_head(
+    passage: &Passage,
+    protocol: Protocol,
+    head: &mut request::Parts,
+    body: &CountedBody,
+) -> Result<(Option<Guard>, Reservation), Denial> {
+    let Passage { visit, flow, .. } = passage;
+    // Measured before a credential is added, whose length is no business of the sandbox's.
+    let head_bytes = headers::request_size(head);
+    flow.check_room(Direction::Up, body.size_hint().lower().saturating_add(head_bytes as u64))?;
+    let cost = if body.is_end_stream() { 0 } else { costs::of_upload(body.size_hint().upper()) };
+    let upload_room = flow.session.buffers.reserve(cost, BufferUse::Request)?;
+    let guard = inject::inject(visit, flow, protocol.tls, head).await?;
+    flow.charge_whole(Direction::Up, head_bytes)?;
+    Ok((guard, upload_room))
+}
+
+async fn prepare_body(
+    passage: &Passage,
+    head: &request::Parts,
+    body: CountedBody,
+    room: Reservation,
+) -> Result<Body, Denial> {
+    let is_replayable = head.method.is_idempotent()
+        && head.version < Version::HTTP_2
+        && body.size_hint().upper().is_some_and(|size| size <= REPLAYABLE_BODY.0);
+    let search = unreplaced::search_head(&passage.flow, head);
+    Ok(match Upload::new(body, &passage.flow, Some(room), search) {
+        None => Body::whole(Bytes::new()),
+        Some(upload) if is_replayable => Body::whole(Box::pin(upload.into_whole(REPLAYABLE_BODY)).await?),
+        Some(upload) => Body::stream(upload),
     })
 }
 
-/// `body_bytes` is the least that the body will hold, if there is one.
-pub(crate) fn pass_head(
-    passage: &Passage,
-    head: &mut response::Parts,
-    body_bytes: Option<u64>,
-    guard: Option<&mut Guard>,
-) -> Result<(), Denial> {
-    if let Some(guard) = guard {
-        let checked = guard.check_head(head, body_bytes.is_some());
-        passage.flow.note_scrubbing(&guard.scrubber);
-        checked?;
+async fn send(
+    passage: &mut Passage,
+    request: Request<Body>,
+    protocol: Protocol,
+    head_start: Option<HeadStart>,
+    is_in_tunnel: bool,
+) -> Result<(Response<Incoming>, Lease), Denial> {
+    passage.has_wide_window =
+        protocol.http2 && passage.reserve_more(costs::WIDE_WINDOW, BufferUse::WideWindow).is_ok();
+    let Passage { visit, flow, allowed, has_wide_window, .. } = &*passage;
+    let on_address = |address| {
+        let mut notes = flow.notes();
+        notes.address = Some(address);
+        notes.awaits_opening_record = is_in_tunnel;
+    };
+    let upstream = Upstream {
+        allowed,
+        protocol,
+        window: if *has_wide_window { Window::Wide } else { Window::Narrow },
+        budget: Some(&flow.session.buffers),
+        head_start,
+        client: Arc::as_ptr(visit).addr(),
+        on_address: &on_address,
+    };
+    let sent = tokio::select! {
+        biased;
+        sent = flow.session.pool.send(upstream, request) => sent,
+        denial = flow.until_cut() => Err(Failure { denial, maybe_sent: true }),
+    };
+    match sent {
+        Ok((response, lease)) => {
+            let mut notes = passage.flow.notes();
+            notes.status = Some(response.status().as_u16());
+            notes.was_asked_for_certificate = lease.was_asked_for_certificate();
+            Ok((response, lease))
+        }
+        Err(Failure { denial, .. }) if denial == WANTS_CERTIFICATE => {
+            passage.flow.notes().was_asked_for_certificate = true;
+            Err(passage.fail(Denial::ClientCertificateRequired))
+        }
+        Err(Failure { denial, maybe_sent: true }) => Err(passage.fail(denial)),
+        Err(Failure { denial, maybe_sent: false }) => Err(passage.refuse(denial)),
     }
-    headers::prepare_response(head)?;
-    let head_bytes = headers::response_size(head);
-    passage.flow.check_room(Direction::Down, body_bytes.unwrap_or(0).saturating_add(head_bytes as u64))?;
-    passage.flow.charge_whole(Direction::Down, head_bytes)
 }

@@ -10,6 +10,7 @@ use lockkeeper_audit::{Search, Trail};
 use lockkeeper_dial::Transport;
 use lockkeeper_policy::{Decision, Denial, OrgId, SessionId, StubRange};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use tokio::{io::AsyncWriteExt, time::timeout};
 
 use crate::{
@@ -38,7 +39,7 @@ pub(crate) enum Handover {
     Refusals(Timestamp),
 }
 
-/// As much of a refusal's record as its sandbox was told.
+/// A request that was refused or cut, or went otherwise than its client meant. It holds no rule and no address.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {
     pub code: String,
@@ -50,6 +51,12 @@ pub struct Refusal {
     pub count: Option<u64>,
     #[serde(default)]
     pub hosts: Vec<String>,
+    /// It was let through, and then went wrong.
+    #[serde(default)]
+    pub was_allowed: bool,
+    /// The secrets whose placeholders went out as they were.
+    #[serde(default)]
+    pub unreplaced: Vec<String>,
 }
 
 impl Refusal {
@@ -61,13 +68,36 @@ impl Refusal {
         since: Timestamp,
     ) -> Option<Vec<Self>> {
         trail.flush_org(org).await.ok()?;
-        let (session, decision) = (Some(session.to_string()), Some(Decision::Deny));
-        let search =
-            Search { session, decision, since: Some(since), limit: MOST_REFUSALS, ..Search::default() };
-        let records = trail.search(org, &search).await.ok()?.records.into_iter();
-        let of_traffic = records.filter(|record| !record.contains_key("tool"));
-        Some(of_traffic.filter_map(|record| serde_json::from_value(record.into()).ok()).collect())
+        let mut found = Vec::new();
+        for decision in [Decision::Deny, Decision::Allow] {
+            let search = Search {
+                session: Some(session.to_string()),
+                decision: Some(decision),
+                has_code: true,
+                since: Some(since),
+                limit: MOST_REFUSALS,
+                ..Search::default()
+            };
+            let was_allowed = decision == Decision::Allow;
+            for mut record in trail.search(org, &search).await.ok()?.records {
+                if !record.contains_key("tool") && (!was_allowed || went_wrong(&record)) {
+                    record.insert("was_allowed".into(), was_allowed.into());
+                    found.extend(serde_json::from_value(record.into()).ok());
+                }
+            }
+        }
+        Some(found)
     }
+}
+
+/// Whether the last record of a request that was allowed tells of something that its client would want to know.
+fn went_wrong(record: &Map<String, Value>) -> bool {
+    let text = |key| record.get(key).and_then(Value::as_str).unwrap_or_default();
+    // The client has itself given up a body that ended early, and whatever was open when the proxy stopped.
+    let is_cut = matches!(text("end"), "cut" | "origin_failed")
+        && !matches!(text("code"), "bad_request" | "unavailable");
+    let has_hint = record.contains_key("unreplaced") || Denial::CAUSED_BY_INSPECTION.contains(&text("code"));
+    is_cut || has_hint && record.contains_key("end")
 }
 
 impl Handover {

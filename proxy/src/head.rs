@@ -4,8 +4,8 @@ use http::{Method, Uri};
 use lockkeeper_policy::{Denial, Size, Target};
 
 pub(crate) const LARGEST_HEAD: usize = 64 << 10;
-/// As many as hyper takes in the heads that follow.
-const MOST_HEADERS: usize = 100;
+pub(crate) const MOST_HEADERS: usize = 100;
+pub(crate) const TOO_MANY_HEADERS: Denial = Denial::TooManyHeaders(MOST_HEADERS);
 pub(crate) const TOO_LARGE: Denial = Denial::HeadTooLarge(Size(LARGEST_HEAD as u64));
 
 #[derive(Debug)]
@@ -35,7 +35,8 @@ impl Head {
         let length = match request.parse_with_uninit_headers(buffer, &mut headers) {
             Ok(httparse::Status::Partial) => return unfinished(),
             Ok(httparse::Status::Complete(length)) if length <= LARGEST_HEAD => length,
-            Ok(_) | Err(httparse::Error::TooManyHeaders) => return Err(TOO_LARGE),
+            Ok(_) => return Err(TOO_LARGE),
+            Err(httparse::Error::TooManyHeaders) => return Err(TOO_MANY_HEADERS),
             Err(_) if buffer.starts_with(b"\x16\x03") => {
                 return Err(malformed(&"the proxy's URL begins with http://"));
             }

@@ -10,16 +10,23 @@ use http::{
 };
 use lockkeeper_policy::{Denial, Target};
 
-use crate::reply;
+use crate::{
+    head::{MOST_HEADERS, TOO_MANY_HEADERS},
+    reply,
+    upgrade::Offer,
+};
 
 /// Checks that the request names `target`, and leaves it with a `Host`, a bare path and no
-/// hop-by-hop header. True if it asks for a WebSocket.
-pub(crate) fn prepare_request(head: &mut request::Parts, target: &Target) -> Result<bool, Denial> {
+/// hop-by-hop header but for the upgrades that it offers.
+pub(crate) fn prepare_request(head: &mut request::Parts, target: &Target) -> Result<Option<Offer>, Denial> {
     if head.method == Method::CONNECT {
         return Err(Denial::RequestNotAllowed("a tunnel cannot hold another tunnel"));
     }
+    if head.version < Version::HTTP_2 && head.headers.len() > MOST_HEADERS {
+        return Err(TOO_MANY_HEADERS);
+    }
     let host = host_naming(head, target)?;
-    let wants_websocket = head.version == Version::HTTP_11 && names_websocket(&head.headers);
+    let offer = Offer::of(&head.headers).filter(|_| head.version == Version::HTTP_11);
     let takes_trailers = tokens(&head.headers, &TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
     if !remove_hop_by_hop(&mut head.headers) {
         return Err(Denial::BadRequest("the only Transfer-Encoding that can pass is chunked".into()));
@@ -29,8 +36,8 @@ pub(crate) fn prepare_request(head: &mut request::Parts, target: &Target) -> Res
     if takes_trailers {
         head.headers.insert(TE, HeaderValue::from_static("trailers"));
     }
-    if wants_websocket {
-        ask_for_websocket(&mut head.headers);
+    if let Some(offer) = &offer {
+        offer.set_on(&mut head.headers);
     }
     // HTTP/2 may split cookies, and HTTP/1.1 may not (RFC 9113, section 8.2.3).
     if head.version == Version::HTTP_2 && head.headers.get_all(COOKIE).iter().nth(1).is_some() {
@@ -42,7 +49,7 @@ pub(crate) fn prepare_request(head: &mut request::Parts, target: &Target) -> Res
     if head.uri.authority().is_some() {
         head.uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     }
-    Ok(wants_websocket)
+    Ok(offer)
 }
 
 pub(crate) fn prepare_response(head: &mut response::Parts) -> Result<(), Denial> {
@@ -95,15 +102,6 @@ fn remove_hop_by_hop(headers: &mut HeaderMap) -> bool {
     true
 }
 
-pub(crate) fn names_websocket(headers: &HeaderMap) -> bool {
-    tokens(headers, &UPGRADE).any(|token| token.eq_ignore_ascii_case(b"websocket"))
-}
-
-pub(crate) fn ask_for_websocket(headers: &mut HeaderMap) {
-    headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
-    headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
-}
-
 /// The items of a comma-separated header, over all of its lines.
 pub(crate) fn tokens<'a>(
     headers: &'a HeaderMap,
@@ -118,8 +116,11 @@ pub(crate) fn tokens<'a>(
 
 /// Sizes are those of HTTP/1.1, whichever version is spoken.
 pub(crate) fn request_size(head: &request::Parts) -> usize {
-    let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
-    head.method.as_str().len() + target + "  HTTP/1.1\r\n".len() + fields_size(&head.headers)
+    head.method.as_str().len() + target_size(head) + "  HTTP/1.1\r\n".len() + fields_size(&head.headers)
+}
+
+pub(crate) fn target_size(head: &request::Parts) -> usize {
+    head.uri.path_and_query().map_or(0, |target| target.as_str().len())
 }
 
 pub(crate) fn response_size(head: &response::Parts) -> usize {

@@ -8,6 +8,10 @@
 //! A client that knows of no proxy asks the DNS `stub`, and its `transparent` connection becomes a tunnel too.
 //! Under `run --session`, a `gateway` passes each connection to the server, which takes it in `handover`.
 
+mod answer;
+mod client_io;
+mod cookies;
+mod costs;
 mod direct;
 mod door;
 mod download;
@@ -17,11 +21,13 @@ mod front;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod gateway;
+mod guard;
 mod handover;
 mod head;
 mod headers;
 mod inject;
 mod metrics;
+mod outbox;
 mod pace;
 mod passage;
 mod pipes;
@@ -29,10 +35,13 @@ mod relay;
 mod reply;
 mod sign_in;
 mod sniff;
+mod streams;
 mod stub;
 mod tools;
 mod transparent;
 mod tunnel;
+mod unreplaced;
+mod upgrade;
 mod upload;
 mod visit;
 mod websocket;
@@ -44,7 +53,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use lockkeeper_audit::{Repeats, Trail};
@@ -52,6 +61,7 @@ use lockkeeper_broker::Broker;
 use lockkeeper_live::{Live, Lobby};
 use lockkeeper_policy::{Host, SessionId, Span, StubRange};
 use prometheus_client::registry::Registry;
+use quick_cache::sync::Cache;
 use tokio::{
     net::{TcpListener, UdpSocket},
     sync::Mutex,
@@ -112,6 +122,8 @@ pub struct Proxy {
     pipes: Arc<Pipes>,
     failed_sign_ins: FailedSignIns,
     recent_refusals: Repeats<(SessionId, Host)>,
+    /// When a client of each session last showed, by sending bytes, that it trusts our certificate for that host.
+    trusted_at: Cache<(SessionId, Host), Instant>,
     /// Held, and paced, for a search of the trail.
     searching: Mutex<Interval>,
     metrics: Metrics,
@@ -134,6 +146,7 @@ impl Proxy {
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Arc::new(Self {
             recent_refusals: Repeats::within(stub::SAME_LOOKUP),
+            trusted_at: Cache::new(4096),
             searching: Mutex::new(pace),
             metrics: Metrics::new(registry, live.clone()),
             live,

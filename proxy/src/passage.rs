@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use lockkeeper_audit::Slot;
 use lockkeeper_live::Seat;
-use lockkeeper_policy::{Allowed, Ask, Denial, End, Refused};
+use lockkeeper_policy::{Allowed, Ask, BufferUse, Denial, End, Refused, Reservation};
 
 pub(crate) use flow::Flow;
 pub(crate) use record::Attempt;
 
-use crate::visit::Visit;
+use crate::{costs, visit::Visit};
 
 /// Holding one means that policy allowed it and that its record has room. The record is written
 /// when this is dropped, however that comes about.
@@ -20,6 +20,9 @@ pub(crate) struct Passage {
     pub visit: Arc<Visit>,
     pub flow: Arc<Flow>,
     pub allowed: Allowed,
+    /// Its reservation covers all that an HTTP/2 origin can send ahead with a wide window.
+    pub has_wide_window: bool,
+    reservation: Reservation,
     /// `None` once it is known that no record is due.
     slot: Option<Slot>,
     /// Every orderly exit overwrites it.
@@ -34,8 +37,18 @@ impl Passage {
         allowed: Allowed,
         slot: Slot,
         extra_seat: Option<Seat>,
+        reservation: Reservation,
     ) -> Self {
-        Self { visit, flow, allowed, slot: Some(slot), end: End::ClientClosed, _extra_seat: extra_seat }
+        Self {
+            visit,
+            flow,
+            allowed,
+            has_wide_window: false,
+            reservation,
+            slot: Some(slot),
+            end: End::ClientClosed,
+            _extra_seat: extra_seat,
+        }
     }
 
     /// Decides again, now that it is known what a tunnel carries.
@@ -43,6 +56,33 @@ impl Passage {
         self.flow.carry(carried);
         self.allowed = self.flow.decide(&self.visit.session().terms())?;
         Ok(())
+    }
+
+    /// Sets more of the session's memory aside, until this is dropped.
+    pub fn reserve_more(&mut self, bytes: u64, wanted_for: BufferUse) -> Result<(), Denial> {
+        self.reservation.resize(self.reservation.bytes().saturating_add(bytes), wanted_for)
+    }
+
+    pub fn release(&mut self, bytes: u64) {
+        self.reservation.shrink_to(self.reservation.bytes().saturating_sub(bytes));
+    }
+
+    /// Gives back the part of a wide window that a body of `length` bytes cannot fill.
+    pub fn narrow_window_to(&mut self, length: Option<u64>) {
+        if let Some(unused) =
+            length.and_then(|length| costs::WIDE_WINDOW.checked_sub(length)).filter(|_| self.has_wide_window)
+        {
+            self.release(unused);
+            self.has_wide_window = length != Some(0);
+        }
+    }
+
+    /// The wait for the reply is over, so from now on the connection can be idle.
+    pub fn note_answered(&self) {
+        if self.flow.is_unanswered() {
+            self.visit.activity.touch();
+            self.flow.set_answered();
+        }
     }
 
     pub fn end(&mut self, end: End) {
@@ -58,7 +98,11 @@ impl Passage {
     /// Ends it after the origin may have been sent something.
     pub fn fail(&mut self, denial: Denial) -> Denial {
         let denial = self.flow.cut(denial.into());
-        self.end = if matches!(denial, Denial::UpstreamFailed(_)) { End::OriginFailed } else { End::Cut };
+        self.end = if matches!(denial, Denial::UpstreamFailed(_) | Denial::ClientCertificateRequired) {
+            End::OriginFailed
+        } else {
+            End::Cut
+        };
         denial
     }
 
@@ -70,6 +114,7 @@ impl Passage {
 
 impl Drop for Passage {
     fn drop(&mut self) {
+        self.note_answered();
         self.visit.flows.lock().retain(|flow| !Arc::ptr_eq(flow, &self.flow));
         if let Some(slot) = &self.slot {
             self.flow.record_end(&self.visit, slot, self.end);

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::{io::Interest, net::TcpStream};
 
 /// Linux's default limit for a pipe. A quarter of it costs a third more for each byte.
-const PIPE_BYTES: usize = 1 << 20;
+pub(crate) const PIPE_BYTES: usize = 1 << 20;
 
 pub(crate) struct Pipes(Mutex<Stock>);
 

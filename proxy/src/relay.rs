@@ -9,18 +9,20 @@ use std::{
 use bytes::{Buf, Bytes};
 use lockkeeper_dial::Transport;
 use lockkeeper_live::Direction;
-use lockkeeper_policy::{Denial, End};
+use lockkeeper_policy::{BufferUse, Denial, End, Reservation};
 use tokio::net::TcpStream;
 
 use crate::{
     passage::Passage,
-    pipes::Pipe,
+    pipes::{PIPE_BYTES, Pipe},
     websocket::FrameScrubber,
-    wire::{Io, poll_scratch},
+    wire::{Io, SCRATCH_BYTES, poll_scratch},
 };
 
 /// A read of this size suggests that more is coming, and that `splice` will pay.
 const BULK: usize = 16 << 10;
+/// The most that is read at once while the session's memory is short, since a slow peer may leave all of it here.
+const SMALL_READ: usize = 4 << 10;
 
 /// Why a relay did not reach the end of both directions.
 #[derive(Debug, Clone, Copy)]
@@ -115,6 +117,8 @@ impl Relay {
 struct Pump {
     direction: Direction,
     pending: Pending,
+    /// For what is held while the peer is slow to take it.
+    reservation: Option<Reservation>,
     is_bulk: bool,
     scrubber: Option<Box<FrameScrubber>>,
 }
@@ -132,7 +136,7 @@ enum Pending {
 
 impl Pump {
     fn new(direction: Direction, scrubber: Option<Box<FrameScrubber>>) -> Self {
-        Self { direction, pending: Pending::Nothing, is_bulk: false, scrubber }
+        Self { direction, pending: Pending::Nothing, reservation: None, is_bulk: false, scrubber }
     }
 
     fn has_ended(&self) -> bool {
@@ -156,6 +160,7 @@ impl Pump {
             // What was within a cap is passed on if the peer takes it at once. A cut waits for nobody.
             let written = self.poll_write(cx, passage, to).map_err(|_| writer);
             passage.flow.check_cut().map_err(|_| Stop::Cut)?;
+            self.count_held(passage);
             ready!(written)?;
             if self.has_ended() {
                 return Poll::Ready(Ok(()));
@@ -166,6 +171,19 @@ impl Pump {
                 read => read,
             };
             passage.visit.activity.touch();
+        }
+    }
+
+    fn count_held(&mut self, passage: &Passage) {
+        let pending = match &self.pending {
+            Pending::Bytes(bytes) => bytes.len(),
+            Pending::Pipe(pipe) => pipe.to_send,
+            _ => 0,
+        };
+        let held = (pending + self.scrubber.as_ref().map_or(0, |scrubber| scrubber.footprint())) as u64;
+        // A buffer is freed only when all of it has been written.
+        if pending == 0 || self.reservation.as_ref().is_none_or(|known| known.bytes() < held) {
+            self.reservation = (held > 0).then(|| passage.flow.session.buffers.count(held));
         }
     }
 
@@ -217,7 +235,11 @@ impl Pump {
         if let Some(scrubber) = &mut self.scrubber {
             ready!(scrubber.pace.poll_turn(cx));
         }
-        while let Some(socket) = from.socket().filter(|_| self.is_bulk && to.socket().is_some()) {
+        let has_room_for =
+            |bytes: usize| flow.session.buffers.check_room(bytes as u64, BufferUse::WideWindow).is_ok();
+        let may_splice = self.is_bulk && to.socket().is_some() && has_room_for(PIPE_BYTES);
+        let most = if may_splice || has_room_for(SCRATCH_BYTES) { SCRATCH_BYTES } else { SMALL_READ };
+        while let Some(socket) = from.socket().filter(|_| may_splice) {
             ready!(socket.poll_read_ready(cx))?;
             let Some(mut pipe) = passage.visit.proxy.pipes.lend() else { break };
             match pipe.fill(socket) {
@@ -231,7 +253,7 @@ impl Pump {
                 }
             }
         }
-        let read = poll_scratch(from, cx, |cx, read| {
+        let read = poll_scratch(from, cx, most, |cx, read| {
             if read.is_empty() {
                 return Pending::Shutdown;
             }

@@ -5,12 +5,13 @@ use std::time::Duration;
 use http::{HeaderName, HeaderValue, Response, StatusCode};
 use hyper::ext::ReasonPhrase;
 use lockkeeper_live::Peer;
-use lockkeeper_policy::Denial;
+use lockkeeper_policy::{Denial, Reservation};
 use tokio::{io::AsyncWriteExt, time::timeout};
 
 use crate::{
     Proxy,
     download::Reply,
+    outbox::Outbox,
     wire::{Io, read_more},
 };
 
@@ -23,10 +24,11 @@ pub(crate) const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\
 /// A TLS `access_denied` alert, which is all that can be said to a client in mid-handshake.
 pub(crate) const TLS_ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
 
-pub(crate) fn response(denial: &Denial, closes: bool) -> Response<Reply> {
+/// `reservation` lasts until the body has been written.
+pub(crate) fn response(denial: &Denial, closes: bool, reservation: Option<Reservation>) -> Response<Reply> {
     let body = body(denial);
     let fields = fields(denial, body.len(), closes);
-    let mut response = Response::new(Reply::Own(body.into()));
+    let mut response = Response::new(Reply::Own(Some(Outbox::new(reservation).piece(body.into()))));
     *response.status_mut() = denial.status();
     let field = |(name, value): (&str, String)| {
         Some((name.parse::<HeaderName>().ok()?, HeaderValue::try_from(value).ok()?))

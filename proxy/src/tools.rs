@@ -9,16 +9,19 @@ use std::{
 use bytes::Bytes;
 use http::{Request, Response, request};
 use http_body_util::combinators::UnsyncBoxBody;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
-use lockkeeper_dial::BoxError;
+use hyper::body::{Body, Frame, SizeHint};
+use lockkeeper_dial::{BoxError, CountedBody};
 use lockkeeper_live::{Direction, Session};
-use lockkeeper_policy::{Denial, End, Size};
+use lockkeeper_policy::{BufferUse, Denial, End, Size};
 
 use crate::{
+    answer, costs,
     download::Reply,
-    forward::{self, Forwarded},
+    forward::Forwarded,
     headers,
+    outbox::{Outbox, Piece},
     passage::Passage,
+    streams,
     upload::Upload,
 };
 
@@ -32,16 +35,20 @@ pub type Tools = Box<dyn Fn(Arc<Session>, Request<Bytes>) -> ToolsReply + Send +
 
 /// It owns the passage until the body has ended, or until it is dropped.
 pub(crate) struct Answer {
-    passage: Passage,
+    passage: Option<Passage>,
     body: ToolsBody,
+    outbox: Arc<Outbox>,
+    /// The size of the largest frame so far, which the passage has reserved.
+    reserved: u64,
 }
 
 pub(crate) async fn ask(
     mut passage: Passage,
     head: request::Parts,
-    body: Incoming,
+    body: CountedBody,
 ) -> Result<Forwarded, Denial> {
     let (flow, visit) = (passage.flow.clone(), passage.visit.clone());
+    streams::end_with(&flow);
     let read = async {
         flow.charge_whole(Direction::Up, headers::request_size(&head))?;
         Upload::read_whole(body, &flow, LARGEST_BODY).await
@@ -54,31 +61,35 @@ pub(crate) async fn ask(
     };
     let (mut head, body) = answered.map_err(|denial| passage.fail(denial))?.into_parts();
     flow.notes().status = Some(head.status.as_u16());
-    forward::pass_head(&passage, &mut head, Some(body.size_hint().lower()), None)
+    answer::pass_head(&passage, &mut head, body.size_hint().lower())
         .map_err(|denial| passage.fail(denial))?;
     if body.is_end_stream() {
         passage.end(End::Complete);
     }
-    Ok(Forwarded {
-        response: Response::from_parts(head, Reply::Tools(Box::new(Answer { passage, body }))),
-        websocket: None,
-    })
+    let answer = Answer { passage: Some(passage), body, outbox: Outbox::new(None), reserved: 0 };
+    Ok(Response::from_parts(head, Reply::Tools(Box::new(answer))).into())
 }
 
 impl Answer {
-    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Denial>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).map(|frame| {
-            let frame = frame.map_err(|_| FAILED)?;
-            self.passage
-                .flow
-                .charge_whole(Direction::Down, frame.data_ref().map_or(0, Bytes::len))
-                .map(|()| frame)
-        });
+    pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Piece>, Denial>>> {
+        let Some(passage) = &mut self.passage else { return Poll::Ready(None) };
+        ready!(self.outbox.poll_room(cx, costs::SMALL_OUTBOX));
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose();
+        let mut pass = |frame: Option<Frame<Bytes>>| {
+            let length = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
+            passage.reserve_more((length as u64).saturating_sub(self.reserved), BufferUse::Request)?;
+            self.reserved = self.reserved.max(length as u64);
+            passage.flow.charge_whole(Direction::Down, length).map(|()| frame)
+        };
+        let frame = frame.map_err(|_| FAILED).and_then(&mut pass).map_err(|denial| passage.fail(denial))?;
+        passage.note_answered();
+
         // hyper stops asking once it has the announced length, so the end is looked for now.
-        if frame.as_ref().is_none_or(|frame| frame.is_ok() && self.body.is_end_stream()) {
-            self.passage.end(End::Complete);
+        if let Some(mut passage) = self.passage.take_if(|_| frame.is_none() || self.body.is_end_stream()) {
+            passage.end(End::Complete);
+            self.outbox.keep(passage);
         }
-        Poll::Ready(frame.map(|frame| frame.map_err(|denial| self.passage.fail(denial))))
+        Poll::Ready(frame.map(|frame| Ok(frame.map_data(|data| self.outbox.piece(data)))))
     }
 
     pub fn is_end_stream(&self) -> bool {

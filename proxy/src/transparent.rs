@@ -10,11 +10,11 @@ use std::{
 
 use lockkeeper_dial::Transport;
 use lockkeeper_live::Peer;
-use lockkeeper_policy::{Denial, Target, Timer};
+use lockkeeper_policy::{BufferUse, Denial, Target, Timer};
 use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
-    Proxy,
+    Proxy, costs,
     passage::Attempt,
     reply,
     sniff::{Opening, Sniffer},
@@ -96,7 +96,9 @@ async fn find_target(
         return Ok(recalled);
     }
     let mut ended = false;
+    let mut reservation = visit.session().buffers.count(0);
     let opening = loop {
+        reservation.resize(costs::of_unfinished(sniffer.bytes.len()), BufferUse::Request)?;
         match sniffer.read(true, ended)? {
             Some(_) if sniffer.bytes.is_empty() => return Ok(None),
             Some(opening) => break opening,

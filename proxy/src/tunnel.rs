@@ -9,12 +9,13 @@ use std::{
 
 use http::{Method, Uri};
 use lockkeeper_certs::CertError;
-use lockkeeper_dial::{HeadStart, Protocol, Transport};
-use lockkeeper_policy::{Ask, Denial, End, Refused, Target, Timer};
+use lockkeeper_dial::{HeadStart, Protocol, Route, Transport};
+use lockkeeper_policy::{Ask, BufferUse, Denial, End, Refused, Target, Timer};
 use tokio::{io::ReadBuf, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
+    costs,
     door::Door,
     exchange,
     head::target_of,
@@ -23,7 +24,7 @@ use crate::{
     reply,
     sniff::{self, Carried, Sniffer},
     visit::Visit,
-    wire::{self, Io, Wire, poll_scratch},
+    wire::{self, Io, SCRATCH_BYTES, Wire, poll_scratch},
 };
 
 pub(crate) struct Tunnel {
@@ -62,15 +63,10 @@ pub(crate) async fn open_to(visit: &Arc<Visit>, target: Target) -> Result<Box<Tu
             return Ok(None);
         }
         let route = visit.session().org.dialer.route(&passage.allowed).await?;
-        if passage.allowed.must_inspect() || !passage.flow.secrets.is_empty() || passage.flow.is_for_connector
-        {
+        if must_look_inside(&passage) {
             return Ok(Some(HeadStart::Routed(route)));
         }
-        passage.flow.notes().address = Some(route.first());
-        let connected = route.connect().await?;
-        let mut notes = passage.flow.notes();
-        (notes.address, notes.awaits_opening_record) = (Some(connected.address), true);
-        Ok(Some(HeadStart::Connected(connected)))
+        connect(&passage, route).await.map(Some)
     };
     let origin = tokio::select! {
         biased;
@@ -80,6 +76,21 @@ pub(crate) async fn open_to(visit: &Arc<Visit>, target: Target) -> Result<Box<Tu
     let origin = origin.map_err(|denial| passage.refuse(denial))?;
     visit.activity.touch();
     Ok(Box::new(Tunnel { passage, origin, relay: Relay::new(None), origin_voice: Voice::Silent }))
+}
+
+fn must_look_inside(passage: &Passage) -> bool {
+    passage.allowed.must_inspect() || !passage.flow.secrets.is_empty() || passage.flow.is_for_connector
+}
+
+/// For a tunnel that is to be relayed unseen.
+async fn connect(passage: &Passage, route: Route) -> Result<HeadStart, Denial> {
+    passage.flow.notes().address = Some(route.first());
+    let connected = route.connect().await?;
+    let mut notes = passage.flow.notes();
+    notes.address = Some(connected.address);
+    notes.awaits_opening_record = true;
+    notes.is_unseen = true;
+    Ok(HeadStart::Connected(connected))
 }
 
 /// How a tunnel goes on once it is no longer being relayed.
@@ -141,6 +152,17 @@ impl Tunnel {
         {
             return Outcome::Refused(refused, sniffer);
         }
+        // Under `report_only`, what is not HTTP passes where HTTP would have been inspected.
+        if !must_look_inside(&self.passage)
+            && let Some(HeadStart::Routed(route)) =
+                self.origin.take_if(|_| is_inspected && !sniffer.bytes.is_empty())
+        {
+            match Box::pin(connect(&self.passage, route)).await {
+                Ok(origin) => self.origin = Some(origin),
+                Err(denial) => return Outcome::Refused(denial.into(), sniffer),
+            }
+            self.passage.visit.session().wake();
+        }
         match &mut self.origin {
             Some(HeadStart::Connected(origin)) => {
                 self.relay.send_first(&self.passage, std::mem::take(&mut sniffer.bytes).into());
@@ -162,15 +184,19 @@ impl Tunnel {
     async fn sniff(&mut self, client: &mut Transport, sniffer: &mut Sniffer) -> Result<Carried, Halt> {
         let limit = self.passage.visit.proxy.options.head_timeout;
         let (mut deadline, mut ended) = (None, false);
+        let mut reservation = self.passage.flow.session.buffers.count(0);
         loop {
             if let Some(carried) = sniffer.judge(&self.passage.flow.target, ended).map_err(Halt::Refused)? {
                 return Ok(carried);
             }
+            reservation
+                .resize(costs::of_unfinished(sniffer.bytes.len()), BufferUse::Request)
+                .map_err(Halt::Refused)?;
             if deadline.is_none() && !sniffer.bytes.is_empty() {
                 deadline = Some(Box::pin(tokio::time::sleep(limit.duration())));
             }
             let read = poll_fn(|cx| {
-                if let Poll::Ready(read) = poll_scratch(client, cx, |_, fresh| {
+                if let Poll::Ready(read) = poll_scratch(client, cx, SCRATCH_BYTES, |_, fresh| {
                     sniffer.bytes.extend_from_slice(fresh);
                     fresh.len()
                 }) {
@@ -233,6 +259,7 @@ impl Tunnel {
 
         let Self { mut passage, origin, origin_voice, .. } = *self;
         passage.flow.notes().awaits_opening_record = false;
+        passage.flow.notes().is_unseen = false;
         let wire = Wire::new(client, replay, visit.activity.clone());
         let (io, protocol): (Box<dyn Io>, _) = match leaf {
             None => (Box::new(wire.clone()), Protocol { tls: false, http2: carried == Carried::Http2 }),
@@ -262,12 +289,16 @@ impl Tunnel {
 fn handshake_fault(error: &io::Error) -> Denial {
     let cause = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::NoApplicationProtocol) => {
-            "the proxy looks inside this TLS, where it speaks only HTTP"
+            "the proxy looks inside this TLS, where it speaks only HTTP; another protocol needs a rule with `inspect: false`"
         }
         Some(rustls::Error::PeerIncompatible(_)) => {
             "the client offers no TLS version, cipher or curve that the proxy has"
         }
-        _ => "the TLS handshake failed; the sandbox must trust its session's ca_bundle",
+        _ => {
+            return Denial::CertificateRefused(
+                "broke off the TLS handshake when it had seen the proxy's certificate",
+            );
+        }
     };
     Denial::BadRequest(cause.into())
 }

@@ -8,48 +8,97 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::header::PROXY_AUTHORIZATION;
+use http::{
+    HeaderMap,
+    header::{COOKIE, PROXY_AUTHORIZATION},
+};
 use http_body_util::{BodyExt, Limited};
-use hyper::body::{Body, Frame, Incoming, SizeHint};
-use lockkeeper_dial::BoxError;
+use hyper::body::{Body, Frame, SizeHint};
+use lockkeeper_broker::is_credential_header;
+use lockkeeper_dial::{BoxError, CountedBody};
 use lockkeeper_live::Direction;
-use lockkeeper_policy::{Denial, Size};
+use lockkeeper_policy::{BufferUse, Denial, Reservation, Size};
 
-use crate::{headers::fields_size, passage::Flow};
+use crate::{costs, headers::fields_size, outbox::Outbox, passage::Flow, unreplaced::BodySearch};
 
 /// An error here aborts the request, so the origin never takes it for whole.
 pub(crate) struct Upload {
-    body: Incoming,
+    body: CountedBody,
     flow: Arc<Flow>,
+    outbox: Arc<Outbox>,
+    search: Option<BodySearch>,
 }
 
+/// A whole body, which counts against its session for as long as anything holds it.
+struct Whole(Vec<u8>, Reservation);
+
 impl Upload {
+    /// `reservation` is released once the body has been written. `None` if there is no body.
+    pub fn new(
+        body: CountedBody,
+        flow: &Arc<Flow>,
+        reservation: Option<Reservation>,
+        search: Option<BodySearch>,
+    ) -> Option<Self> {
+        if body.is_end_stream() {
+            return None;
+        }
+        flow.set_uploading(true);
+        Some(Self { body, flow: flow.clone(), outbox: Outbox::new(reservation), search })
+    }
+
     /// For a request that is answered here, and so is wanted whole.
-    pub async fn read_whole(body: Incoming, flow: &Arc<Flow>, cap: Size) -> Result<Bytes, Denial> {
-        let Some(upload) = Self::new(body, flow) else { return Ok(Bytes::new()) };
-        let unreadable = |_| Denial::BadRequest(format!("its body ended early, or is larger than {cap}"));
+    pub async fn read_whole(body: CountedBody, flow: &Arc<Flow>, cap: Size) -> Result<Bytes, Denial> {
+        match Self::new(body, flow, None, None) {
+            Some(upload) => upload.into_whole(cap).await,
+            None => Ok(Bytes::new()),
+        }
+    }
+
+    /// The pieces are copied, since each keeps a larger buffer alive.
+    pub async fn into_whole(mut self, cap: Size) -> Result<Bytes, Denial> {
+        let flow = self.flow.clone();
+        let mut whole = Whole(Vec::new(), flow.session.buffers.count(0));
+        let read = async {
+            while let Some(frame) = self.frame().await {
+                let Ok(data) = frame.map_err(|_| Self::ended_early())?.into_data() else { continue };
+                if (whole.0.len() + data.len()) as u64 > cap.0 {
+                    return Err(Denial::BadRequest(format!("its body is larger than {cap}")));
+                }
+                whole.0.extend_from_slice(&data);
+                whole.1.resize(whole.0.capacity() as u64, BufferUse::Request)?;
+            }
+            Ok(())
+        };
         tokio::select! {
             biased;
-            denial = flow.until_cut() => Err(denial),
-            body = Limited::new(upload, cap.0 as usize).collect() => Ok(body.map_err(unreadable)?.to_bytes()),
+            denial = flow.until_cut() => return Err(denial),
+            read = read => read?,
         }
+        Ok(Bytes::from_owner(whole))
     }
 
     /// Waits for a short body to end. A stream that is answered before that is reset (RFC 9113, section 8.1), and
     /// curl 7 then shows an error in place of the refusal.
-    pub async fn pass_over(body: Incoming) {
+    pub async fn pass_over(body: CountedBody) {
         let mut body = Limited::new(body, 64 << 10);
         let to_end = async { while let Some(Ok(_)) = body.frame().await {} };
         tokio::time::timeout(Duration::from_millis(250), to_end).await.ok();
     }
 
-    /// `None` if there is no body.
-    pub fn new(body: Incoming, flow: &Arc<Flow>) -> Option<Self> {
-        (!body.is_end_stream()).then(|| Self { body, flow: flow.clone() })
+    fn ended_early() -> Denial {
+        Denial::BadRequest("its body ended early".into())
     }
 
-    pub fn ended_early() -> Denial {
-        Denial::BadRequest("its body ended early".into())
+    fn pass_trailers(&self, trailers: &mut HeaderMap) -> Result<(), Denial> {
+        trailers.remove(PROXY_AUTHORIZATION);
+        // Some servers read trailers as headers.
+        if self.flow.refuses_other_credentials()
+            && trailers.keys().any(|name| name == COOKIE || is_credential_header(name))
+        {
+            return Err(self.flow.cut(Denial::ForeignCredential("a trailer".into()).into()));
+        }
+        self.flow.charge_whole(Direction::Up, fields_size(trailers))
     }
 }
 
@@ -61,18 +110,23 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        ready!(self.outbox.poll_room(cx, costs::SMALL_OUTBOX * 2));
         ready!(self.flow.poll_in_step(cx));
         let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(cx)) else {
             return Poll::Ready(self.flow.check_cut().err().map(|denial| Err(denial.into())));
         };
         let mut frame = frame.map_err(|_| self.flow.cut(Self::ended_early().into()))?;
-        let trailer_bytes = frame.trailers_mut().map(|trailers| {
-            trailers.remove(PROXY_AUTHORIZATION);
-            fields_size(trailers)
-        });
-        self.flow
-            .charge_whole(Direction::Up, frame.data_ref().map(Bytes::len).or(trailer_bytes).unwrap_or(0))?;
-        Poll::Ready(Some(Ok(frame)))
+        if let Some(trailers) = frame.trailers_mut() {
+            self.pass_trailers(trailers)?;
+        }
+        let Self { flow, outbox, search, .. } = &mut *self;
+        if let Some(data) = frame.data_ref() {
+            flow.charge_whole(Direction::Up, data.len())?;
+            if let Some(search) = search {
+                search.feed(flow, data);
+            }
+        }
+        Poll::Ready(Some(Ok(frame.map_data(|data| Bytes::from_owner(outbox.piece(data))))))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -81,5 +135,17 @@ impl Body for Upload {
 
     fn size_hint(&self) -> SizeHint {
         self.body.size_hint()
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.flow.set_uploading(false);
+    }
+}
+
+impl AsRef<[u8]> for Whole {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
     }
 }

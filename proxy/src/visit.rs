@@ -10,11 +10,11 @@ use std::{
 
 use lockkeeper_audit::Lane;
 use lockkeeper_live::{Identity, Peer, Seat, Session, Terms};
-use lockkeeper_policy::{Denial, Refused, Request, Target, Timer};
+use lockkeeper_policy::{BufferUse, Denial, Refused, Request, Reservation, Target, Timer};
 use parking_lot::Mutex;
 
 use crate::{
-    Proxy,
+    Proxy, costs,
     passage::{Attempt, Flow, Passage},
     wire::Activity,
 };
@@ -29,6 +29,10 @@ pub(crate) struct Visit {
     pub lane: Arc<Lane>,
     pub identity: Identity,
     pub is_transparent: AtomicBool,
+    /// Its requests are HTTP/2 streams, and one can be cut while the others go on.
+    pub is_multiplexed: AtomicBool,
+    /// The heads and trailers that hyper has been given since the connection last had nothing to write.
+    unwritten_heads: Mutex<Reservation>,
     /// Locked while a flow is decided and while all are reviewed, so no change falls between the two.
     pub flows: Mutex<Vec<Arc<Flow>>>,
     _seat: Seat,
@@ -41,7 +45,10 @@ impl Visit {
         identity: Identity,
         activity: Arc<Activity>,
     ) -> Result<Arc<Self>, Denial> {
-        identity.session.terms().check_standing()?;
+        let terms = identity.session.terms();
+        terms.check_standing()?;
+        identity.session.buffers.set_limit(terms.limits().buffered);
+        let unwritten_heads = Mutex::new(identity.session.buffers.count(0));
         let seat = proxy.live.take_seat(&identity.session, peer.ip)?;
         let lane = proxy.trail.lane(&identity.session.org.id);
         Ok(Arc::new(Self {
@@ -51,6 +58,8 @@ impl Visit {
             lane,
             identity,
             is_transparent: false.into(),
+            is_multiplexed: false.into(),
+            unwritten_heads,
             flows: Mutex::default(),
             _seat: seat,
         }))
@@ -60,13 +69,15 @@ impl Visit {
         &self.identity.session
     }
 
-    /// Decides on a tunnel, or on a `request`, and takes budget and audit space for it. A refusal is recorded.
+    /// Decides on a tunnel, or on a `request` with its cost in memory, and takes budget and audit space for it. A
+    /// refusal is recorded.
     pub fn admit(
         self: &Arc<Self>,
         target: Target,
-        request: Option<Request>,
+        request: Option<(Request, u64)>,
         takes_turn: bool,
     ) -> Result<Passage, Denial> {
+        let (request, cost) = request.unzip();
         let mut flows = self.flows.lock();
         let (terms, now) = (self.session().terms(), Instant::now());
         let flow =
@@ -75,6 +86,9 @@ impl Visit {
             self.check_standing(&terms, now)?;
             let allowed = flow.decide(&terms)?;
             flow.check_budget()?;
+            let buffers = &self.session().buffers;
+            let reservation =
+                cost.map_or_else(|| Ok(buffers.count(0)), |cost| buffers.reserve(cost, BufferUse::Request))?;
             // An HTTP/2 stream beside another may need an origin connection of its own.
             let is_beside_another = flows.iter().any(|other| other.is_request());
             let seat = is_beside_another
@@ -87,7 +101,7 @@ impl Visit {
             if takes_turn {
                 self.session().count_request()?;
             }
-            Ok(Passage::new(self.clone(), flow.clone(), allowed, slot, seat))
+            Ok(Passage::new(self.clone(), flow.clone(), allowed, slot, seat, reservation))
         };
         let passage = admit().map_err(|refused| self.refuse(&flow.attempt(), refused))?;
         flows.reserve_exact(1);
@@ -98,6 +112,21 @@ impl Visit {
     pub fn refuse(&self, attempt: &Attempt, refused: Refused) -> Denial {
         let attempt = attempt.clone().transparent(self.is_transparent.load(SeqCst));
         self.proxy.record_refusal(self.session(), self.peer, &attempt, refused)
+    }
+
+    /// No window holds back a head, so a sandbox that reads nothing could have them pile up.
+    pub fn hold_until_written(&self, bytes: u64) {
+        if self.is_multiplexed.load(SeqCst) || bytes > costs::USUAL_HEAD as u64 {
+            self.unwritten_heads.lock().add(bytes + costs::REFUSAL);
+        }
+    }
+
+    /// Call it after the connection has been polled.
+    pub fn release_written(&self, is_blocked: impl FnOnce() -> bool) {
+        let mut heads = self.unwritten_heads.lock();
+        if heads.bytes() > 0 && !is_blocked() {
+            heads.shrink_to(0);
+        }
     }
 
     /// Completes when the connection must close, and says why.
@@ -140,13 +169,18 @@ impl Visit {
             Some(left).filter(|left| !left.is_zero()).ok_or(Denial::TimeLimit(timer, limit))
         };
         let oldest = flows.first().map_or(now, |flow| flow.started);
-        let mut wait = left(Timer::Duration, limits.duration, oldest)?.min(left(
-            Timer::Idle,
-            limits.idle,
-            self.activity.last(),
-        )?);
+        // A model may think for longer than `idle` before its first word.
+        let quiet_since =
+            if flows.iter().any(|flow| flow.awaits_reply()) { now } else { self.activity.last() };
+        let mut wait =
+            left(Timer::Duration, limits.duration, oldest)?.min(left(Timer::Idle, limits.idle, quiet_since)?);
         for flow in flows {
-            flow.review(&terms, &limits)?;
+            match flow.review(&terms, &limits, &self.proxy.broker) {
+                Err(refused) if flow.is_request() && self.is_multiplexed.load(SeqCst) => {
+                    drop(flow.cut(refused))
+                }
+                reviewed => reviewed?,
+            }
             match (flow.started + LONG_PASSAGE).checked_duration_since(now) {
                 Some(until_long) if flow.awaits_opening_record() => wait = wait.min(until_long),
                 None if flow.awaits_opening_record() => flow.record_opening(self),

@@ -1,47 +1,15 @@
-//! A WebSocket after its handshake: relayed under the same caps, and scrubbed message by message.
+//! Masks secrets in a WebSocket's messages.
 
-use std::{collections::VecDeque, future::poll_fn, time::Instant};
+use std::{collections::VecDeque, time::Instant};
 
 use bytes::Bytes;
 use lockkeeper_broker::Scrubber;
-use lockkeeper_policy::{Denial, End};
+use lockkeeper_policy::{BufferUse, Denial};
 
-use crate::{
-    pace::Pace,
-    passage::{Flow, Passage},
-    relay::{Relay, Stop},
-    wire::{Io, Wire},
-};
+use crate::{costs, pace::Pace, passage::Flow};
 
 /// How many frames may wait behind the beginning of a secret.
 const MOST_WAITING: usize = 16_384;
-
-pub(crate) struct WebSocket {
-    pub passage: Passage,
-    pub origin: Box<dyn Io>,
-    pub scrubber: Option<Scrubber>,
-}
-
-impl WebSocket {
-    pub async fn relay(self, mut client: Box<dyn Io>, early: Bytes, wire: &Wire) {
-        let Self { mut passage, mut origin, scrubber } = self;
-        passage.flow.notes().awaits_opening_record = true;
-        let mut relay = Relay::new(scrubber.map(|scrubber| Box::new(FrameScrubber::new(scrubber))));
-        relay.send_first(&passage, early);
-        let outcome = tokio::select! {
-            biased;
-            _ = passage.visit.watch() => Err(Stop::Cut),
-            outcome = poll_fn(|cx| relay.poll(cx, &passage, &mut client, &mut origin)) => outcome,
-        };
-        match outcome {
-            Ok(()) => passage.end(End::Complete),
-            Err(stop) => {
-                wire.reset();
-                stop.end(&mut passage);
-            }
-        }
-    }
-}
 
 /// Scrubs the payloads of an origin's frames (RFC 6455, section 5.2) as one stream, and leaves the
 /// framing as it was.
@@ -61,12 +29,23 @@ impl FrameScrubber {
         Self { scrubber, pace: Pace::default(), head: Vec::new(), payload: None, waiting: VecDeque::new() }
     }
 
+    /// About how many bytes of memory the waiting frames take.
+    pub fn footprint(&self) -> usize {
+        self.waiting.len() * 64
+    }
+
     /// Gives what can be passed on. Frames that cannot be read cut the flow.
     pub fn feed(&mut self, bytes: &[u8], flow: &Flow) -> Bytes {
+        flow.update(&mut self.scrubber);
         let began = Instant::now();
         let scrubbed = self.scrub(bytes);
         self.pace.worked_since(began);
         flow.note_scrubbing(&self.scrubber);
+        if self.footprint() > costs::USUAL_HEAD
+            && let Err(denial) = flow.session.buffers.check_room(0, BufferUse::Request)
+        {
+            flow.cut(denial.into());
+        }
         scrubbed.unwrap_or_else(|| {
             flow.cut(
                 Denial::UpstreamFailed("sent WebSocket frames that cannot be checked for secrets").into(),

@@ -29,14 +29,15 @@ thread_local! {
     static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; SCRATCH_BYTES].into());
 }
 
-/// Reads into the thread's buffer and lends the bytes to `take`, so that a waiting connection holds no buffer.
+/// Reads at most `most` bytes into the thread's buffer and lends the bytes to `take`, so that a waiting connection holds no buffer.
 pub(crate) fn poll_scratch<T>(
     source: &mut (impl AsyncRead + Unpin),
     cx: &mut Context<'_>,
+    most: usize,
     take: impl FnOnce(&mut Context<'_>, &[u8]) -> T,
 ) -> Poll<io::Result<T>> {
     SCRATCH.with_borrow_mut(|scratch| {
-        let mut buffer = ReadBuf::new(scratch);
+        let mut buffer = ReadBuf::new(scratch.get_mut(..most.min(SCRATCH_BYTES)).unwrap_or_default());
         ready!(Pin::new(source).poll_read(cx, &mut buffer))?;
         Poll::Ready(Ok(take(cx, buffer.filled())))
     })
@@ -48,7 +49,7 @@ pub(crate) async fn read_more(
     buffer: &mut Vec<u8>,
 ) -> io::Result<usize> {
     poll_fn(|cx| {
-        poll_scratch(source, cx, |_, bytes| {
+        poll_scratch(source, cx, SCRATCH_BYTES, |_, bytes| {
             buffer.extend_from_slice(bytes);
             bytes.len()
         })

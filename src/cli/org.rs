@@ -60,6 +60,9 @@ pub struct Terms {
     /// The most requests a second, or none
     #[arg(long, value_name = "N", value_parser = quota)]
     requests_per_second: Option<Value>,
+    /// The most bytes that a replica holds on their way for its sandboxes, or default
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    buffered: Option<Value>,
     /// The most files, frozen calls and results to keep, or default
     #[arg(long, value_name = "SIZE", value_parser = size)]
     stored_data: Option<Value>,
@@ -108,6 +111,7 @@ impl Terms {
             ("sessions", self.sessions),
             ("connections", self.connections),
             ("requests_per_second", self.requests_per_second),
+            ("buffered", self.buffered),
             ("stored_data", self.stored_data),
             ("stored_trail", self.stored_trail),
             ("trail_retention", self.trail_retention),

@@ -13,7 +13,7 @@ use http::Method;
 use lockkeeper_config::{
     Form, ListKind, Problem, Problems, ReadPolicy, Settings, read_policy, read_policy_document, read_rules,
 };
-use lockkeeper_policy::{Egress, Lists, Mode, Policy, Role, Rule, Span};
+use lockkeeper_policy::{Egress, Lists, Mode, Policy, Role, Rule, RulesByHost, Span};
 
 pub use self::check::Offline;
 use super::{
@@ -25,7 +25,7 @@ use super::{
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Read a policy or a plain list, and print it as understood. Exits with 2 and names each bad line
+    /// Read a policy or a plain list, print it as understood, and list what is not inspected. Exits with 2 and names each bad line
     Lint { file: PathBuf },
     /// Say what would happen to a URL, with no network use. Exits with 0 if allowed, 1 if refused
     Check {
@@ -91,12 +91,7 @@ pub enum Command {
 pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
     match command {
         Command::Check { file, url, method } => return check::check(context, &file, &url, &method),
-        Command::Lint { file } => match read(&file)? {
-            ReadPolicy { policy, form: Form::List, .. } if !context.json => {
-                lockkeeper_config::write_rules(&policy.egress.allow).lines().try_for_each(say)
-            }
-            read => print(context, &read.policy),
-        },
+        Command::Lint { file } => lint(context, &file),
         Command::Show => {
             let policy = context.as_member(Role::Admin)?.send(Method::GET, &["policy"], None)?;
             print(context, &serde_json::from_value(policy)?)
@@ -162,6 +157,30 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
         }),
     }
     .map(|()| ExitCode::SUCCESS)
+}
+
+fn lint(context: &Context, file: &Path) -> Result<()> {
+    let ReadPolicy { policy, form, .. } = read(file)?;
+    note_unopened(&policy.egress);
+    if form == Form::List && !context.json {
+        lockkeeper_config::write_rules(&policy.egress.allow).lines().try_for_each(say)
+    } else {
+        print(context, &policy)
+    }
+}
+
+/// Behind a name whose TLS is relayed unseen, a sandbox can ask for any other site that is served there.
+fn note_unopened(Egress { mode, allow, report_only, .. }: &Egress) {
+    if *mode == Mode::Off {
+        return;
+    }
+    if *mode == Mode::Open || *report_only {
+        eprintln!("not inspected: every host that no rule names");
+    }
+    let by_host = RulesByHost::new(allow);
+    for rule in allow.iter().filter(|rule| by_host.is_unopened(*mode, rule)) {
+        eprintln!("not inspected: {rule}");
+    }
 }
 
 /// A plain list replaces only the mode and the allowlist.

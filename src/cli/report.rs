@@ -12,7 +12,8 @@ use super::{
 };
 
 const RULES: [Column; 2] = [("rule", "/rule"), ("list", "/list")];
-const SECRETS: [Column; 2] = [("secret", "/name"), ("goes to", "/hosts")];
+const SECRETS: [Column; 3] =
+    [("secret", "/name"), ("goes to", "/hosts"), ("other credentials", "/other_credentials")];
 const CONNECTORS: [Column; 6] = [
     ("connector", "/name"),
     ("kind", "/kind"),
@@ -77,6 +78,13 @@ fn print(context: &Context, report: &Value) -> Result<()> {
         at("/network/mode_when_private")
     ))?;
     say("Private and cluster addresses are refused, but for the operator's exceptions.")?;
+    if is("/network/uploads_anywhere") {
+        say("TLS to a host that no rule names is not inspected.")?;
+    }
+    if at("/network/unopened/count") != "0" {
+        say("These rules are not inspected, so another site behind the same name can be reached:")?;
+        list("/network/unopened", &RULES, "None.")?;
+    }
     ask("2. Which hosts can take uploads?")?;
     match (is("/network/uploads_anywhere"), at("/after_private_read/network") == "allowlist") {
         (true, false) => say("Any public host that is not denied.")?,

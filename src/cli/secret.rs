@@ -1,12 +1,12 @@
 use anyhow::Result;
 use clap::Subcommand;
 use http::Method;
-use lockkeeper_policy::Role;
+use lockkeeper_policy::{OtherCredentials, Role};
 use serde_json::{Value, json};
 
 use super::{Context, given, output::Column, policy::typed_rules, prompt::read_hidden};
 
-const COLUMNS: [Column; 8] = [
+const COLUMNS: [Column; 9] = [
     ("name", "/name"),
     ("hosts", "/hosts"),
     ("header", "/header"),
@@ -15,6 +15,7 @@ const COLUMNS: [Column; 8] = [
     ("query", "/query"),
     ("placeholder", "/placeholder"),
     ("env", "/env"),
+    ("other credentials", "/other_credentials"),
 ];
 
 #[derive(Subcommand)]
@@ -37,12 +38,15 @@ pub enum Command {
         /// Send it in this query parameter
         #[arg(long, value_name = "NAME", conflicts_with_all = ["header", "format", "username"])]
         query: Option<String>,
-        /// Send it only in place of its placeholder, in whichever header carries that
+        /// Send it only in place of its placeholder, in a header that carries credentials
         #[arg(long, requires = "env", conflicts_with_all = ["header", "format", "username", "query"])]
         anywhere: bool,
         /// A variable to hold a placeholder in the sandbox
         #[arg(long, value_name = "NAME")]
         env: Option<String>,
+        /// allow lets credentials that are not the session's pass at its hosts, as a container registry needs [default: refuse]
+        #[arg(long, value_name = "refuse|allow")]
+        other_credentials: Option<OtherCredentials>,
     },
     /// List the secrets, without their values
     List,
@@ -60,11 +64,12 @@ pub fn run(context: &Context, command: Command) -> Result<()> {
         context.print_one(&secret, &columns)
     };
     match command {
-        Command::Set { name, hosts, header, format, username, query, anywhere, env } => {
+        Command::Set { name, hosts, header, format, username, query, anywhere, env, other_credentials } => {
             let hosts = typed_rules(&hosts, lockkeeper_config::ListKind::Secret)?;
             let body = given(json!({
                 "value": read_hidden("Value")?, "hosts": hosts, "header": header, "format": format,
                 "username": username, "query": query, "anywhere": anywhere, "env": env,
+                "other_credentials": other_credentials,
             }));
             show(client.send(Method::PUT, &["secrets", &name], Some(&body))?)
         }

@@ -1,7 +1,6 @@
 //! A proxy for the one command, with the policy and secrets of the command line. Only its records are stored.
 
 use std::{
-    collections::BTreeMap,
     env,
     net::SocketAddr,
     path::{Path, PathBuf},
@@ -13,18 +12,17 @@ use jiff::Timestamp;
 use lockkeeper_audit::Trail;
 use lockkeeper_broker::{Broker, Providers};
 use lockkeeper_config::{ListKind, Settings};
-use lockkeeper_control::{NewSecret, NewSolo, Solo, check_variable, create_first_org};
+use lockkeeper_control::{NewSecret, NewSolo, Solo, create_first_org};
 use lockkeeper_live::Live;
-use lockkeeper_policy::{Actor, ActorKind, Ask, Mode, Policy, Rule, Span, StubRange, placeholder_for};
+use lockkeeper_policy::{
+    Actor, ActorKind, Ask, Egress, Mode, Policy, Rule, Span, StubRange, Target, exemption_for,
+    placeholder_for,
+};
 use lockkeeper_proxy::{Proxy, Refusal};
 use lockkeeper_store::{Store, Vault};
 use prometheus_client::registry::Registry;
-use serde::{
-    Deserialize,
-    de::value::{Error, StrDeserializer},
-};
 
-use super::{Options, Sandbox, cell::Supplies, learn, summary};
+use super::{Options, Sandbox, cell::Supplies, learn, secrets, summary};
 use crate::{
     cli::{
         bad_input, own_command,
@@ -55,27 +53,14 @@ impl Plan {
             .map(|read| read.policy)
             .unwrap_or_default();
         policy::lists_for(&policy.egress, settings)?;
-        let secrets = secrets(&options.secrets)?;
+        let secrets = secrets::read(options)?;
         let mut added = policy::typed_rules(&options.allow, ListKind::Allow)?;
-        // Allow rules add up, so one more for a host that has its own would undo their restrictions.
         let in_lists =
             policy.egress.allow_lists.iter().filter_map(|name| settings.lists.rules.get(name)).flatten();
-        let written: Vec<_> = policy.egress.allow.iter().chain(in_lists).collect();
-        let has_own = |wanted: &Rule| {
-            let shares_port = |rule: &Rule| {
-                rule.port == wanted.port
-                    || rule
-                        .port
-                        .or(wanted.port)
-                        .is_some_and(|port| rule.allows_port(port) && wanted.allows_port(port))
-            };
-            written
-                .iter()
-                .any(|rule| rule.is_restricted() && rule.host.covers(&wanted.host) && shares_port(rule))
-        };
-        added.extend(
-            secrets.iter().flat_map(|(_, secret)| &secret.hosts).filter(|rule| !has_own(rule)).cloned(),
-        );
+        let written: Vec<_> = policy.egress.allow.iter().chain(in_lists).chain(&added).collect();
+        let is_open = policy.egress.mode == Mode::Open || options.learn.is_some();
+        let for_secrets = secrets::rules_for(&secrets, &written, is_open);
+        added.extend(for_secrets);
         policy.egress.turn_on();
         if let Some(file) = &options.learn {
             learn::check_free(file)?;
@@ -107,7 +92,8 @@ impl Plan {
         callers_umask: rustix::fs::Mode,
     ) -> Result<u8> {
         let Self { policy, secrets, learn, config, org, program } = self;
-        let (descriptors, mut metrics, mut egress) =
+        let secret_hosts: Vec<_> = secrets.iter().flat_map(|(_, secret)| secret.hosts.clone()).collect();
+        let (descriptors, mut metrics, egress) =
             (Descriptors::claim(), Registry::default(), policy.egress.clone());
         let (store, dialer) = tokio::join!(biased; open_store(settings, folder), async { parts::dialer(settings, servers_sockets(settings, folder), descriptors) });
         let (store, (dialer, roots)) = (store?, dialer?);
@@ -143,13 +129,14 @@ impl Plan {
         parts::flush(&trail).await?;
 
         let refusals = Refusal::latest(&trail, &solo.org, &solo.id, Timestamp::UNIX_EPOCH).await;
-        let advice = |wanted: Vec<summary::Wanted>| {
-            egress.allow.extend(wanted.iter().map(|wanted| wanted.rule.clone()));
-            let offline = Offline::new(&egress, settings, &org).ok()?;
-            let helping = wanted.iter().filter(|wanted| offline.decide(&wanted.target, Ask::Tunnel).is_ok());
-            let flags: String =
-                helping.map(|wanted| format!(" --allow {}", shell_word(&wanted.rule.to_string()))).collect();
-            (!flags.is_empty()).then(|| format!("To let it through:{flags}"))
+        let advice = |wanted: summary::Wanted| {
+            let lines = [
+                allowing(wanted.unlisted, &egress, settings, &org)
+                    .map(|flags| format!("To let it through:{flags}")),
+                exempting(&wanted.inspected, &secret_hosts, &egress, settings, &org)
+                    .map(|flags| format!("To relay its TLS unopened:{flags}")),
+            ];
+            lines.into_iter().flatten().collect()
         };
         let org = if org == FIRST_ORG { String::new() } else { format!(" --org {}", shell_word(&org)) };
         summary::print(
@@ -183,31 +170,33 @@ fn servers_sockets(settings: &Settings, folder: &DataDir) -> Vec<SocketAddr> {
     settings.listen.all().into_iter().chain(announced).collect()
 }
 
-/// Each is named as its variable is. No message quotes more than that, in case a value was typed by mistake.
-fn secrets(typed: &[String]) -> Result<Vec<(String, NewSecret)>> {
-    let advice = "write ENV=HOST,…, such as API_TOKEN=api.example.org, and keep the value in that variable";
-    let mut hosts_of = BTreeMap::<_, Vec<Rule>>::new();
-    for text in typed {
-        let (name, hosts) = text.split_once('=').ok_or_else(|| bad_input(format!("--secret: {advice}")))?;
-        check_variable(name.trim()).map_err(|why| bad_input(format!("--secret: {why}")))?;
-        if matches!(name.trim(), "PATH" | "HOME") || hosts.trim().is_empty() {
-            return Err(bad_input(format!("--secret {}: {advice}", name.trim())));
-        }
-        hosts_of
-            .entry(name.trim())
-            .or_default()
-            .extend(policy::typed_rules(&[hosts.into()], ListKind::Secret)?);
-    }
-    let with_value = |(name, hosts): (&str, _)| {
-        let problem = |why: &dyn std::fmt::Display| bad_input(format!("--secret {name}: {why}"));
-        let value =
-            env::var(name).map_err(|_| problem(&format_args!("you have no such variable; {advice}")))?;
-        let value =
-            Deserialize::deserialize(StrDeserializer::<Error>::new(&value)).map_err(|why| problem(&why))?;
-        let (header, format, username, query, env) = (None, None, None, None, Some(name.into()));
-        Ok((name.into(), NewSecret { value, hosts, header, format, username, query, anywhere: true, env }))
-    };
-    hosts_of.into_iter().map(with_value).collect()
+/// The flags for those of the `unlisted` rules that would help.
+fn allowing(
+    unlisted: Vec<(Rule, Target)>,
+    egress: &Egress,
+    settings: &Settings,
+    org: &str,
+) -> Option<String> {
+    let mut egress = egress.clone();
+    egress.allow.extend(unlisted.iter().map(|(rule, _)| rule.clone()));
+    let offline = Offline::new(&egress, settings, org).ok()?;
+    let helping = unlisted.into_iter().filter(|(_, target)| offline.decide(target, Ask::Tunnel).is_ok());
+    summary::as_words("--allow ", helping.map(|(rule, _)| rule))
+}
+
+/// The flags that stop the inspection of those `targets` where no rule and no secret needs it.
+fn exempting(
+    targets: &[Target],
+    secret_hosts: &[Rule],
+    egress: &Egress,
+    settings: &Settings,
+    org: &str,
+) -> Option<String> {
+    let offline = Offline::new(egress, settings, org).ok()?;
+    let without_secret =
+        targets.iter().filter(|target| !secret_hosts.iter().any(|rule| rule.allows_target(target)));
+    let exemption = |target| exemption_for(target, |target| offline.decide(target, Ask::Tunnel).ok());
+    summary::as_words("--allow ", without_secret.filter_map(exemption))
 }
 
 /// These names are in `NO_PROXY`, since the command may serve on a loopback of its own.

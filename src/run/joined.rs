@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 use anyhow::{Context, Result};
 use lockkeeper_certs::Roots;
 use lockkeeper_config::Problem;
-use lockkeeper_policy::Target;
+use lockkeeper_policy::{Rule, Target};
 use lockkeeper_proxy::Gateway;
 use serde::Deserialize;
 use url::Url;
@@ -55,11 +55,16 @@ impl Session {
 
         let status = sandbox.run(supplies, |sockets| gateway.clone().serve(sockets)).await;
 
-        let advice = |wanted: Vec<summary::Wanted>| {
-            let rules: String =
-                wanted.iter().map(|wanted| format!(" {}", shell_word(&wanted.rule.to_string()))).collect();
-            (!rules.is_empty())
-                .then(|| format!("An administrator can add to the allowlist: lockkeeper policy allow{rules}"))
+        let advice = |wanted: summary::Wanted| {
+            let unlisted = summary::as_words("", wanted.unlisted.into_iter().map(|(rule, _)| rule));
+            let exempt = wanted.inspected.iter().map(|target| Rule::uninspected(target, false));
+            let lines = [
+                unlisted.map(|rules| format!("An administrator can add to the allowlist: lockkeeper policy allow{rules}")),
+                summary::as_words("", exempt).map(|rules| {
+                    format!("Unless a rule or a secret needs the host inspected, an administrator can stop that: lockkeeper policy allow{rules}")
+                }),
+            ];
+            lines.into_iter().flatten().collect()
         };
         summary::print(
             gateway.refusals(began).await.ok(),

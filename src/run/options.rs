@@ -26,9 +26,15 @@ pub struct Options {
     /// A policy, or a list with one rule a line
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
-    /// Allow these hosts, and send them your variable ENV wherever the command puts the placeholder that it finds there
+    /// Allow these hosts, and give the command a placeholder in ENV. In a header that carries credentials, the hosts get your own ENV in its place
     #[arg(long = "secret", value_name = "ENV=HOST,…")]
     pub secrets: Vec<String>,
+    /// Send the secret ENV in this header on every request, for an API whose header does not look like a credential's
+    #[arg(long = "secret-header", value_name = "ENV=HEADER", requires = "secrets")]
+    pub secret_headers: Vec<String>,
+    /// Let other credentials pass at the hosts of the secret ENV, for an origin that issues tokens of its own
+    #[arg(long, value_name = "ENV", requires = "secrets")]
+    pub other_credentials: Vec<String>,
     /// For a command that you trust: let public traffic pass, and write the smallest policy that allows it
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "lockkeeper-policy.yaml")]
     pub learn: Option<PathBuf>,

@@ -1,42 +1,66 @@
-//! What was refused, said once the command has ended.
+//! What was refused or cut, said once the command has ended.
 
-use std::{collections::BTreeMap, io::Write};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::Write,
+};
 
-use lockkeeper_policy::{Host, Rule, Target};
+use lockkeeper_policy::{Denial, Host, Rule, Target};
 use lockkeeper_proxy::Refusal;
 
-use crate::cli::output::{printable, table};
+use crate::cli::{
+    output::{printable, table},
+    shell_word,
+};
 
 const MOST_LINES: usize = 20;
 /// The refusals that are for want of a rule.
 const UNLISTED: [&str; 3] = ["host_not_allowed", "port_not_allowed", "internet_off"];
 
-/// A rule that might have let a refused target through.
+/// What other rules might have changed.
 pub struct Wanted {
-    pub rule: Rule,
-    pub target: Target,
+    /// Each refused target, with a rule that might have let it through.
+    pub unlisted: Vec<(Rule, Target)>,
+    /// The targets whose clients failed because the proxy looked inside their TLS.
+    pub inspected: Vec<Target>,
 }
 
-/// It is silent if nothing was refused. `advice` says what to do with the rules that are wanted.
-pub fn print(
-    refusals: Option<Vec<Refusal>>,
-    advice: impl FnOnce(Vec<Wanted>) -> Option<String>,
-    records: &str,
-) {
-    let text = match refusals {
-        None => "Lockkeeper cannot tell what it refused, if anything.".to_owned(),
+/// It is silent if all went well. `advice` gives lines that say what to do about what is wanted.
+pub fn print(refusals: Option<Vec<Refusal>>, advice: impl FnOnce(Wanted) -> Vec<String>, records: &str) {
+    let lines = match refusals {
+        None => vec!["Lockkeeper cannot tell what it refused, if anything.".to_owned()],
         Some(refusals) if refusals.is_empty() => return,
-        Some(refusals) => [Some(listed(&refusals)), advice(wanted(&refusals))]
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>()
-            .join("\n"),
+        Some(refusals) => {
+            let refused = refusals.iter().filter(|refusal| !refusal.was_allowed);
+            // Only a record with a reason of its own has another code than that for its placeholder.
+            let failed = refusals.iter().filter(|refusal| refusal.was_allowed && refusal.reason.is_some());
+            let lists =
+                [listed("Lockkeeper refused:", refused), listed("Allowed, but cut or failed:", failed)];
+            lists
+                .into_iter()
+                .flatten()
+                .chain(unreplaced(&refusals))
+                .chain(advice(wanted(&refusals)))
+                .collect()
+        }
     };
     // Nobody may be reading, and the command's status still counts.
-    writeln!(std::io::stderr(), "{text}\nThe records: {records}").ok();
+    writeln!(std::io::stderr(), "{}\nThe records: {records}", lines.join("\n")).ok();
 }
 
-fn listed(refusals: &[Refusal]) -> String {
+fn unreplaced(refusals: &[Refusal]) -> impl Iterator<Item = String> {
+    let sent =
+        refusals.iter().flat_map(|refusal| refusal.unreplaced.iter().map(|name| (name, &refusal.host)));
+    BTreeSet::from_iter(sent).into_iter().take(MOST_LINES).map(|(name, host)| {
+        format!(
+            "The placeholder of {} went to {} and was not replaced. It is replaced only at the secret's hosts, over HTTPS, in a header that carries credentials.",
+            printable(name),
+            printable(host.as_deref().unwrap_or("-")),
+        )
+    })
+}
+
+fn listed<'a>(title: &str, refusals: impl Iterator<Item = &'a Refusal>) -> Option<String> {
     let mut counts = BTreeMap::<_, u64>::new();
     for refusal in refusals {
         let place = match (&refusal.host, refusal.port) {
@@ -60,25 +84,45 @@ fn listed(refusals: &[Refusal]) -> String {
         vec![String::new(), format!("{count}×"), printable(what), printable(code), printable(reason)]
     });
     let more = counts.len().checked_sub(MOST_LINES + 1).map(|more| format!("\n  and {} more", more + 1));
-    format!("Lockkeeper refused:\n{}{}", table(rows), more.unwrap_or_default())
+    (!counts.is_empty()).then(|| format!("{title}\n{}{}", table(rows), more.unwrap_or_default()))
 }
 
 fn is_for_want_of_a_rule(refusal: &Refusal) -> bool {
     let is_request = refusal.method.as_ref().is_some_and(|method| method != "CONNECT");
-    UNLISTED.contains(&refusal.code.as_str()) || refusal.code == "request_not_allowed" && is_request
+    let is_unlisted_request = refusal.code == "request_not_allowed"
+        && is_request
+        && refusal.reason.as_deref().is_none_or(|reason| reason.ends_with("can add one"));
+    !refusal.was_allowed && (UNLISTED.contains(&refusal.code.as_str()) || is_unlisted_request)
 }
 
-fn wanted(refusals: &[Refusal]) -> Vec<Wanted> {
-    let mut wanted = BTreeMap::new();
-    for refusal in refusals.iter().filter(|refusal| is_for_want_of_a_rule(refusal)) {
-        for host in refusal.host.iter().chain(&refusal.hosts).filter_map(|host| recorded_host(host)) {
-            let target = Target { host, port: refusal.port.unwrap_or(443) };
-            let rule =
-                if matches!(target.port, 80 | 443) { target.host.to_string() } else { target.to_string() };
-            wanted.extend(rule.parse::<Rule>().ok().map(|rule| (rule, target)));
+fn wanted(refusals: &[Refusal]) -> Wanted {
+    let targets = |is_chosen: fn(&Refusal) -> bool| {
+        let mut targets = BTreeMap::new();
+        for refusal in refusals.iter().filter(|refusal| is_chosen(refusal)) {
+            for host in refusal.host.iter().chain(&refusal.hosts).filter_map(|host| recorded_host(host)) {
+                let target = Target { host, port: refusal.port.unwrap_or(443) };
+                let rule = if matches!(target.port, 80 | 443) {
+                    target.host.to_string()
+                } else {
+                    target.to_string()
+                };
+                targets.extend(rule.parse::<Rule>().ok().map(|rule| (rule, target)));
+            }
         }
+        targets.into_iter().take(MOST_LINES)
+    };
+    let is_for_inspection = |refusal: &Refusal| Denial::CAUSED_BY_INSPECTION.contains(&refusal.code.as_str());
+    Wanted {
+        unlisted: targets(is_for_want_of_a_rule).collect(),
+        inspected: targets(is_for_inspection).map(|(_, target)| target).collect(),
     }
-    wanted.into_iter().take(MOST_LINES).map(|(rule, target)| Wanted { rule, target }).collect()
+}
+
+/// Such as ` --allow a --allow b`, where `before` is `--allow `. `None` if there are no rules.
+pub fn as_words(before: &str, rules: impl IntoIterator<Item = Rule>) -> Option<String> {
+    let words: String =
+        rules.into_iter().map(|rule| format!(" {before}{}", shell_word(&rule.to_string()))).collect();
+    Some(words).filter(|words| !words.is_empty())
 }
 
 /// A record has an IPv6 address without its brackets.

@@ -7,6 +7,7 @@ use lockkeeper_policy::{OrgId, SessionId};
 
 use crate::{
     Change, OrgStore, Result, Store,
+    damage::{Source, readable},
     db::{FromRow, Row, args},
 };
 
@@ -25,15 +26,17 @@ impl Store {
         self.main.read().await?.optional(BY_IP, args![&ip.to_string()]).await
     }
 
+    /// Those that can be read. The others are bound to nothing.
     pub async fn addresses(&self) -> Result<Vec<AddressRow>> {
-        self.main.read().await?.all("SELECT * FROM addresses", &[]).await
+        Ok(readable(&self.main.read().await?.rows("SELECT * FROM addresses", &[]).await?))
     }
 }
 
 impl OrgStore {
+    /// Those that can be read.
     pub async fn addresses_of(&mut self, session: &SessionId) -> Result<Vec<AddressRow>> {
         const SQL: &str = "SELECT * FROM addresses WHERE org = $1 AND session = $2 ORDER BY ip";
-        self.conn.all(SQL, args![&self.org, session.as_str()]).await
+        Ok(readable(&self.conn.rows(SQL, args![&self.org, session.as_str()]).await?))
     }
 }
 
@@ -57,6 +60,8 @@ impl Change {
 }
 
 impl FromRow for AddressRow {
+    const SOURCE: Option<Source> = Some(("addresses", "ip"));
+
     fn from_row(row: &Row) -> Result<Self> {
         Ok(Self {
             ip: row.parsed("ip")?,

@@ -5,6 +5,7 @@ use lockkeeper_policy::AuthorityId;
 
 use crate::{
     Change, OrgStore, Result, Sealed,
+    damage::Source,
     db::{FromRow, Row, args},
 };
 
@@ -57,6 +58,8 @@ impl Change {
 }
 
 impl FromRow for AuthorityRow {
+    const SOURCE: Option<Source> = Some(("authorities", "id"));
+
     fn from_row(row: &Row) -> Result<Self> {
         Ok(Self {
             id: row.id("id")?,

@@ -7,6 +7,7 @@ use lockkeeper_policy::{Decision, Kind, OrgId, Record};
 
 use crate::{
     Result,
+    damage::Source,
     db::{FromRow, Row},
     random_id,
 };
@@ -155,6 +156,8 @@ impl Batch {
 
 /// A row of the outbox, and its number there.
 impl FromRow for (i64, Batch) {
+    const SOURCE: Option<Source> = Some(("outbox", "number"));
+
     fn from_row(row: &Row) -> Result<Self> {
         row.check_format()?;
         let mut batch = Batch {

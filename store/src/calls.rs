@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Change, Numbered, OrgStore, Result, Sealed, Store, TokenHash,
+    damage::{Source, readable},
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -92,9 +93,19 @@ impl Store {
         Ok(!self.write_one(SQL, args![id.as_str(), until]).await?.is_empty())
     }
 
-    /// Some of every organisation's.
+    /// Some of every organisation's. However many cannot be read, they keep no other waiting.
     pub async fn due_calls(&self, now: Timestamp) -> Result<Vec<CallRow>> {
-        self.main.read().await?.all(select!("WHERE due_at <= $1 ORDER BY due_at LIMIT 500"), args![now]).await
+        const AT_ONCE: usize = 500;
+        const SQL: &str = select!("WHERE due_at <= $1 ORDER BY due_at, id LIMIT $2 OFFSET $3");
+        let (mut conn, mut due) = (self.main.read().await?, Vec::new());
+        for skipped in (0_u64..).step_by(AT_ONCE) {
+            let rows = conn.rows(SQL, args![now, AT_ONCE as u64, skipped]).await?;
+            due.extend(readable(&rows));
+            if rows.len() < AT_ONCE || due.len() >= AT_ONCE {
+                break;
+            }
+        }
+        Ok(due)
     }
 
     /// Deletes the content of those of `ids` that have ended and are due. Their rows stay, so that a
@@ -241,6 +252,8 @@ impl Change {
 }
 
 impl FromRow for CallRow {
+    const SOURCE: Option<Source> = Some(("calls", "id"));
+
     fn from_row(row: &Row) -> Result<Self> {
         let key = row.get::<Option<Vec<u8>>>("key_hash")?.map(TokenHash::stored).transpose()?;
         Ok(Self {

@@ -7,7 +7,7 @@ use lockkeeper_policy::{Actor, OrgId, Record, SessionId};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
-    Batch, OrgStore, Result, Store,
+    Batch, Damage, OrgStore, Result, Store,
     db::{FORMAT, FromRow, Row, args},
     postgres::{PATIENCE, within},
 };
@@ -135,13 +135,24 @@ impl DerefMut for Change {
 
 impl FromRow for ChangeEntry {
     fn from_row(row: &Row) -> Result<Self> {
-        let subject = match row.get::<String>("subject")?.as_str() {
-            "session" => Subject::Session(row.id("id")?),
-            "connections" => Subject::Connections(row.parsed("id")?),
-            "calls" => Subject::Calls(row.id("id")?),
-            "key" => Subject::Key,
-            _ => Subject::Org,
+        let read = || {
+            Ok(match row.get::<String>("subject")?.as_str() {
+                "session" => Subject::Session(row.id("id")?),
+                "connections" => Subject::Connections(row.parsed("id")?),
+                "calls" => Subject::Calls(row.id("id")?),
+                "key" => Subject::Key,
+                _ => Subject::Org,
+            })
         };
-        Ok(Self { number: row.get("number")?, org: row.id("org")?, subject, at: row.time("at")? })
+        let subject = read().unwrap_or_else(|error| {
+            Damage::of(row, ("changes", "number"), error);
+            Subject::Org
+        });
+        Ok(Self {
+            number: row.get("number")?,
+            org: row.id("org")?,
+            subject,
+            at: row.time("at").unwrap_or_default(),
+        })
     }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Change, OrgStore, Result, Sealed, Store,
+    damage::{Source, readable},
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -56,9 +57,15 @@ macro_rules! select {
 }
 
 impl Store {
-    /// Every organisation's, in order of id.
-    pub async fn connections_after(&self, id: &str, limit: u32) -> Result<Vec<ConnectionRow>> {
-        self.main.read().await?.all(select!("WHERE id > $1 ORDER BY id LIMIT $2"), args![id, limit]).await
+    /// Every organisation's that can be read, in order of id, and the id to go on from if there may be more.
+    pub async fn connections_after(
+        &self,
+        id: &str,
+        limit: u32,
+    ) -> Result<(Vec<ConnectionRow>, Option<String>)> {
+        const SQL: &str = select!("WHERE id > $1 ORDER BY id LIMIT $2");
+        let rows = self.main.read().await?.rows(SQL, args![id, limit]).await?;
+        Ok((readable(&rows), rows.last().and_then(|row| row.get("id").ok())))
     }
 
     /// In any organisation, since one app may serve many.
@@ -96,8 +103,10 @@ impl Store {
 }
 
 impl OrgStore {
+    /// Those that can be read.
     pub async fn connections_of(&mut self, actor: &Actor) -> Result<Vec<ConnectionRow>> {
-        self.conn.all(select!("WHERE org = $1 AND actor = $2"), args![&self.org, &actor.to_string()]).await
+        const SQL: &str = select!("WHERE org = $1 AND actor = $2");
+        Ok(readable(&self.conn.rows(SQL, args![&self.org, &actor.to_string()]).await?))
     }
 
     /// In order of id, after the id `after`.
@@ -127,6 +136,10 @@ impl Change {
         let (actor, account) = (row.actor.to_string(), serde_json::to_string(&row.account)?);
         let (number, OrgStore { conn, org }) = (self.number, &mut **self);
         let (id, connector) = (row.id.as_str(), row.connector.as_str());
+        // The caller has dealt with any other of the actor's that it could read.
+        const UNREADABLE: &str =
+            "DELETE FROM connections WHERE org = $1 AND connector = $2 AND actor = $3 AND id <> $4";
+        conn.execute(UNREADABLE, args![&*org, connector, &actor, id]).await?;
         conn.execute(
             SQL,
             args![
@@ -167,6 +180,8 @@ impl Change {
 }
 
 impl FromRow for ConnectionRow {
+    const SOURCE: Option<Source> = Some(("connections", "id"));
+
     fn from_row(row: &Row) -> Result<Self> {
         Ok(Self {
             id: row.id("id")?,

@@ -5,6 +5,7 @@ use lockkeeper_policy::{ConnectorId, ConnectorSpec};
 
 use crate::{
     Change, OrgStore, Result, Sealed,
+    damage::Source,
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -79,6 +80,8 @@ impl Change {
 }
 
 impl FromRow for ConnectorRow {
+    const SOURCE: Option<Source> = Some(("connectors", "name"));
+
     fn from_row(row: &Row) -> Result<Self> {
         Ok(Self {
             id: row.id("id")?,

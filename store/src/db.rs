@@ -12,6 +12,7 @@ use sqlx::{
 
 use crate::{
     Numbered, Result, Sealed, StoreError,
+    damage::Source,
     postgres::{Lent, Pool},
     schema::places,
 };
@@ -176,20 +177,30 @@ impl Conn {
     pub async fn for_rows<'a>(&mut self, sql: &str, rows: &[impl AsRef<[Arg<'a>]>]) -> Result<Vec<Row>> {
         let mut returned = Vec::new();
         for chunk in rows.chunks(ROWS_AT_ONCE) {
-            let mut values = Vec::new();
-            let mut groups = Vec::new();
-            for row in chunk {
-                let places = match self {
-                    Self::Postgres(_) => places(values.len() + 1, row.as_ref().len()),
-                    // Binding looks each name up in a list, which is slow for hundreds.
-                    _ => vec!["?"; row.as_ref().len()].join(", "),
-                };
-                groups.push(format!("({places})"));
-                values.extend(row.as_ref());
-            }
-            returned.extend(self.rows(AssertSqlSafe(sql.replace("{}", &groups.join(", "))), &values).await?);
+            returned.extend(self.for_all_rows(sql, chunk).await?);
         }
         Ok(returned)
+    }
+
+    /// Runs `sql` once, with all of `rows` in place of its `{}`.
+    pub async fn for_all_rows<'a>(&mut self, sql: &str, rows: &[impl AsRef<[Arg<'a>]>]) -> Result<Vec<Row>> {
+        let mut values = Vec::new();
+        let mut groups = Vec::new();
+        for row in rows {
+            let places = match self {
+                Self::Postgres(_) => places(values.len() + 1, row.as_ref().len()),
+                // Binding looks each name up in a list, which is slow for hundreds.
+                _ => vec!["?"; row.as_ref().len()].join(", "),
+            };
+            groups.push(format!("({places})"));
+            values.extend(row.as_ref());
+        }
+        self.rows(AssertSqlSafe(sql.replace("{}", &groups.join(", "))), &values).await
+    }
+
+    /// `clause` where rows have locks. SQLite has one writer at a time, and no such clause.
+    pub fn row_lock(&self, clause: &'static str) -> &'static str {
+        if let Self::Postgres(_) = self { clause } else { "" }
     }
 
     pub async fn execute(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<()> {
@@ -197,11 +208,11 @@ impl Conn {
     }
 
     pub async fn all<T: FromRow>(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<Vec<T>> {
-        self.rows(sql, args).await?.iter().map(T::from_row).collect()
+        self.rows(sql, args).await?.iter().map(Row::read).collect()
     }
 
     pub async fn optional<T: FromRow>(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<Option<T>> {
-        self.rows(sql, args).await?.first().map(T::from_row).transpose()
+        self.rows(sql, args).await?.first().map(Row::read).transpose()
     }
 
     pub async fn one<T: FromRow>(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<T> {
@@ -223,6 +234,9 @@ pub(crate) enum Row {
 }
 
 pub(crate) trait FromRow: Sized {
+    /// For naming a row that cannot be read.
+    const SOURCE: Option<Source> = None;
+
     fn from_row(row: &Row) -> Result<Self>;
 }
 
@@ -251,9 +265,14 @@ impl Row {
     where
         T: for<'r> Decode<'r, Sqlite> + for<'r> Decode<'r, Postgres> + Type<Sqlite> + Type<Postgres>,
     {
-        Ok(match self {
-            Self::Sqlite(row) => row.try_get(column)?,
-            Self::Postgres(row) => row.try_get(column)?,
+        let value = match self {
+            Self::Sqlite(row) => row.try_get(column),
+            Self::Postgres(row) => row.try_get(column),
+        };
+        // SQLite lets any column hold any type.
+        value.map_err(|error| match error {
+            sqlx::Error::ColumnDecode { .. } => unreadable(column),
+            other => other.into(),
         })
     }
 

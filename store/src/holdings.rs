@@ -5,14 +5,16 @@ use std::collections::HashMap;
 use lockkeeper_policy::OrgId;
 
 use crate::{
-    AuthorityRow, ConnectorRow, ListHead, OrgRow, PolicyRow, Result, SecretRow, Store, WebhookRow,
-    connectors,
+    AuthorityRow, ConnectorRow, Damage, ListHead, OrgRow, PolicyRow, Result, SecretRow, Store, StoreError,
+    WebhookRow, connectors,
     db::{FromRow, Row, args},
 };
 
 /// Less the policy and the lists' rules, which may be long and seldom change.
 pub struct Holdings {
     pub org: OrgRow,
+    /// The installation's first change made it.
+    pub is_first: bool,
     pub policy_version: i64,
     pub lists: Vec<ListHead>,
     pub secrets: Vec<SecretRow>,
@@ -21,6 +23,8 @@ pub struct Holdings {
     pub webhooks: Vec<WebhookRow>,
     /// Oldest first.
     pub authorities: Vec<AuthorityRow>,
+    /// The rows that are missing from the above, because they cannot be read.
+    pub damaged: Vec<Damage>,
 }
 
 impl Store {
@@ -37,12 +41,19 @@ impl Store {
         let (mut conn, ids) = (self.main.read().await?, Vec::from_iter(orgs.iter().map(|org| *args![org])));
         let mut all = HashMap::new();
         for row in conn.for_rows(ORGS, &ids).await? {
-            let (lists, secrets, connectors, webhooks, authorities) = Default::default();
-            let (org, policy_version) = (OrgRow::from_row(&row)?, row.get("version")?);
-            all.insert(
-                org.id.clone(),
-                Holdings { org, policy_version, lists, secrets, connectors, webhooks, authorities },
-            );
+            let org = OrgRow::from_row(&row)?;
+            let held = Holdings {
+                is_first: row.get::<i64>("number").is_ok_and(|number| number == 1),
+                policy_version: row.get("version").unwrap_or(-1),
+                lists: Vec::new(),
+                secrets: Vec::new(),
+                connectors: Vec::new(),
+                webhooks: Vec::new(),
+                authorities: Vec::new(),
+                damaged: Vec::new(),
+                org,
+            };
+            all.insert(held.org.id.clone(), held);
         }
         deal(conn.for_rows(LISTS, &ids).await?, &mut all, |held| &mut held.lists)?;
         deal(conn.for_rows(SECRETS, &ids).await?, &mut all, |held| &mut held.secrets)?;
@@ -69,7 +80,11 @@ fn deal<T: FromRow>(
 ) -> Result<()> {
     for row in rows {
         if let Some(held) = all.get_mut(&row.id::<OrgId>("org")?) {
-            part(held).push(T::from_row(&row)?);
+            match row.read() {
+                Ok(read) => part(held).push(read),
+                Err(StoreError::Damaged(damage)) => held.damaged.push(*damage),
+                Err(other) => return Err(other),
+            }
         }
     }
     Ok(())

@@ -14,6 +14,8 @@ mod chains;
 mod change;
 mod connections;
 mod connectors;
+mod cookies;
+mod damage;
 mod db;
 mod deliveries;
 mod files;
@@ -55,6 +57,7 @@ pub use chains::{ChainRow, Checkpoint};
 pub use change::{Change, ChangeEntry, Subject};
 pub use connections::{Account, ConnectionRow, StoredTokens};
 pub use connectors::ConnectorRow;
+pub use damage::Damage;
 pub use deliveries::DeliveryRow;
 pub use files::{FileChunk, Growth};
 pub use hex::encode as hex;
@@ -73,7 +76,7 @@ pub use sign_ins::SignInRow;
 pub use token::{Token, TokenHash, random, random_id, sha256_hex};
 pub use totals::{Dimension, Totals};
 pub use trail::{BatchQuery, StoredBatch, TrailChange};
-pub use usage::{Usage, UsageQuery, UsageRow, Used, day_of};
+pub use usage::{DailyUsage, SessionUsage, USAGE_ROWS_AT_ONCE, Usage, UsageQuery, UsageRow, day_of};
 pub use vault::{Place, Sealed, Vault, VaultError};
 pub use webhooks::WebhookRow;
 
@@ -84,6 +87,12 @@ pub enum StoreError {
     // Without the line of PostgreSQL's own source, which reads as one of a settings file.
     #[error("the database failed: {}", .0.as_database_error().map_or(.0.to_string(), |error| error.message().into()))]
     Sql(#[from] sqlx::Error),
+    #[error(
+        "the database has not proved its name by TLS ({0}); in database_url, add sslrootcert=FILE for a private \
+         authority, use the host name that its certificate has, or add sslmode=disable where nobody else can reach \
+         the network"
+    )]
+    Unverified(String),
     #[error("the database cannot be brought to this version's format: {0}")]
     Migrate(#[from] sqlx::migrate::MigrateError),
     #[error("a newer Lockkeeper has upgraded it; run that version, or restore a backup from before")]
@@ -94,6 +103,8 @@ pub enum StoreError {
     File(#[from] std::io::Error),
     #[error("a stored value cannot be read: {0}")]
     Unreadable(String),
+    #[error(transparent)]
+    Damaged(Box<Damage>),
     #[error("retention has pruned records while they were being exported")]
     Pruned,
     #[error(transparent)]

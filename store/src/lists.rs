@@ -4,6 +4,7 @@ use lockkeeper_policy::Rule;
 
 use crate::{
     Change, OrgStore, Result,
+    damage::Source,
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -43,6 +44,8 @@ impl Change {
 }
 
 impl FromRow for ListHead {
+    const SOURCE: Option<Source> = Some(("lists", "name"));
+
     fn from_row(row: &Row) -> Result<Self> {
         Ok(Self { name: row.get("name")?, number: row.get("number")?, size: row.count("size")? })
     }

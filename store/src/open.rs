@@ -16,13 +16,22 @@ use tokio::sync::Semaphore;
 use crate::{
     Result, Store, StoreError,
     db::{Db, LONGEST_WAIT, STATEMENTS_KEPT},
-    postgres::{Pool, options_of, within},
+    postgres::{Pool, connect, options_of, within},
 };
 
 const MAIN_FILE: &str = "lockkeeper.db";
-pub(crate) const SQLITE: &[&str] = &[include_str!("../migrations/sqlite/0001_first.sql")];
-pub(crate) const SQLITE_TRAIL: &[&str] = &[include_str!("../migrations/sqlite-trail/0001_first.sql")];
-const POSTGRES: &[&str] = &[include_str!("../migrations/postgres/0001_first.sql")];
+pub(crate) const SQLITE: &[&str] = &[
+    include_str!("../migrations/sqlite/0001_first.sql"),
+    include_str!("../migrations/sqlite/0002_second.sql"),
+];
+pub(crate) const SQLITE_TRAIL: &[&str] = &[
+    include_str!("../migrations/sqlite-trail/0001_first.sql"),
+    include_str!("../migrations/sqlite-trail/0002_second.sql"),
+];
+const POSTGRES: &[&str] = &[
+    include_str!("../migrations/postgres/0001_first.sql"),
+    include_str!("../migrations/postgres/0002_second.sql"),
+];
 /// The three lists are equally long, so that this one number names a format in both engines.
 pub(crate) const MIGRATIONS: usize = POSTGRES.len();
 const _: () = assert!(SQLITE.len() == MIGRATIONS && SQLITE_TRAIL.len() == MIGRATIONS);
@@ -57,8 +66,8 @@ impl Store {
             }
             Location::Postgres(url) => {
                 let options = options_of(url)?;
+                let mut connection = connect(&options).await?;
                 if let Some(migrator) = postgres {
-                    let mut connection = within(LONGEST_WAIT * 2, options.connect()).await?;
                     // The migrator takes a lock at every start, which a frozen replica could hold for good.
                     within(LONGEST_WAIT, sqlx::raw_sql("SET lock_timeout = '15s'").execute(&mut connection))
                         .await?;

@@ -7,7 +7,7 @@ use lockkeeper_policy::{Entitlement, OrgId, Quotas};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, Numbered, OrgStore, Result, Store,
+    Change, Damage, Numbered, OrgStore, Result, Store,
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -72,13 +72,30 @@ impl Change {
     }
 }
 
+/// One that cannot be read is suspended and entitled to nothing, until the operator sets its standing again.
 impl FromRow for OrgRow {
     fn from_row(row: &Row) -> Result<Self> {
-        Ok(Self {
-            id: row.id("id")?,
-            name: row.get("name")?,
-            standing: row.json("standing")?,
-            created_at: row.time("created_at")?,
-        })
+        let id: OrgId = row.id("id")?;
+        let read = || {
+            Ok(Self {
+                id: id.clone(),
+                name: row.get("name")?,
+                standing: row.json("standing")?,
+                created_at: row.time("created_at")?,
+            })
+        };
+        Ok(read().unwrap_or_else(|error| {
+            Damage::of(row, ("orgs", "id"), error);
+            Self {
+                id: id.clone(),
+                name: row.get("name").unwrap_or_else(|_| id.to_string()),
+                standing: Standing {
+                    suspended: true,
+                    entitlements: BTreeSet::new(),
+                    quotas: Quotas::default(),
+                },
+                created_at: row.time("created_at").unwrap_or_default(),
+            }
+        }))
     }
 }

@@ -5,6 +5,7 @@
 
 use std::{
     io,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -20,7 +21,10 @@ use tokio::{
     time::timeout,
 };
 
-use crate::db::{LONGEST_WAIT, STATEMENTS_KEPT};
+use crate::{
+    StoreError,
+    db::{LONGEST_WAIT, STATEMENTS_KEPT},
+};
 
 /// For a statement. It is longer than a frozen replica can hold a lock.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -44,7 +48,8 @@ pub(crate) struct Lent {
     is_in_doubt: bool,
 }
 
-/// Where sqlx would do less for TLS than libpq, this makes up for it or says so.
+/// A database on another machine is reached by verified TLS, unless the URL names a mode: whoever can pose as the
+/// database writes every policy. Where sqlx would do less for TLS than libpq, this makes up for it or says so.
 pub(crate) fn options_of(url: &str) -> Result<PgConnectOptions, Error> {
     let options = url.parse::<PgConnectOptions>()?;
     let query = url.split_once('?').map_or("", |(_, query)| query);
@@ -53,7 +58,9 @@ pub(crate) fn options_of(url: &str) -> Result<PgConnectOptions, Error> {
         tracing::warn!(name, "a parameter of database_url is not understood, and does nothing");
     }
     let has_root = names().any(|name| matches!(name, "sslrootcert" | "ssl-root-cert" | "ssl-ca"));
+    let has_mode = names().any(|name| matches!(name, "sslmode" | "ssl-mode"));
     let mode = match options.get_ssl_mode() {
+        _ if !has_mode && !is_on_this_machine(&options) => PgSslMode::VerifyFull,
         PgSslMode::Require if has_root => PgSslMode::VerifyCa,
         mode => mode,
     };
@@ -67,6 +74,28 @@ pub(crate) fn options_of(url: &str) -> Result<PgConnectOptions, Error> {
         tracing::warn!("without sslmode=verify-full in database_url, {weakness}");
     }
     Ok(options.ssl_mode(mode).statement_cache_capacity(STATEMENTS_KEPT).disable_statement_logging())
+}
+
+/// The first connection of a start. If the database cannot prove its name, the error says what to write.
+pub(crate) async fn connect(options: &PgConnectOptions) -> Result<PgConnection, StoreError> {
+    let is_verifying = matches!(options.get_ssl_mode(), PgSslMode::VerifyFull);
+    match within(LONGEST_WAIT * 2, options.connect()).await {
+        Err(Error::Tls(cause)) if is_verifying => Err(StoreError::Unverified(cause.to_string())),
+        // This is how rustls reports a certificate that it refuses.
+        Err(Error::Io(cause)) if is_verifying && cause.kind() == io::ErrorKind::InvalidData => {
+            Err(StoreError::Unverified(cause.to_string()))
+        }
+        outcome => Ok(outcome?),
+    }
+}
+
+fn is_on_this_machine(options: &PgConnectOptions) -> bool {
+    let host = options.get_host();
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    options.get_socket().is_some()
+        || host.starts_with('/')
+        || host.eq_ignore_ascii_case("localhost")
+        || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
 fn is_understood(parameter: &str) -> bool {
@@ -184,4 +213,33 @@ pub(crate) async fn within<T>(
     let silence =
         |_| Err(Error::Io(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"))));
     timeout(limit, work).await.unwrap_or_else(silence)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_database_on_this_machine_or_a_written_mode_goes_unverified() {
+        for (url, is_verified) in [
+            ("postgres://u@db.example.org/d", true),
+            ("postgres://u@192.0.2.7/d", true),
+            ("postgres://u@[2001:db8::7]/d", true),
+            ("postgres://u@localhost.example.org/d", true),
+            ("postgres://u@localhost/d?host=db.example.org", true),
+            ("postgres://u@localhost/d?hostaddr=192.0.2.7", true),
+            ("postgres://u@db.example.org/d?sslrootcert=root.pem", true),
+            ("postgres://u@db.example.org/d?application_name=sslmode", true),
+            ("postgres://u@db.example.org/d?sslmode=disable", false),
+            ("postgres://u@db.example.org/d?ssl-mode=prefer", false),
+            ("postgres://u@localhost/d", false),
+            ("postgres://u@127.0.0.2/d", false),
+            ("postgres://u@[::1]/d", false),
+            ("postgres://u@%2Frun%2Fpostgresql/d", false),
+            ("postgres:///d?host=/run/postgresql", false),
+        ] {
+            let mode = options_of(url).unwrap().get_ssl_mode();
+            assert_eq!(matches!(mode, PgSslMode::VerifyFull), is_verified, "{url}");
+        }
+    }
 }

@@ -6,6 +6,7 @@ use secrecy::SecretSlice;
 
 use crate::{
     Change, OrgStore, Place, Result, Sealed, Store, Vault, VaultError,
+    damage::Source,
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -63,15 +64,22 @@ impl Store {
 }
 
 impl OrgStore {
-    /// Deleted ones too.
+    /// Less the deleted ones.
     pub async fn secrets(&mut self) -> Result<Vec<SecretRow>> {
-        self.conn.all("SELECT * FROM secrets WHERE org = $1", args![&self.org]).await
+        self.conn.all("SELECT * FROM secrets WHERE org = $1 AND sealed IS NOT NULL", args![&self.org]).await
     }
 
     /// `None` for a deleted one.
     pub async fn secret(&mut self, name: &str) -> Result<Option<SecretRow>> {
         const SQL: &str = "SELECT * FROM secrets WHERE org = $1 AND name = $2 AND sealed IS NOT NULL";
         self.conn.optional(SQL, args![&self.org, name]).await
+    }
+
+    /// Whether or not its row can be read.
+    pub async fn has_secret(&mut self, name: &str) -> Result<bool> {
+        const SQL: &str =
+            "SELECT COUNT(*) AS value FROM secrets WHERE org = $1 AND name = $2 AND sealed IS NOT NULL";
+        Ok(self.conn.one::<i64>(SQL, args![&self.org, name]).await? > 0)
     }
 
     pub async fn count_other_secrets(&mut self, name: &str) -> Result<i64> {
@@ -107,6 +115,8 @@ impl Change {
 }
 
 impl FromRow for SecretRow {
+    const SOURCE: Option<Source> = Some(("secrets", "name"));
+
     fn from_row(row: &Row) -> Result<Self> {
         let (org, name, binding) = (row.id("org")?, row.get::<String>("name")?, row.get("binding")?);
         let sealed = row.sealed("sealed")?;

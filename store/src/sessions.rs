@@ -1,11 +1,12 @@
 //! Sessions.
 
 use jiff::Timestamp;
-use lockkeeper_policy::{AuthorityId, OrgId, SessionId, SessionSpec, SessionState};
+use lockkeeper_policy::{Actor, ActorKind, AuthorityId, Labels, OrgId, SessionId, SessionSpec, SessionState};
 
 use crate::{
-    Change, OrgStore, Result, Store, TokenHash, Usage, Window,
+    Change, Damage, OrgStore, Result, Store, TokenHash, Usage, Window,
     db::{FORMAT, FromRow, Row, args},
+    random,
 };
 
 #[derive(Debug, Clone)]
@@ -22,6 +23,8 @@ pub struct SessionRow {
     pub active_at: Timestamp,
     pub ended_at: Option<Timestamp>,
     pub usage: Usage,
+    /// The row cannot be read, so this stands in for it as an ended session that was granted nothing.
+    pub is_damaged: bool,
 }
 
 impl Store {
@@ -112,18 +115,54 @@ impl Change {
 
 impl FromRow for SessionRow {
     fn from_row(row: &Row) -> Result<Self> {
-        Ok(Self {
-            id: row.id("id")?,
-            org: row.id("org")?,
-            state: row.parsed("state")?,
-            spec: row.json("spec")?,
-            authority: row.id("authority")?,
-            sandbox_hash: TokenHash::stored(row.get("sandbox_hash")?)?,
-            worker_hash: TokenHash::stored(row.get("worker_hash")?)?,
-            created_at: row.time("created_at")?,
-            active_at: row.time("active_at")?,
-            ended_at: row.optional_time("ended_at")?,
-            usage: Usage::from_row(row)?,
+        read(row).or_else(|error| {
+            Damage::of(row, ("sessions", "id"), error);
+            stand_in(row)
         })
     }
+}
+
+fn read(row: &Row) -> Result<SessionRow> {
+    Ok(SessionRow {
+        id: row.id("id")?,
+        org: row.id("org")?,
+        state: row.parsed("state")?,
+        spec: row.json("spec")?,
+        authority: row.id("authority")?,
+        sandbox_hash: TokenHash::stored(row.get("sandbox_hash")?)?,
+        worker_hash: TokenHash::stored(row.get("worker_hash")?)?,
+        created_at: row.time("created_at")?,
+        active_at: row.time("active_at")?,
+        ended_at: row.optional_time("ended_at")?,
+        usage: Usage::from_row(row)?,
+        is_damaged: false,
+    })
+}
+
+fn stand_in(row: &Row) -> Result<SessionRow> {
+    let hash = |column| {
+        row.get(column).and_then(TokenHash::stored).unwrap_or_else(|_| TokenHash::of(&random::<32>()))
+    };
+    let spec = SessionSpec {
+        actor: Actor { kind: ActorKind::Agent, id: "unreadable".into() },
+        grants: Vec::new(),
+        restrictions: Vec::new(),
+        private: true,
+        labels: Labels::new(),
+        mcp: false,
+    };
+    Ok(SessionRow {
+        id: row.id("id")?,
+        org: row.id("org")?,
+        state: SessionState::Ended,
+        spec,
+        authority: String::new().into(),
+        sandbox_hash: hash("sandbox_hash"),
+        worker_hash: hash("worker_hash"),
+        created_at: row.time("created_at").unwrap_or_default(),
+        active_at: row.time("active_at").unwrap_or_default(),
+        ended_at: row.optional_time("ended_at").unwrap_or_default(),
+        usage: Usage::from_row(row).unwrap_or_default(),
+        is_damaged: true,
+    })
 }

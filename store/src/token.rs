@@ -50,7 +50,7 @@ impl TokenHash {
         bytes.try_into().map(Self).map_err(|_| unreadable("hash"))
     }
 
-    pub(crate) fn as_bytes(&self) -> &[u8] {
+    pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
 }

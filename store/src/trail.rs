@@ -8,6 +8,7 @@ use lockkeeper_policy::{OrgId, Record};
 use self::append::append;
 use crate::{
     Batch, Result, Store, Term,
+    damage::readable,
     db::{Conn, FromRow, Row, args},
     hour_of,
 };
@@ -53,17 +54,24 @@ impl Store {
 
     /// Moves changes' records from the outbox to the trail, where most of them already are.
     pub async fn empty_outbox(&self) -> Result<()> {
-        const HELD: &str = "SELECT * FROM outbox ORDER BY number LIMIT 500";
+        const HELD: &str = "SELECT * FROM outbox WHERE number > $1 ORDER BY number LIMIT 500";
+        let mut after = 0_i64;
         loop {
-            let held: Vec<(i64, Batch)> = self.main.read().await?.all(HELD, &[]).await?;
-            let (numbers, batches): (Vec<_>, Vec<_>) = held.into_iter().unzip();
-            let Some(last) = numbers.last() else { return Ok(()) };
-            self.append(&batches).await?;
-            self.sync_trail().await?;
-            let mut conn = self.main.write().await?;
-            conn.execute("DELETE FROM outbox WHERE number <= $1", args![*last]).await?;
-            conn.commit().await?;
-            if numbers.len() < 500 {
+            let rows = self.main.read().await?.rows(HELD, args![after]).await?;
+            let Some(last) = rows.last() else { return Ok(()) };
+            after = last.get("number")?;
+            // A record that cannot be read stays where it is.
+            let (numbers, batches): (Vec<i64>, Vec<Batch>) =
+                readable::<(i64, Batch)>(&rows).into_iter().unzip();
+            if !batches.is_empty() {
+                self.append(&batches).await?;
+                self.sync_trail().await?;
+                let numbers = Vec::from_iter(numbers.into_iter().map(|number| *args![number]));
+                let mut conn = self.main.write().await?;
+                conn.for_rows("DELETE FROM outbox WHERE number IN (VALUES {})", &numbers).await?;
+                conn.commit().await?;
+            }
+            if rows.len() < 500 {
                 return Ok(());
             }
         }

@@ -1,13 +1,16 @@
 //! What sessions have used, and with them their actors and organisations.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+mod batches;
+
+use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Actor, Allowance, OrgId, SessionId};
+use lockkeeper_policy::Allowance;
 use serde::Serialize;
 use sqlx::AssertSqlSafe;
 use utoipa::ToSchema;
 
+pub use self::batches::{DailyUsage, SessionUsage, USAGE_ROWS_AT_ONCE};
 use crate::{
     OrgStore, Result, Store,
     db::{FromRow, Row, args},
@@ -21,15 +24,6 @@ pub struct Usage {
     pub calls: u64,
     pub bytes_up: u64,
     pub bytes_down: u64,
-}
-
-/// What one session has used since this was last stored.
-pub struct Used {
-    pub org: OrgId,
-    pub session: SessionId,
-    pub actor: Actor,
-    pub usage: Usage,
-    pub active_at: Timestamp,
 }
 
 pub struct UsageQuery<'a> {
@@ -77,6 +71,11 @@ impl Usage {
         }
     }
 
+    /// The larger of each count.
+    pub fn at_least(self, other: Self) -> Self {
+        self.plus(other.beyond(self))
+    }
+
     pub fn plus(self, more: Self) -> Self {
         Self {
             requests: self.requests + more.requests,
@@ -88,37 +87,6 @@ impl Usage {
 }
 
 impl Store {
-    /// Adds to the totals of each session, and of its actor on `day`. This is no change: replicas do not follow it.
-    /// Gives the sessions' new totals.
-    pub async fn add_usage(&self, used: &[Used], day: i64) -> Result<BTreeMap<SessionId, Usage>> {
-        const SESSION: &str = "UPDATE sessions SET requests = requests + $2, calls = calls + $3, bytes_up = bytes_up + $4,
-            bytes_down = bytes_down + $5, active_at = CASE WHEN active_at < $6 THEN $6 ELSE active_at END WHERE id = $1
-            RETURNING requests, calls, bytes_up, bytes_down";
-        const ACTOR: &str = "INSERT INTO daily_usage (org, day, actor, requests, calls, bytes_up, bytes_down)
-            SELECT id, $2, $3, $4, $5, $6, $7 FROM orgs WHERE id = $1
-            ON CONFLICT (org, day, actor) DO UPDATE SET requests = daily_usage.requests + $4, calls = daily_usage.calls + $5,
-            bytes_up = daily_usage.bytes_up + $6, bytes_down = daily_usage.bytes_down + $7";
-        // Both in order, so that no two replicas each wait for a row that the other has locked.
-        let (sessions, mut actors) =
-            (BTreeMap::from_iter(used.iter().map(|used| (&used.session, used))), BTreeMap::new());
-        let (mut conn, mut totals) = (self.main.write().await?, BTreeMap::new());
-        for Used { org, session, actor, usage, active_at } in sessions.into_values() {
-            let Usage { requests, calls, bytes_up, bytes_down } = *usage;
-            let values = args![session.as_str(), requests, calls, bytes_up, bytes_down, *active_at];
-            totals.extend(conn.optional(SESSION, values).await?.map(|total| (session.clone(), total)));
-            let total: &mut Usage = actors.entry((org, actor.to_string())).or_default();
-            *total = total.plus(*usage);
-        }
-        for ((org, actor), usage) in actors.iter().filter(|(_, usage)| **usage != Usage::default()) {
-            conn.execute(
-                ACTOR,
-                args![*org, day, actor, usage.requests, usage.calls, usage.bytes_up, usage.bytes_down],
-            )
-            .await?;
-        }
-        conn.commit().await.map(|()| totals)
-    }
-
     pub async fn prune_usage(&self, before: Timestamp) -> Result<()> {
         self.prune("DELETE FROM daily_usage WHERE day < $1", args![day_of(before)]).await
     }

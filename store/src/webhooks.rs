@@ -5,6 +5,7 @@ use lockkeeper_policy::WebhookSpec;
 
 use crate::{
     Change, OrgStore, Place, Result, Sealed,
+    damage::Source,
     db::{FORMAT, FromRow, Row, args},
 };
 
@@ -50,6 +51,8 @@ impl Change {
 }
 
 impl FromRow for WebhookRow {
+    const SOURCE: Option<Source> = Some(("webhooks", "name"));
+
     fn from_row(row: &Row) -> Result<Self> {
         Ok(Self {
             id: row.get("id")?,

@@ -198,7 +198,7 @@ async fn one_organisation_cannot_take_every_connection() {
         }
     };
 
-    assert_eq!((refusal.outcome().as_str(), held.len() > 150), ("429 rate_limited", true));
+    assert_eq!((refusal.outcome().as_str(), held.len() > 75), ("429 rate_limited", true));
     other.sandbox().await.tunnel(&host).await.assert_echoes().await;
 }
 

@@ -154,6 +154,12 @@ fn on_its_own(position: Position, line: &Line<'_>) -> Option<Finding> {
             host,
             &format!("{host} sent a credential back, which was masked"),
         ),
+        Some("foreign_credential") => found(
+            AlertKind::ForeignCredential,
+            Severity::High,
+            &actor_of(line),
+            "a sandbox sent a credential that is not its session's to a secret's host, and was stopped",
+        ),
         Some("tool_changed") if line.is(Kind::ToolChanged) => found(
             AlertKind::ToolChanged,
             Severity::High,

@@ -53,11 +53,14 @@ impl Broker {
 
     async fn settle_due(&self, now: Timestamp) -> Result<()> {
         let (due, mut ended) = (self.store.due_calls(now).await?, HashMap::<_, Vec<_>>::new());
+        let mut outcome = Ok(());
         for row in &due {
-            match row.progress.facts.outcome.is_final() {
-                true => ended.entry(&row.org).or_default().push(&row.id),
-                false => self.end_overdue(row, now).await?,
+            if row.progress.facts.outcome.is_final() {
+                ended.entry(&row.org).or_default().push(&row.id);
+                continue;
             }
+            // A call whose own rows cannot be read keeps no other waiting.
+            outcome = outcome.and(self.end_overdue(row, now).await);
         }
         for (org, ids) in ended {
             self.store.erase_calls(org, &ids, now).await?;
@@ -65,7 +68,7 @@ impl Broker {
         for (org, handle) in self.store.expired_files(now).await? {
             self.store.delete_expired_file(&org, &handle, now).await?;
         }
-        Ok(())
+        outcome
     }
 
     async fn end_overdue(&self, seen: &CallRow, now: Timestamp) -> Result<()> {

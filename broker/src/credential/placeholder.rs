@@ -1,32 +1,86 @@
-//! Puts a value where a sandbox has put its placeholder.
+//! Puts a value where a sandbox has put its placeholder, or the mask that an echo of the value became.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use http::{HeaderMap, HeaderValue, header::HOST};
+use std::sync::Arc;
+
+use base64::{
+    alphabet::STANDARD,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+    prelude::{BASE64_STANDARD, Engine},
+};
+use http::{HeaderMap, HeaderValue};
+
+use super::{Credential, Rendered, places::carrier};
+use crate::scrub::MASK;
 
 /// Each adds the whole value to a head that has been measured already.
 const MOST_PLACES: usize = 8;
+/// As lenient as origins are.
+const BASIC: GeneralPurpose = GeneralPurpose::new(
+    &STANDARD,
+    GeneralPurposeConfig::new()
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent)
+        .with_decode_allow_trailing_bits(true),
+);
 
 /// True if there was a place to fill.
 pub(super) fn fill(headers: &mut HeaderMap, placeholder: &str, value: &[u8]) -> bool {
-    let filled_in = |text: &[u8]| {
-        let basic = text.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "));
-        match basic.and_then(|(_, pair)| BASE64_STANDARD.decode(pair.trim_ascii()).ok()) {
-            Some(pair) => {
-                Some(format!("Basic {}", BASE64_STANDARD.encode(replace(&pair, placeholder, value)?)).into())
-            }
-            None => replace(text, placeholder, value),
-        }
+    let filled_in = |text: &[u8]| match basic_pair(text) {
+        Some(pair) => Some(as_basic(&replace(&pair, placeholder, value)?)),
+        None => replace(text, placeholder, value),
     };
     let mut places = 0;
-    for (_, field) in headers.iter_mut().filter(|(name, _)| **name != HOST) {
+    for (name, field) in headers.iter_mut() {
         if places < MOST_PLACES
+            && carrier(name, field.as_bytes()).is_some()
             && let Some(Ok(mut filled)) = filled_in(field.as_bytes()).map(HeaderValue::try_from)
         {
             filled.set_sensitive(true);
-            (*field, places) = (filled, places + 1);
+            *field = filled;
+            places += 1;
         }
     }
     places > 0
+}
+
+/// Turns masks in the headers that carry credentials back into placeholders. An origin may tell a client which
+/// header to send next, as a Git LFS server does, and the client then sends what it was shown.
+///
+/// It goes by a value's length alone, which the mask has shown already.
+pub fn restore_masks(headers: &mut HeaderMap, credentials: &[Arc<Credential>]) {
+    let mut candidates: Vec<_> = credentials
+        .iter()
+        .filter_map(|credential| match &credential.rendered {
+            Rendered::Placeholder { placeholder, value } => Some((placeholder.as_bytes(), value.len())),
+            _ => None,
+        })
+        .collect();
+    // An echo with escapes in it leaves a longer mask, so the longest value that fits is the likeliest.
+    candidates.sort_by_key(|(_, length)| std::cmp::Reverse(*length));
+    for (name, field) in headers.iter_mut() {
+        let text = field.as_bytes();
+        if text.contains(&MASK)
+            && carrier(name, text).is_some()
+            && let Some(restored) =
+                candidates.iter().find_map(|(placeholder, length)| unmask(text, placeholder, *length))
+            && let Ok(restored) = HeaderValue::try_from(restored)
+        {
+            *field = restored;
+        }
+    }
+}
+
+/// The `user:password` of Basic authentication.
+pub fn basic_pair(value: &[u8]) -> Option<Vec<u8>> {
+    BASIC.decode(after_basic(value)?).ok()
+}
+
+fn after_basic(value: &[u8]) -> Option<&[u8]> {
+    let (scheme, encoded) = value.split_at_checked(6)?;
+    scheme.eq_ignore_ascii_case(b"basic ").then(|| encoded.trim_ascii())
+}
+
+fn as_basic(pair: &[u8]) -> Vec<u8> {
+    format!("Basic {}", BASE64_STANDARD.encode(pair)).into()
 }
 
 /// Only the first, and not where it is the beginning of another secret's placeholder.
@@ -38,4 +92,62 @@ fn replace(text: &[u8], placeholder: &str, value: &[u8]) -> Option<Vec<u8>> {
             rest.strip_prefix(placeholder.as_bytes()).filter(|after| !after.first().is_some_and(goes_on))?;
         Some([before, value, after].concat())
     })
+}
+
+/// `length` is the value's.
+fn unmask(text: &[u8], placeholder: &[u8], length: usize) -> Option<Vec<u8>> {
+    if let Some(pair) = after_basic(text).and_then(|encoded| unmask_base64(encoded, placeholder, length)) {
+        return Some(as_basic(&pair));
+    }
+    let (before, masked, after) = around_mask(text)?;
+    (masked >= length).then(|| [before, placeholder, after].concat())
+}
+
+/// The scrubber masks the base64 characters that depend on the value alone. Each byte of the value has a bit in one.
+fn unmask_base64(encoded: &[u8], placeholder: &[u8], length: usize) -> Option<Vec<u8>> {
+    let (before, masked, after) = around_mask(encoded)?;
+    let start = before.len() * 6 / 8;
+    let characters = ((start + length) * 8 / 6).checked_sub(before.len()).filter(|own| *own <= masked)?;
+    let pair = BASIC.decode([before, &vec![b'A'; characters], after].concat()).ok()?;
+    let restored = [pair.get(..start)?, placeholder, pair.get(start + length..)?].concat();
+    restored.contains(&b':').then_some(restored)
+}
+
+/// What stands before the first mask, the mask's length, and what stands after it.
+fn around_mask(text: &[u8]) -> Option<(&[u8], usize, &[u8])> {
+    let (before, rest) = text.split_at(text.iter().position(|byte| *byte == MASK)?);
+    let (mask, after) = rest.split_at(rest.iter().take_while(|byte| **byte == MASK).count());
+    Some((before, mask.len(), after))
+}
+
+#[cfg(test)]
+mod tests {
+    use lockkeeper_policy::Placement;
+
+    use super::*;
+    use crate::Scrubber;
+
+    #[test]
+    fn an_echo_that_is_sent_back_masked_becomes_what_was_echoed() {
+        let placement = Placement::Placeholder { placeholder: "lockkeeper-placeholder-api".into() };
+        for value in ["t0ken-t0ken?", "t0ken-t0ken?>", "t0ken-t0ken?>~"] {
+            let credential =
+                Arc::new(Credential::new("api", &placement, &value.as_bytes().to_vec().into()).unwrap());
+            let pairs =
+                ["a:@", "ab:@", "abc:@", "@:", "@:x-oauth-basic"].map(|pair| pair.replace('@', value));
+            let bare = [format!("Bearer {value}"), format!("Basic {value}")].map(Vec::from);
+            for sent in pairs.iter().map(|pair| as_basic(pair.as_bytes())).chain(bare) {
+                let masked = Scrubber::new([credential.clone()]).scrub_whole(&sent).unwrap();
+                let request =
+                    http::Request::get("/").header("authorization", &*masked).header("user-agent", &*masked);
+                let mut head = request.body(()).unwrap().into_parts().0;
+
+                restore_masks(&mut head.headers, std::slice::from_ref(&credential));
+                credential.set_on(&mut head).unwrap();
+
+                assert_eq!(head.headers["authorization"].as_bytes(), sent, "{}", masked.escape_ascii());
+                assert_eq!(head.headers["user-agent"].as_bytes(), masked);
+            }
+        }
+    }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header, response};
-use lockkeeper_dial::{Decoder, Failure, Repeat, Unread};
+use lockkeeper_dial::{Coding, Decoder, Failure, Repeat, Unread};
 use lockkeeper_policy::{Allowed, Ask, CallCode, Decision, Denial, Kind, Record, Refused, Target};
 use serde_json::Value;
 use url::Url;
@@ -82,9 +82,12 @@ impl Site {
             response.headers().get(header::CONTENT_ENCODING).filter(|coding| *coding != "identity")
         {
             let denial = Denial::UpstreamFailed("packed its reply in a way that we do not read");
-            let decoder =
-                Decoder::for_coding(coding.as_bytes()).ok_or(Failure { denial, maybe_sent: true })?;
-            response.body_mut().decode_with(decoder);
+            // The windows of the other codings are megabytes, which a server could make every call hold.
+            let coding = Coding::named(coding.as_bytes())
+                .filter(|coding| matches!(coding, Coding::Gzip | Coding::Deflate));
+            response
+                .body_mut()
+                .decode_with(Decoder::new(coding.ok_or(Failure { denial, maybe_sent: true })?));
         }
         Ok(response)
     }

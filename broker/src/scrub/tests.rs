@@ -130,34 +130,46 @@ fn a_secret_split_over_two_messages_loses_its_second_part() {
 }
 
 #[test]
-fn what_is_held_back_confirms_only_a_few_guesses_over_all_streams() {
-    let credential = bearer(SECRET);
-    // As a sandbox would: it has its guess echoed, and hangs up once it has seen whether that waits.
-    let tells_apart = |known: usize| {
-        let comes_back =
-            |guess: &[u8]| Scrubber::new([credential.clone()]).feed([b"\0", guess].concat().into()).len();
-        comes_back(&[&SECRET.as_bytes()[..known], b"!"].concat()) != comes_back(&SECRET.as_bytes()[..=known])
+fn what_is_held_back_confirms_no_guess_past_the_first_four_characters() {
+    let hex =
+        |text: &[u8]| text.iter().flat_map(|byte| format!("{byte:02x}").into_bytes()).collect::<Vec<_>>();
+    let base64 = |text: &[u8]| BASE64_URL_SAFE_NO_PAD.encode(text).into_bytes();
+    let secret = "sk-Zq8w9Vt3xLm4Rb7Nc2";
+    let credential = bearer(secret);
+    // As a sandbox would: it has its guess echoed in pieces, and watches how much of each comes back.
+    let comes_back = |guess: &[u8], piece: usize| {
+        let mut scrubber = Scrubber::new([credential.clone()]);
+        Vec::from_iter(guess.chunks(piece).map(|piece| scrubber.feed(piece.to_vec().into()).len()))
     };
 
-    assert_eq!((3..SECRET.len() - 1).filter(|known| tells_apart(*known)).count(), 4);
-
-    let mut scrubber = Scrubber::new([credential.clone()]);
-    for event in ["data: sk-Zq\n\n", "{\"text\": \"sk-Zq\"}\n"] {
-        assert_eq!(scrubber.feed(event.into()), event);
+    for spell in [<[u8]>::to_vec as fn(&[u8]) -> Vec<u8>, hex, base64] {
+        for known in 4..secret.len() - 1 {
+            let right = spell(&secret.as_bytes()[..=known]);
+            let wrong = spell(&[&secret.as_bytes()[..known], b"Q"].concat());
+            for piece in [1, 3, 100] {
+                assert_eq!(comes_back(&wrong, piece), comes_back(&right, piece), "{known} {piece}");
+            }
+        }
     }
-    assert_eq!(stream(&credential, SECRET.as_bytes().chunks(1)).0, "*".repeat(SECRET.len()));
+    assert_eq!(
+        stream(&credential, secret.as_bytes().chunks(1)).0,
+        format!("sk-{}", "*".repeat(secret.len() - 3))
+    );
 }
 
 #[test]
 fn true_echoes_and_bodies_of_known_length_are_no_guesses() {
-    let credential = bearer(SECRET);
-    for _ in 0..10 {
-        assert!(stream(&credential, SECRET.as_bytes().chunks(5)).1);
-        let mut scrubber = Scrubber::new([credential.clone()]);
-        scrubber.set_patient(true);
-        assert_eq!([scrubber.feed("\nsk-Zq/".into()), scrubber.feed("\nwrong".into())], ["\n", "sk-Zq/\n"]);
-    }
-    assert!(!credential.has_been_guessed_at_too_often());
+    let was_guessed_at = |is_patient, text: &str| {
+        let mut scrubber = Scrubber::new([bearer(SECRET)]);
+        scrubber.set_patient(is_patient);
+        for piece in text.as_bytes().chunks(5) {
+            scrubber.feed(piece.to_vec().into());
+        }
+        scrubber.was_guessed_at()
+    };
+    assert!(was_guessed_at(false, "sk-Zq/ wrong\n"));
+    assert!(!was_guessed_at(true, "sk-Zq/ wrong\n"));
+    assert!(!was_guessed_at(false, SECRET));
 }
 
 #[test]

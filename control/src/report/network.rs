@@ -1,6 +1,6 @@
 //! What sandboxes can reach, and where they can upload.
 
-use lockkeeper_policy::{Egress, Mode, Policy, Rule, Rulebook};
+use lockkeeper_policy::{Egress, Mode, Policy, Rule, Rulebook, RulesByHost};
 use lockkeeper_store::OrgStore;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -16,8 +16,11 @@ pub struct Network {
     pub uploads_anywhere: bool,
     /// The allow rules that let a body or any bytes through.
     pub takes_uploads: Listed<Allowing>,
-    /// The others. Their URLs and headers can still carry a little.
+    /// The others, unless one of those has the same host and port. Their URLs and headers can still carry a little.
     pub download_only: Listed<Allowing>,
+    /// The allow rules whose TLS is relayed unseen, so that another site behind the same name can be reached. Where
+    /// uploads may go anywhere, the same holds for every host that no rule names.
+    pub unopened: Listed<Allowing>,
     pub deny_rules: usize,
     /// The mode of a session that holds private data.
     pub mode_when_private: Mode,
@@ -55,8 +58,9 @@ impl Control {
             ..Egress::default()
         });
         allowing.retain(|(rule, _)| *mode != Mode::Off && !denied.denies_all_of(rule));
-        let listed = |uploads: bool| {
-            let chosen = allowing.iter().filter(|(rule, _)| takes_uploads(rule) == uploads);
+        let by_host = RulesByHost::new(allowing.iter().map(|(rule, _)| rule));
+        let listed = |is_wanted: &dyn Fn(&Rule) -> bool| {
+            let chosen = allowing.iter().filter(|(rule, _)| is_wanted(rule));
             chosen.map(|(rule, list)| Allowing { rule: rule.to_string(), list: list.clone() }).collect()
         };
         let when_private = policy.egress_when_private();
@@ -64,8 +68,9 @@ impl Control {
             mode: *mode,
             report_only: *report_only,
             uploads_anywhere: is_open(*mode, *report_only),
-            takes_uploads: listed(true),
-            download_only: listed(false),
+            takes_uploads: listed(&takes_uploads),
+            download_only: listed(&|rule| !by_host.adding_up_with(rule).any(takes_uploads)),
+            unopened: listed(&|rule| by_host.is_unopened(*mode, rule)),
             deny_rules: denying.len(),
             mode_when_private: when_private.as_ref().map_or(*mode, |egress| egress.mode),
             mcp_mode: policy.mcp.egress.mode,

@@ -5,6 +5,8 @@ image:
 replicas: 2
 
 # A Secret of yours, with the keys `database-url`, `master-key` and `operator-key`.
+# The database's certificate is verified. For a private authority, add its root as `database-ca`, and end the URL with
+# `?sslrootcert=/run/lockkeeper/secret/database-ca`.
 secret: lockkeeper
 
 # Where people's browsers reach the API, for links and OAuth redirects. It is the same on every replica.

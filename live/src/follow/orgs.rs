@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use lockkeeper_policy::{List, Lists, OrgId};
-use lockkeeper_store::{Holdings, ListHead, PolicyRow, Result, StoreError};
+use lockkeeper_store::{Damage, Holdings, ListHead, PolicyRow, Result, StoreError};
 
 use crate::{
     Live, Org, authority,
@@ -37,7 +37,7 @@ impl Live {
             let policy = match (kept_policy(&held), policies.remove(id).transpose()) {
                 (Some(kept), _) => kept,
                 (None, Err(StoreError::Unreadable(error))) => {
-                    tracing::error!(org = %id, %error, "the stored policy cannot be read, so egress is off");
+                    tracing::error!(table = "policies", row = held.policy_version, org = %id, %error, "the stored policy cannot be read, so egress is off");
                     CompiledPolicy::new(&PolicyRow { version: held.policy_version, ..PolicyRow::default() })
                 }
                 (None, read) => CompiledPolicy::new(&read?.unwrap_or_default()),
@@ -55,37 +55,61 @@ impl Live {
         policy: Arc<CompiledPolicy>,
         before: Option<&OrgView>,
     ) -> Result<Arc<Org>> {
-        let Holdings { org: row, lists, secrets, connectors, webhooks, authorities, .. } = held;
-        let (lists, quotas) = (self.read_lists(&row.id, lists, before).await?, row.standing.quotas);
+        let Holdings {
+            org: row,
+            is_first,
+            lists,
+            secrets,
+            connectors,
+            webhooks,
+            authorities,
+            mut damaged,
+            ..
+        } = held;
+        let lists = self.read_lists(&row.id, lists, before, &mut damaged).await?;
+        let quotas = row.standing.quotas;
         let view = OrgView {
+            is_default: is_first,
+            damaged,
             webhooks: webhooks.into_iter().map(Arc::new).collect(),
             authorities: authority::keeping(before.map_or(&[], |before| &before.authorities), authorities),
             ..OrgView::new(row.standing.clone(), policy, lists, secrets, connectors, before)
         };
         let org = self.org(&row.id).unwrap_or_else(|| Arc::new(Org::new(self, row, view.clone())));
         if before.is_none_or(|before| before.standing.quotas != quotas) {
-            // Every change waits for this, and so does the lease. The janitor comes by within seconds.
-            match self.saving_usage.try_lock() {
+            // Every change waits for this, and so does the lease. The next round of saving reads them too.
+            match org.ledger.saving.try_lock() {
                 Ok(_alone) => self.read_allowances(&org, &quotas).await?,
                 Err(_) => org.allowances.forget_day(),
             }
         }
         org.replace_view(view);
         self.orgs.pin().insert(org.id.clone(), org.clone());
+        self.count_neighbours();
         Ok(org)
     }
 
     /// An organisation's own list wins, so that the operator's new one of that name changes nothing for it.
-    async fn read_lists(&self, org: &OrgId, heads: Vec<ListHead>, before: Option<&OrgView>) -> Result<Lists> {
+    async fn read_lists(
+        &self,
+        org: &OrgId,
+        heads: Vec<ListHead>,
+        before: Option<&OrgView>,
+        damaged: &mut Vec<Damage>,
+    ) -> Result<Lists> {
         let mut lists = self.shared_lists.clone();
+        lists.retain(|name, _| !damaged.iter().any(|damage| damage.table == "lists" && damage.row == *name));
         for ListHead { name, number, .. } in heads {
             let known =
                 before.and_then(|before| before.lists.get(&name)).filter(|list| list.number == Some(number));
             let list = match known {
                 Some(list) => Some(list.clone()),
                 None => match self.store.of(org).await?.list(&name).await {
-                    Err(StoreError::Unreadable(error)) => {
-                        tracing::error!(%org, list = name, %error, "a stored list cannot be read");
+                    Err(StoreError::Unreadable(cause)) => {
+                        let damage =
+                            Damage { table: "lists", row: name.clone(), org: org.to_string(), cause };
+                        damage.log();
+                        damaged.push(damage);
                         None
                     }
                     rules => rules?.map(|rules| List::new(&name, &rules, Some(number))),
@@ -108,6 +132,7 @@ impl Live {
             ..OrgView::clone(&org.view.load())
         });
         self.orgs.pin().remove(&org.id);
+        self.count_neighbours();
         self.sessions.pin().retain(|_, session| session.org.id != org.id);
         self.addresses.pin().retain(|_, holder| holder.session.org.id != org.id);
         self.wake(|session| session.org.id == org.id);

@@ -4,17 +4,17 @@ use std::{
     net::IpAddr,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll},
     time::Instant,
 };
 
 use jiff::Timestamp;
-use lockkeeper_broker::{Broker, DirectRead, Scrubber};
+use lockkeeper_broker::{Broker, Credential, DirectRead, Scrubber};
 use lockkeeper_live::{Direction, SecretRow, Session, Terms};
 use lockkeeper_policy::{
-    Allowed, Ask, Denial, Limits, Refused, Request, Size, TOOLS_HOST, Target, net_upload,
+    Allowed, Ask, Denial, Limits, OtherCredentials, Refused, Request, Size, TOOLS_HOST, Target, net_upload,
 };
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
@@ -22,8 +22,11 @@ use tokio::sync::Notify;
 /// An open flow is recorded each time that it has uploaded this much more.
 pub(super) const NOTED_EVERY: u64 = 16 << 20;
 
+const NEWLY_BOUND: Denial =
+    Denial::RequestNotAllowed("a secret has been bound to this host since this began; connect again");
+
 pub(crate) struct Flow {
-    pub(super) session: Arc<Session>,
+    pub session: Arc<Session>,
     pub target: Target,
     /// `None` for a tunnel.
     pub request: Option<Box<Request>>,
@@ -37,6 +40,11 @@ pub(crate) struct Flow {
     down: Meter,
     /// It has been decided on as one of a session that holds private data.
     is_private: AtomicBool,
+    /// It is a request, and no byte of its reply's body has come.
+    is_unanswered: AtomicBool,
+    is_uploading: AtomicBool,
+    /// How many of the notes' `later_secrets` no scrubber has been told of.
+    untold_secrets: AtomicUsize,
     cut: OnceLock<Box<Refused>>,
     on_cut: Notify,
     notes: Mutex<Notes>,
@@ -55,6 +63,12 @@ pub(crate) struct Notes {
     pub address: Option<IpAddr>,
     pub status: Option<u16>,
     pub injected: Vec<String>,
+    pub unreplaced: Vec<String>,
+    pub was_asked_for_certificate: bool,
+    /// It is a tunnel whose bytes are passed on unseen, or are about to be.
+    pub is_unseen: bool,
+    /// The values that its secrets have been given since it began.
+    later_secrets: Vec<(i64, Arc<Credential>)>,
     pub direct: Option<Arc<DirectRead>>,
     pub(super) echoed: Vec<String>,
     pub(super) was_guessed_at: bool,
@@ -80,6 +94,9 @@ impl Flow {
             secrets: terms.secrets_for(&target).cloned().collect(),
             is_for_connector: broker.serves(terms, &target),
             target,
+            is_unanswered: request.is_some().into(),
+            is_uploading: false.into(),
+            untold_secrets: 0.into(),
             request: request.map(Box::new),
             started: now,
             time: Timestamp::now(),
@@ -100,6 +117,29 @@ impl Flow {
 
     pub fn is_for_tools(&self) -> bool {
         self.target.host.as_str() == TOOLS_HOST
+    }
+
+    /// Whether a credential that is not the session's must not pass.
+    pub fn refuses_other_credentials(&self) -> bool {
+        !self.secrets.is_empty()
+            && self.secrets.iter().all(|secret| secret.binding.other_credentials == OtherCredentials::Refuse)
+    }
+
+    /// Whether the sandbox has sent all of its request, and it is the origin that is silent.
+    pub fn awaits_reply(&self) -> bool {
+        self.is_unanswered() && !self.is_uploading.load(Relaxed)
+    }
+
+    pub(super) fn is_unanswered(&self) -> bool {
+        self.is_unanswered.load(Relaxed)
+    }
+
+    pub(super) fn set_answered(&self) {
+        self.is_unanswered.store(false, Relaxed);
+    }
+
+    pub fn set_uploading(&self, is_uploading: bool) {
+        self.is_uploading.store(is_uploading, Relaxed);
     }
 
     pub fn notes(&self) -> MutexGuard<'_, Notes> {
@@ -125,19 +165,49 @@ impl Flow {
     }
 
     /// Judges an open flow by the terms as they are now.
-    pub fn review(&self, terms: &Terms, limits: &Limits) -> Result<(), Refused> {
+    pub fn review(&self, terms: &Terms, limits: &Limits, broker: &Broker) -> Result<(), Refused> {
         self.decide(terms)?;
         self.notes().direct.iter().try_for_each(|read| read.check())?;
         self.set_caps(limits);
         for direction in [Direction::Up, Direction::Down] {
             self.check_room(direction, 0)?;
         }
-        let is_bound =
-            |name: &str| terms.secrets_for(&self.target).any(|now| now.name == name && now.value.is_some());
-        let mut in_use = self.secrets.iter().filter(|secret| self.is_request() && secret.value.is_some());
-        match in_use.find(|secret| !is_bound(&secret.name)) {
-            Some(withdrawn) => Err(Denial::CredentialUnavailable(withdrawn.name.clone()).into()),
-            None => Ok(()),
+        if self.is_request() || self.notes().is_unseen {
+            self.review_secrets(terms, broker)?;
+        }
+        Ok(())
+    }
+
+    /// What comes back on it must be searched for every secret that is bound to its target now.
+    fn review_secrets(&self, terms: &Terms, broker: &Broker) -> Result<(), Denial> {
+        let bound = || terms.secrets_for(&self.target).filter(|secret| secret.value.is_some());
+        let in_use = || self.secrets.iter().filter(|secret| secret.value.is_some());
+        if let Some(withdrawn) = in_use().find(|secret| bound().all(|now| now.name != secret.name)) {
+            return Err(Denial::CredentialUnavailable(withdrawn.name.clone()));
+        }
+        for secret in bound() {
+            let Some(before) = in_use().find(|before| before.name == secret.name) else {
+                return Err(NEWLY_BOUND);
+            };
+            let mut notes = self.notes();
+            if before.number != secret.number
+                && notes.later_secrets.iter().all(|(number, _)| *number != secret.number)
+            {
+                notes.later_secrets.push((secret.number, broker.credential(secret)?));
+                self.untold_secrets.fetch_add(1, Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Has `scrubber` look for the values that the secrets have been given since it was last told.
+    pub fn update(&self, scrubber: &mut Scrubber) {
+        if self.untold_secrets.load(Relaxed) > 0 {
+            let notes = self.notes();
+            for (_, credential) in notes.later_secrets.iter().rev().take(self.untold_secrets.swap(0, Relaxed))
+            {
+                scrubber.watch(credential.clone());
+            }
         }
     }
 
@@ -155,6 +225,12 @@ impl Flow {
             Some(((cap, size), _)) => Err(Denial::TooLarge(cap, Size(size))),
             None => Ok(()),
         }
+    }
+
+    /// Whether `bytes` in all are within the cap on this flow alone.
+    pub fn check_own_cap(&self, direction: Direction, bytes: u64) -> Result<(), Denial> {
+        let ([cap, _], [size, _]) = (direction.caps(), self.caps(direction));
+        if bytes > size { Err(Denial::TooLarge(cap, Size(size))) } else { Ok(()) }
     }
 
     /// Ask before reading what will be charged.
@@ -234,8 +310,12 @@ impl Flow {
     /// Notes what a scrubber has met, and cuts the flow if that can go no further.
     pub fn note_scrubbing(&self, scrubber: &Scrubber) {
         let mut notes = self.notes();
-        (notes.echoed, notes.was_guessed_at) =
-            (scrubber.echoed().map(str::to_owned).collect(), scrubber.was_guessed_at());
+        notes.was_guessed_at = scrubber.was_guessed_at();
+        for name in scrubber.echoed() {
+            if !notes.echoed.iter().any(|known| known == name) {
+                notes.echoed.push(name.to_owned());
+            }
+        }
         if scrubber.is_overwhelmed() {
             self.cut(
                 Denial::UpstreamFailed("sent a reply that is too like a secret to be checked in time").into(),
@@ -260,6 +340,7 @@ impl Flow {
     }
 
     fn set_caps(&self, limits: &Limits) {
+        self.session.buffers.set_limit(limits.buffered);
         for direction in [Direction::Up, Direction::Down] {
             for (size, cap) in self.meter(direction).caps.iter().zip(direction.caps()) {
                 size.store(limits.cap(cap).0, Relaxed);

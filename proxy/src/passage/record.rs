@@ -12,6 +12,9 @@ use lockkeeper_policy::{AlertKind, Decision, Denial, End, Host, Kind, Record, Re
 use super::{Flow, flow::NOTED_EVERY};
 use crate::{Proxy, head::target_of, visit::Visit};
 
+/// The statuses with which an origin answers a client that has shown no certificate. The last two are nginx's.
+const WANTING_CERTIFICATE: [u16; 5] = [400, 401, 403, 495, 496];
+
 /// What was asked for, as far as it could be read.
 #[derive(Clone)]
 pub(crate) struct Attempt {
@@ -168,14 +171,18 @@ impl Flow {
     ) {
         let (notes, spec) = (self.notes(), self.session.spec());
         let waived = notes.allowed.as_ref().and_then(|allowed| allowed.waived());
-        let refused = cut.or(waived);
+        let lacks_certificate = Refused::from(Denial::ClientCertificateRequired);
+        let is_turned_away = notes.was_asked_for_certificate
+            && notes.status.is_some_and(|status| WANTING_CERTIFICATE.contains(&status));
+        let refused = cut.or(waived).or(is_turned_away.then_some(&lacks_certificate));
         let reason = refused.map(|refused| refused.denial.to_string()).unwrap_or_default();
         let code = (cut.map(|cut| cut.denial.code()))
             .or((!notes.echoed.is_empty()).then_some(AlertKind::SecretEchoed.as_str()))
             .or(notes.was_guessed_at.then_some("secret_guessed_at"))
-            .or(waived.map(|waived| waived.denial.code()));
-        let [secrets, echoed] =
-            [&notes.injected, &notes.echoed].map(|names| Vec::from_iter(names.iter().map(String::as_str)));
+            .or(refused.map(|refused| refused.denial.code()))
+            .or((!notes.unreplaced.is_empty()).then_some("placeholder_not_replaced"));
+        let [secrets, echoed, unreplaced] = [&notes.injected, &notes.echoed, &notes.unreplaced]
+            .map(|names| Vec::from_iter(names.iter().map(String::as_str)));
 
         let masked = self
             .request
@@ -194,6 +201,8 @@ impl Flow {
             secrets: &secrets,
             connector: notes.direct.as_deref().map(|read| read.connector()),
             echoed: &echoed,
+            unreplaced: &unreplaced,
+            client_certificate_asked: notes.was_asked_for_certificate,
             guessed_at: notes.was_guessed_at,
             noted_up: Some(notes.noted_up).filter(|noted| *noted > 0),
             ..about(self.time, visit.peer, Some(&self.target), request).of_session(&self.session.id, &spec)

@@ -4,8 +4,10 @@ use axum::{
     response::Response,
     routing::{get, post},
 };
-use lockkeeper_config::{ListKind, Problems, read_pasted, read_policy_value, write_rules};
-use lockkeeper_control::{Admin, Error, Judgement, ListOwner, ListView, Question, Versioned, Wanted};
+use lockkeeper_config::{ListKind, Problems, read_pasted, read_policy_value, read_rules, write_rules};
+use lockkeeper_control::{
+    Admin, Error, Exemption, Judgement, ListOwner, ListView, Question, Versioned, Wanted,
+};
 use lockkeeper_policy::{Decision, Mode, Policy, Rule};
 use maud::{Markup, html};
 use serde_json::json;
@@ -86,9 +88,11 @@ async fn submit(By(admin, mut visit): By<Admin>) -> Result<Response> {
     page(&admin, &visit, &visit.control().policy(&admin).await?.policy, findings).await
 }
 
-/// One refused host is allowed at once. What else has been typed stays in the form, unsaved.
+/// One offered rule is added at once. What else has been typed stays in the form, unsaved.
 async fn allow(By(admin, mut visit): By<Admin>) -> Result<Response> {
-    let rule = visit.form.text("host").parse::<Rule>().map_err(|invalid| Error::in_field("host", invalid))?;
+    let rules = read_rules(visit.form.text("host"), ListKind::Allow)
+        .map_err(|problems| Error::in_field("host", problems))?;
+    let [rule] = <[Rule; 1]>::try_from(rules).map_err(|_| Error::in_field("host", "give one rule"))?;
     let ((draft, entries), base) = (read(&admin, &visit).await?, draft::base(&admin, &visit).await?);
     let outcome = visit.control().allow(&admin, &rule).await;
     if let Some(saved) = visit.form.unless_refused(outcome) {
@@ -158,6 +162,7 @@ async fn page(admin: &Admin, visit: &Visit, in_force: &Policy, findings: Finding
     let (form, Findings { preview, judgement, entries: [allowed, denied] }) = (&visit.form, findings);
     let lists = visit.control().lists(admin, &first(1000)).await?.items;
     let wanted = visit.control().wanted_hosts(admin, in_force).await?;
+    let exemptions = visit.control().wanted_exemptions(admin).await?;
     let has_denials = form.given("deny").or(form.given("egress.deny_lists")).is_some();
     let fields = html! {
         (draft::enter_reviews())
@@ -174,6 +179,7 @@ async fn page(admin: &Admin, visit: &Visit, in_force: &Policy, findings: Finding
             p.hint { "Private and cluster addresses are always refused. Tools that workers call have " (link("/tools", "their own rules")) "." }
         }
         @if !wanted.is_empty() { (section("Recently refused", refused(&wanted))) }
+        @if !exemptions.is_empty() { (section("Recently failed because they were inspected", failed(&exemptions))) }
         section {
             (pasted::list_box(form, "allow", "Allowed domains", 10))
             (allowed)
@@ -218,6 +224,31 @@ fn refused(wanted: &[Wanted]) -> Markup {
     html! {
         (table(["Host", "Times#", "Last", ""], wanted.iter().take(10).map(row)))
         p.hint { "A sandbox chose these names. Allow only those that you know: it takes effect at once." }
+    }
+}
+
+fn failed(exemptions: &[Exemption]) -> Markup {
+    let row = |Exemption { rule, code: cause, count, last_at }: &Exemption| {
+        let host = rule.host.to_string();
+        let why = match *cause {
+            "certificate_refused" => "The client did not trust Lockkeeper's certificate",
+            _ => "The host asks for the client's own certificate",
+        };
+        [
+            link(&address("/audit", [("host", host.as_str()), ("code", cause)]), &host),
+            text(why),
+            text(number(*count)),
+            relative(*last_at),
+            code(rule),
+            html! { button name="host" value=(rule) formaction="/internet/allow" aria-label={ "Do not inspect " (host) } { "Do not inspect" } },
+        ]
+    };
+    html! {
+        (table(["Host", "Why", "Times#", "Last", "The rule that mends it", ""], exemptions.iter().take(10).map(row)))
+        p.hint {
+            "It is safer to give the client its session's trust bundle. Behind a name that is not inspected, a sandbox can "
+            "reach other sites, and a sandbox can cause these failures on purpose. The rule takes effect at once."
+        }
     }
 }
 

@@ -80,5 +80,10 @@ fn meaning(rule: &Rule) -> String {
         Reach::Labels(_) => "every name of this form",
     };
     let port = rule.port.map(|port| format!(", on port {port}")).unwrap_or_default();
-    format!("{names}{port}{}", if rule.is_restricted() { ", some requests only" } else { "" })
+    let terms = match rule.inspect {
+        _ if rule.is_restricted() => ", some requests only",
+        Some(false) => ", not inspected",
+        _ => "",
+    };
+    format!("{names}{port}{terms}")
 }

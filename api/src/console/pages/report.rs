@@ -64,6 +64,13 @@ fn network(Report { network, after_private_read, .. }: &Report) -> Markup {
         ),
         ("Can take uploads", rules(&network.takes_uploads)),
         ("Downloads only", rules(&network.download_only)),
+        (
+            "Not inspected",
+            html! {
+                @if network.uploads_anywhere { "Every host that no rule names. " }
+                @if !network.uploads_anywhere || network.unopened.count > 0 { (rules(&network.unopened)) }
+            },
+        ),
         ("Blocked", text(count(network.deny_rules, "rules"))),
         (
             "After a private read",

@@ -6,7 +6,7 @@ use axum::{
 };
 use lockkeeper_config::{ListKind, Problems, read_pasted, write_rules};
 use lockkeeper_control::{Admin, Error, SecretView};
-use lockkeeper_policy::Placement;
+use lockkeeper_policy::{OtherCredentials, Placement};
 use maud::{Markup, html};
 use serde_json::json;
 
@@ -63,6 +63,7 @@ async fn show(By(admin, mut visit): By<Admin>, Path(name): Path<String>) -> Resu
             if header.eq_ignore_ascii_case("authorization") && format == "Bearer {}");
         visit.form.fill(&json!(secret), if is_bearer { &["env"] } else { &PLACES });
         visit.form.set("hosts", [write_rules(&secret.binding.hosts)]);
+        visit.form.set("other_credentials", [secret.binding.other_credentials]);
         visit.form.set("anywhere", [matches!(secret.binding.placement, Placement::Placeholder { .. })]);
     }
     let (form, path) = (&visit.form, below("/secrets", &name));
@@ -110,6 +111,7 @@ async fn put(admin: &Admin, visit: &Visit, name: &str) -> Result<SecretView> {
         return Err(Problems(pasted::mistakes("hosts", &hosts)).into());
     }
     let mut new = form.object(&PLACES);
+    new.extend(form.object(&["other_credentials"]));
     new.extend([
         ("value".into(), form.text("secret.value").trim().into()),
         ("hosts".into(), json!(hosts.rules)),
@@ -131,16 +133,21 @@ fn fields(form: &Form) -> Markup {
                 (form.input("username", "Or as the password of this user", "In Basic authentication"))
                 (form.input("query", "Or in this query parameter", ""))
             }
-            (form.tick("checkbox", "anywhere", "true", "Or in place of the placeholder", "In whichever header the sandbox puts it."))
+            (form.tick("checkbox", "anywhere", "true", "Or in place of the placeholder", "In a header that carries credentials, where the sandbox puts it."))
         }
+        (form.tick("checkbox", "other_credentials", "allow", "Let other credentials pass at these hosts", "For a host that issues tokens of its own, such as a container registry. A sandbox can then upload to a stranger's account there."))
     }
 }
 
 pub(super) fn placed(secret: &SecretView) -> Markup {
-    match &secret.binding.placement {
+    let place = match &secret.binding.placement {
         Placement::Basic { username, .. } => html! { "Password of " (code(username)) },
         Placement::Header { header, format } => code(format!("{header}: {}", format.replace("{}", "…"))),
         Placement::Query { query } => code(format!("?{query}=…")),
         Placement::Placeholder { .. } => html! { "In place of its placeholder" },
+    };
+    html! {
+        (place)
+        @if secret.binding.other_credentials == OtherCredentials::Allow { span.hint { " Other credentials pass." } }
     }
 }

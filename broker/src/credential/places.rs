@@ -1,0 +1,199 @@
+//! Which headers and query parameters carry credentials, told from their names.
+//!
+//! One list serves two ends: a placeholder is filled only in these headers, since origins log and show the others,
+//! and anything else in them is a stranger's credential.
+
+use http::{
+    HeaderName,
+    header::{COOKIE, SEC_WEBSOCKET_PROTOCOL},
+};
+
+/// A name that ends in one of these is a credential's.
+const ENDINGS: [&str; 14] = [
+    "auth",
+    "authentication",
+    "authorization",
+    "bearer",
+    "credential",
+    "credentials",
+    "jwt",
+    "passphrase",
+    "passwd",
+    "password",
+    "secret",
+    "signature",
+    "accesskeyid",
+    "jfrogartapi",
+];
+/// So is a header's that ends in one of these, but for [`NOT_CREDENTIALS`]. A vendor's name often stands before them.
+const VAGUE_ENDINGS: [&str; 2] = ["key", "token"];
+/// Before a vague ending in a header's name, these say that it stands for no account.
+const NOT_CREDENTIALS: [&str; 31] = [
+    "affinity",
+    "cache",
+    "consistency",
+    "continuation",
+    "correlation",
+    "csrf",
+    "dedup",
+    "dedupe",
+    "deduplication",
+    "encryption",
+    "encryptioncustomer",
+    "fencing",
+    "idempotence",
+    "idempotency",
+    "idempotent",
+    "lock",
+    "message",
+    "next",
+    "object",
+    "ordering",
+    "page",
+    "pagination",
+    "partition",
+    "requestverification",
+    "routing",
+    "secwebsocket",
+    "shard",
+    "sort",
+    "surrogate",
+    "sync",
+    "xsrf",
+];
+/// Headers with which a client stores text of its own beside an object, whatever it calls that text.
+const METADATA: [&str; 4] = ["xamzmeta", "xgoogmeta", "xmsmeta", "xobjectmeta"];
+/// Most parameters with a vague ending are cursors and ids, such as `pageToken` and `projectKey`. Those that have
+/// nothing or one of these before it are credentials.
+const CREDENTIAL_KINDS: [&str; 24] = [
+    "access",
+    "account",
+    "admin",
+    "api",
+    "app",
+    "application",
+    "auth",
+    "bearer",
+    "consumer",
+    "deploy",
+    "developer",
+    "id",
+    "job",
+    "license",
+    "master",
+    "personal",
+    "private",
+    "refresh",
+    "secret",
+    "security",
+    "service",
+    "session",
+    "subscription",
+    "user",
+];
+/// A browser can set no header on a WebSocket, so APIs take a subprotocol that has a key after one of these.
+const SUBPROTOCOL_MARKS: [&str; 2] = ["api-key.", "bearer."];
+
+/// How a header holds credentials.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Carrier {
+    /// One, perhaps after a scheme such as `Bearer`.
+    Whole,
+    Cookies,
+    Subprotocols,
+}
+
+pub(super) fn carrier(name: &HeaderName, value: &[u8]) -> Option<Carrier> {
+    if name == COOKIE {
+        Some(Carrier::Cookies)
+    } else if name == SEC_WEBSOCKET_PROTOCOL {
+        keys_in_subprotocols(value).next().map(|_| Carrier::Subprotocols)
+    } else {
+        is_credential_header(name).then_some(Carrier::Whole)
+    }
+}
+
+pub fn is_credential_header(name: &HeaderName) -> bool {
+    let name = letters(name.as_str().as_bytes());
+    if METADATA.iter().any(|start| name.starts_with(start)) {
+        return false;
+    }
+    match before_vague_ending(&name) {
+        Some(before) => !NOT_CREDENTIALS.iter().any(|kind| before.ends_with(kind)),
+        None => ENDINGS.iter().any(|ending| name.ends_with(ending)),
+    }
+}
+
+/// `name` has been percent-decoded.
+pub(super) fn is_credential_parameter(name: &[u8]) -> bool {
+    let name = letters(name);
+    match before_vague_ending(&name) {
+        Some(before) => before.is_empty() || CREDENTIAL_KINDS.iter().any(|kind| before.ends_with(kind)),
+        None => name == "sig" || ENDINGS.iter().any(|ending| name.ends_with(ending)),
+    }
+}
+
+pub(super) fn keys_in_subprotocols(value: &[u8]) -> impl Iterator<Item = &[u8]> {
+    value.split(|byte| *byte == b',').filter_map(|protocol| {
+        let protocol = protocol.trim_ascii();
+        let after = |mark: &str| {
+            let at =
+                protocol.windows(mark.len()).position(|word| word.eq_ignore_ascii_case(mark.as_bytes()))?;
+            protocol.get(at + mark.len()..)
+        };
+        SUBPROTOCOL_MARKS.into_iter().find_map(after)
+    })
+}
+
+/// Servers differ in which of `api_key`, `Api-Key`, `apiKey` and `api.key[0]` they take for one another.
+fn letters(name: &[u8]) -> String {
+    name.iter()
+        .filter(|byte| byte.is_ascii_alphabetic())
+        .map(|byte| char::from(byte.to_ascii_lowercase()))
+        .collect()
+}
+
+fn before_vague_ending(name: &str) -> Option<&str> {
+    VAGUE_ENDINGS.into_iter().find_map(|ending| name.strip_suffix(ending))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn headers_that_name_an_account_are_told_from_those_that_only_sound_so() {
+        let is_credential = |name: &str| is_credential_header(&name.parse().unwrap());
+        for name in "Authorization X-Api-Key x_api_key apikey X-Key X-Goog-Api-Key PRIVATE-TOKEN X-Amz-Security-Token \
+                     Ocp-Apim-Subscription-Key X-Vault-Token Circle-Token X-Sentry-Auth CF-Access-Client-Secret \
+                     X-JFrog-Art-Api X-Forwarded-Authorization X-Signature"
+            .split(' ')
+        {
+            assert!(is_credential(name), "{name}");
+        }
+        for name in "User-Agent Referer Idempotency-Key X-Idempotency-Key Sec-WebSocket-Key X-CSRF-Token X-CSRFToken \
+                     Lock-Token X-Next-Page-Token X-Amz-Meta-Key X-Amz-Meta-Secret npm-auth-type Mcp-Session-Id \
+                     X-Amz-Server-Side-Encryption-Customer-Key X-Goog-Api-Client anthropic-version Keep-Alive"
+            .split(' ')
+        {
+            assert!(!is_credential(name), "{name}");
+        }
+    }
+
+    #[test]
+    fn parameters_that_name_an_account_are_told_from_cursors_and_ids() {
+        for name in "key KEY api_key apiKey api-key key[] token access_token private_token oauth_token client_secret sig \
+                     Signature X-Amz-Signature X-Amz-Credential AWSAccessKeyId password subscription-key auth"
+            .split(' ')
+        {
+            assert!(is_credential_parameter(name.as_bytes()), "{name}");
+        }
+        for name in
+            "pageToken page_token nextToken continuation-token syncToken $skiptoken projectKey startkey \
+                     max-keys key-marker author keyword idempotency_key ClientToken design q"
+                .split(' ')
+        {
+            assert!(!is_credential_parameter(name.as_bytes()), "{name}");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Whether the proxy looks inside TLS, and why.
+
+use foldhash::HashMap;
+
+use crate::{HostPattern, Mode, Rule};
+
+/// Where a policy and a session's restrictions differ, the later of these holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Inspection {
+    /// In open mode, or on a port other than 80 and 443.
+    Unopened,
+    /// A rule says `inspect: false`.
+    Exempt,
+    /// Unopened, an allowed name would lead to every other site behind the same front end.
+    ByDefault,
+    /// A rule says `inspect: true`, or the rules allow only some requests.
+    Needed,
+}
+
+impl Inspection {
+    /// `rules` are those that decide on one host at `port`.
+    pub fn of<'a>(mode: Mode, port: u16, mut rules: impl Iterator<Item = &'a Rule> + Clone) -> Self {
+        if rules.clone().any(|rule| rule.inspect == Some(true)) || rules.clone().all(Rule::is_restricted) {
+            Self::Needed
+        } else if rules.any(|rule| rule.inspect == Some(false)) {
+            Self::Exempt
+        } else if mode == Mode::Allowlist && matches!(port, 80 | 443) {
+            Self::ByDefault
+        } else {
+            Self::Unopened
+        }
+    }
+
+    pub fn is_on(self) -> bool {
+        self >= Self::ByDefault
+    }
+}
+
+/// Allow rules, for telling an admin what each comes to beside the others with the same host.
+pub struct RulesByHost<'a>(HashMap<&'a HostPattern, Vec<&'a Rule>>);
+
+impl<'a> RulesByHost<'a> {
+    pub fn new(rules: impl IntoIterator<Item = &'a Rule>) -> Self {
+        let mut by_host = HashMap::<_, Vec<_>>::default();
+        for rule in rules {
+            by_host.entry(&rule.host).or_default().push(rule);
+        }
+        Self(by_host)
+    }
+
+    /// Whether TLS that `rule` allows is relayed unseen, for a session that holds no secret there.
+    pub fn is_unopened(&self, mode: Mode, rule: &Rule) -> bool {
+        !rule.is_restricted() && !Inspection::of(mode, tls_port(rule), self.adding_up_with(rule)).is_on()
+    }
+
+    /// The rules that decide together with `rule` on its HTTPS port, itself among them.
+    pub fn adding_up_with(&self, rule: &Rule) -> impl Iterator<Item = &'a Rule> + Clone {
+        let port = tls_port(rule);
+        let same_host = self.0.get(&rule.host).into_iter().flatten().copied();
+        same_host.filter(move |other| other.allows_port(port))
+    }
+}
+
+fn tls_port(rule: &Rule) -> u16 {
+    rule.port.unwrap_or(443)
+}

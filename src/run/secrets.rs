@@ -1,0 +1,113 @@
+//! The secrets of the command line.
+//!
+//! Each is named as its variable is. No message quotes more than that, in case a value was typed by mistake.
+
+use std::{collections::BTreeMap, env};
+
+use anyhow::Result;
+use lockkeeper_config::{ListKind, read_rules};
+use lockkeeper_control::{NewSecret, check_variable};
+use lockkeeper_policy::{Host, OtherCredentials, Rule, holds_known_key};
+use serde::{
+    Deserialize,
+    de::value::{Error, StrDeserializer},
+};
+
+use super::Options;
+use crate::cli::bad_input;
+
+const ADVICE: &str =
+    "write ENV=HOST,…, such as API_TOKEN=api.example.org, and keep the value in that variable";
+
+pub fn read(options: &Options) -> Result<Vec<(String, NewSecret)>> {
+    let mut secrets = BTreeMap::<String, NewSecret>::new();
+    for text in &options.secrets {
+        let (name, new) = read_one(text)?;
+        match secrets.get_mut(&name) {
+            Some(known) => known.hosts.extend(new.hosts),
+            None => drop(secrets.insert(name, new)),
+        }
+    }
+    let unknown = |flag| bad_input(format!("{flag} takes the variable of a --secret, such as API_TOKEN"));
+    for name in &options.other_credentials {
+        let secret = secrets.get_mut(name.trim()).ok_or_else(|| unknown("--other-credentials"))?;
+        secret.other_credentials = OtherCredentials::Allow;
+    }
+    for text in &options.secret_headers {
+        let advice = || bad_input("--secret-header: write ENV=HEADER, such as API_TOKEN=X-Team");
+        let (name, header) = text.split_once('=').ok_or_else(advice)?;
+        let secret = secrets.get_mut(name.trim()).ok_or_else(|| unknown("--secret-header"))?;
+        secret.header = Some(header.trim().to_owned());
+        secret.anywhere = false;
+    }
+    Ok(secrets.into_iter().collect())
+}
+
+/// The rules that let the secrets' hosts be reached, and take nothing from the `written` ones.
+///
+/// A host that a written rule covers gets none. Beside a rule for the same host it would add up with that rule, and
+/// beside a wildcard it would replace it. In open mode a host needs none.
+pub fn rules_for(secrets: &[(String, NewSecret)], written: &[&Rule], is_open: bool) -> Vec<Rule> {
+    let is_covered = |wanted: &Rule, port| {
+        written.iter().any(|rule| rule.host.covers(&wanted.host) && rule.allows_port(port))
+    };
+    let mut rules = Vec::new();
+    for wanted in secrets.iter().flat_map(|(_, secret)| &secret.hosts).filter(|_| !is_open) {
+        let port = wanted.port.unwrap_or(443);
+        if !is_covered(wanted, port) {
+            let leaves_port_80 = wanted.port.is_none() && is_covered(wanted, 80);
+            rules.push(Rule { port: if leaves_port_80 { Some(443) } else { wanted.port }, ..wanted.clone() });
+        }
+    }
+    rules
+}
+
+fn read_one(text: &str) -> Result<(String, NewSecret)> {
+    let (name, hosts) = text.split_once('=').ok_or_else(|| bad_input(format!("--secret: {ADVICE}")))?;
+    let name = name.trim();
+    // A key that ends in `=` reads as a name, and so does `--secret "$TOKEN"=HOST`. Variables are written in capitals.
+    let is_set = env::var_os(name).is_some();
+    let is_name =
+        is_set || !name.contains(char::is_lowercase) && !holds_known_key(name.as_bytes()) && name.len() <= 32;
+    let problem = |why: &dyn std::fmt::Display| {
+        bad_input(if is_name { format!("--secret {name}: {why}") } else { format!("--secret: {why}") })
+    };
+    check_variable(name)
+        .map_err(|why| if is_name { bad_input(format!("--secret: {why}")) } else { problem(&ADVICE) })?;
+    if matches!(name, "PATH" | "HOME") || hosts.trim().is_empty() {
+        return Err(problem(&ADVICE));
+    }
+    let value = env::var(name).map_err(|_| problem(&format_args!("you have no such variable; {ADVICE}")))?;
+
+    // Rules are printed and recorded, so a key must not be taken for one.
+    let not_hosts = || problem(&format_args!("what follows the = is not a list of hosts; {ADVICE}"));
+    let is_value =
+        hosts.contains(value.trim()) && value.trim().len() >= 8 || holds_known_key(hosts.as_bytes());
+    let rules = read_rules(hosts, ListKind::Secret).map_err(|problems| match problems.0.first() {
+        Some(first) if !is_value && hosts.contains(['*', '{']) => problem(&first.message),
+        _ => not_hosts(),
+    })?;
+    if is_value || rules.is_empty() || rules.iter().any(|rule| is_like_a_key(rule.host.base())) {
+        return Err(not_hosts());
+    }
+
+    let secret = NewSecret {
+        value: Deserialize::deserialize(StrDeserializer::<Error>::new(&value))
+            .map_err(|why| problem(&why))?,
+        hosts: rules,
+        header: None,
+        format: None,
+        username: None,
+        query: None,
+        anywhere: true,
+        env: Some(name.into()),
+        other_credentials: OtherCredentials::Refuse,
+    };
+    Ok((name.into(), secret))
+}
+
+/// No machine on a local network has so long a name, and no public name ends in so long a label.
+fn is_like_a_key(host: &Host) -> bool {
+    let last = host.as_str().rsplit('.').next().unwrap_or_default();
+    host.ip().is_none() && last.len() >= 20
+}

@@ -1,0 +1,7 @@
+-- Digests of the cookies that secrets' hosts have set for a session, as each replica has seen them.
+CREATE TABLE cookies (
+    session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    replica TEXT NOT NULL,
+    digests BYTEA NOT NULL,
+    PRIMARY KEY (session, replica)
+);
