@@ -1,6 +1,7 @@
 //! A proxy for the one command, with the policy and secrets of the command line. Only its records are stored.
 
 use std::{
+    collections::BTreeSet,
     env,
     net::SocketAddr,
     path::{Path, PathBuf},
@@ -92,7 +93,12 @@ impl Plan {
         callers_umask: rustix::fs::Mode,
     ) -> Result<u8> {
         let Self { policy, secrets, learn, config, org, program } = self;
-        let secret_hosts: Vec<_> = secrets.iter().flat_map(|(_, secret)| secret.hosts.clone()).collect();
+        let secret_hosts: Vec<_> =
+            secrets.iter().map(|(name, secret)| (name.clone(), secret.hosts.clone())).collect();
+        let secret_at = |target: &Target| {
+            let is_there = |hosts: &[Rule]| hosts.iter().any(|rule| rule.allows_target(target));
+            secret_hosts.iter().find(|(_, hosts)| is_there(hosts)).map(|(name, _)| name)
+        };
         let (descriptors, mut metrics, egress) =
             (Descriptors::claim(), Registry::default(), policy.egress.clone());
         let (store, dialer) = tokio::join!(biased; open_store(settings, folder), async { parts::dialer(settings, servers_sockets(settings, folder), descriptors) });
@@ -129,12 +135,16 @@ impl Plan {
         parts::flush(&trail).await?;
 
         let refusals = Refusal::latest(&trail, &solo.org, &solo.id, Timestamp::UNIX_EPOCH).await;
-        let advice = |wanted: summary::Wanted| {
+        let advice = |mut wanted: summary::Wanted| {
+            wanted.inspected.retain(|target| secret_at(target).is_none());
+            let strict = BTreeSet::from_iter(wanted.foreign.iter().filter_map(secret_at));
+            let flags: String = strict.iter().map(|name| format!(" --other-credentials {name}")).collect();
             let lines = [
                 allowing(wanted.unlisted, &egress, settings, &org)
                     .map(|flags| format!("To let it through:{flags}")),
-                exempting(&wanted.inspected, &secret_hosts, &egress, settings, &org)
+                exempting(&wanted.inspected, &egress, settings, &org)
                     .map(|flags| format!("To relay its TLS unopened:{flags}")),
+                (!flags.is_empty()).then(|| format!("If that host issues tokens of its own:{flags}")),
             ];
             lines.into_iter().flatten().collect()
         };
@@ -184,19 +194,11 @@ fn allowing(
     summary::as_words("--allow ", helping.map(|(rule, _)| rule))
 }
 
-/// The flags that stop the inspection of those `targets` where no rule and no secret needs it.
-fn exempting(
-    targets: &[Target],
-    secret_hosts: &[Rule],
-    egress: &Egress,
-    settings: &Settings,
-    org: &str,
-) -> Option<String> {
+/// The flags that stop the inspection of those `targets` where no rule needs it.
+fn exempting(targets: &[Target], egress: &Egress, settings: &Settings, org: &str) -> Option<String> {
     let offline = Offline::new(egress, settings, org).ok()?;
-    let without_secret =
-        targets.iter().filter(|target| !secret_hosts.iter().any(|rule| rule.allows_target(target)));
     let exemption = |target| exemption_for(target, |target| offline.decide(target, Ask::Tunnel).ok());
-    summary::as_words("--allow ", without_secret.filter_map(exemption))
+    summary::as_words("--allow ", targets.iter().filter_map(exemption))
 }
 
 /// These names are in `NO_PROXY`, since the command may serve on a loopback of its own.

@@ -72,8 +72,7 @@ fn read_one(text: &str) -> Result<(String, NewSecret)> {
     let problem = |why: &dyn std::fmt::Display| {
         bad_input(if is_name { format!("--secret {name}: {why}") } else { format!("--secret: {why}") })
     };
-    check_variable(name)
-        .map_err(|why| if is_name { bad_input(format!("--secret: {why}")) } else { problem(&ADVICE) })?;
+    check_variable(name).map_err(|why| bad_input(format!("--secret: {why}")))?;
     if matches!(name, "PATH" | "HOME") || hosts.trim().is_empty() {
         return Err(problem(&ADVICE));
     }

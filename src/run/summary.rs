@@ -23,6 +23,8 @@ pub struct Wanted {
     pub unlisted: Vec<(Rule, Target)>,
     /// The targets whose clients failed because the proxy looked inside their TLS.
     pub inspected: Vec<Target>,
+    /// The targets that were sent a credential which is not the session's.
+    pub foreign: Vec<Target>,
 }
 
 /// It is silent if all went well. `advice` gives lines that say what to do about what is wanted.
@@ -115,6 +117,7 @@ fn wanted(refusals: &[Refusal]) -> Wanted {
     Wanted {
         unlisted: targets(is_for_want_of_a_rule).collect(),
         inspected: targets(is_for_inspection).map(|(_, target)| target).collect(),
+        foreign: targets(|refusal| refusal.code == "foreign_credential").map(|(_, target)| target).collect(),
     }
 }
 

@@ -59,8 +59,10 @@ pub(crate) fn options_of(url: &str) -> Result<PgConnectOptions, Error> {
     }
     let has_root = names().any(|name| matches!(name, "sslrootcert" | "ssl-root-cert" | "ssl-ca"));
     let has_mode = names().any(|name| matches!(name, "sslmode" | "ssl-mode"));
+    // With one, the host's name says nothing of where the connection goes.
+    let has_address = names().any(|name| name == "hostaddr") || std::env::var_os("PGHOSTADDR").is_some();
     let mode = match options.get_ssl_mode() {
-        _ if !has_mode && !is_on_this_machine(&options) => PgSslMode::VerifyFull,
+        _ if !has_mode && (has_address || !is_on_this_machine(&options)) => PgSslMode::VerifyFull,
         PgSslMode::Require if has_root => PgSslMode::VerifyCa,
         mode => mode,
     };

@@ -99,7 +99,7 @@ async fn check_says_what_would_happen_and_uses_no_network() {
         {host: api.test, methods: [GET], paths: ['/public/**']}]";
     fs::write(launch.path("policy.yaml"), policy).unwrap();
     for (arguments, code, expected) in [
-        ("https://A.test./x?y#z", 0, "allowed\n  rule: allow a.test"),
+        ("https://A.test./x?y#z", 0, "allowed, looking inside TLS\n  rule: allow a.test"),
         ("x.b.test", 0, "rule: allow *.b.test"),
         ("https://Bücher.test", 0, "xn--bcher-kva.test"),
         ("db.test:5432", 0, "allowed"),

@@ -9,49 +9,35 @@ fn bearer() -> String {
     format!("Bearer {SECRET}")
 }
 
+const PLACEHOLDER: &str = "lockkeeper-placeholder-api";
+const BEARER_PLACEHOLDER: &str = "Bearer lockkeeper-placeholder-api";
+
 fn with_placeholder(path: &str) -> Request<Body> {
-    let request =
-        Request::get(path).header("authorization", "Bearer placeholder").header("x-api-key", "placeholder");
-    request.body(full("")).unwrap()
+    get_with(path, &[("authorization", BEARER_PLACEHOLDER), ("x-api-key", PLACEHOLDER)])
 }
 
 #[tokio::test]
 async fn a_secret_replaces_what_the_sandbox_sent_in_each_kind_of_place() {
     let (origin, world) = (Origin::start().await, World::open(json!({})).await);
     let basic = format!("Basic {}", BASE64_STANDARD.encode(format!("git:{SECRET}")));
-    for (name, mut secret, authorization, api_key, target) in [
-        ("bearer", json!({}), bearer(), "placeholder", "/?key=placeholder&a=1"),
+    let asked = format!("/?key={PLACEHOLDER}&a=1");
+    for (mut secret, authorization, api_key, target) in [
+        (json!({}), bearer(), PLACEHOLDER, asked.as_str()),
+        (json!({"format": "token {}"}), format!("token {SECRET}"), PLACEHOLDER, &asked),
+        (json!({"username": "git"}), basic, PLACEHOLDER, &asked),
+        (json!({"header": "X-Api-Key"}), BEARER_PLACEHOLDER.into(), SECRET, &asked),
         (
-            "format",
-            json!({"format": "token {}"}),
-            format!("token {SECRET}"),
-            "placeholder",
-            "/?key=placeholder&a=1",
-        ),
-        ("basic", json!({"username": "git"}), basic, "placeholder", "/?key=placeholder&a=1"),
-        (
-            "named",
-            json!({"header": "X-Api-Key"}),
-            "Bearer placeholder".into(),
-            SECRET,
-            "/?key=placeholder&a=1",
-        ),
-        (
-            "query",
             json!({"query": "key"}),
-            "Bearer placeholder".into(),
-            "placeholder",
+            BEARER_PLACEHOLDER.into(),
+            PLACEHOLDER,
             "/?a=1&key=sk-marker%2FZq8%2Bw9Vt3xLm4Rb7Nc2",
         ),
     ] {
         secret["hosts"] = json!([origin.at("a.test")]);
-        world.put_secret(name, secret).await;
-        let sandbox = world.sandbox_with(json!({"grants": [format!("secret:{name}")]})).await;
+        world.put_secret("api", secret.clone()).await;
+        let sandbox = world.sandbox_with(json!({"grants": ["secret:api"]})).await;
         for way in Way::INTERCEPTED {
-            sandbox
-                .fetch(way, &origin.at("a.test"), with_placeholder("/?key=placeholder&a=1"))
-                .await
-                .assert_ok();
+            sandbox.fetch(way, &origin.at("a.test"), with_placeholder(&asked)).await.assert_ok();
 
             let seen = origin.only();
             let sent = (
@@ -59,9 +45,12 @@ async fn a_secret_replaces_what_the_sandbox_sent_in_each_kind_of_place() {
                 seen.header("x-api-key").unwrap(),
                 seen.target.as_str(),
             );
-            assert_eq!(sent, (authorization.as_str(), api_key, target), "{name} {way:?}");
+            assert_eq!(sent, (authorization.as_str(), api_key, target), "{secret} {way:?}");
         }
-        assert_has(&world.traffic::<2>(&sandbox).await[0], json!({"secrets": [name], "path": "/"}));
+        assert_has(
+            &world.traffic::<2>(&sandbox).await[0],
+            json!({"secrets": ["api"], "path": "/", "code": null}),
+        );
     }
 }
 
@@ -87,7 +76,7 @@ async fn a_secret_goes_only_to_its_hosts_ports_and_paths_over_tls_for_sessions_t
         sandbox.fetch(way, host, with_placeholder(path)).await.assert_ok();
         assert_eq!(
             far_side.only().header("authorization"),
-            Some("Bearer placeholder"),
+            Some(BEARER_PLACEHOLDER),
             "{way:?} {host} {path}"
         );
     }
@@ -274,21 +263,4 @@ async fn a_sessions_env_has_the_proxy_the_trust_bundle_and_placeholders() {
         !session["env"].to_string().contains(text(&session["worker_token"]))
             && !session.to_string().contains(SECRET)
     );
-}
-
-#[tokio::test]
-async fn an_intercepted_handshake_takes_one_round_trip_on_the_cheapest_curve() {
-    let (origin, world) = (Origin::start().await, World::open(json!({})).await);
-    let sandbox = world.sandbox_with_secret(&origin).await;
-
-    let tls = sandbox
-        .tunnel(&origin.at("a.test"))
-        .await
-        .start_tls(&tls_connector(sandbox.ca_pem(), "h2"), "a.test")
-        .await
-        .unwrap();
-
-    let connection = tls.get_ref().1;
-    assert_eq!(connection.handshake_kind(), Some(rustls::HandshakeKind::Full));
-    assert_eq!(connection.negotiated_key_exchange_group().unwrap().name(), rustls::NamedGroup::X25519);
 }

@@ -15,6 +15,7 @@
 #[macro_use]
 mod world;
 
+mod accounts;
 mod admin;
 mod audit;
 mod bad_input;
@@ -24,11 +25,13 @@ mod changes;
 mod cli;
 mod clients;
 mod console;
+mod differential;
 mod evidence;
 mod guard;
 mod history;
 mod http2;
 mod injection;
+mod inspection;
 mod lists;
 mod manual;
 mod matching;
@@ -37,11 +40,13 @@ mod ordinary;
 mod origins;
 mod outside;
 mod production;
+mod ranges;
 mod route;
 mod scrubbing;
 mod served;
 mod sessions;
 mod sign_in;
+mod stored;
 mod streaming;
 mod stub;
 mod web_ports;

@@ -165,7 +165,8 @@ async fn an_http2_client_can_use_an_origin_that_has_only_http1() {
     })
     .await;
     let world = World::open(json!({})).await;
-    let sandbox = world.sandbox_with_secret(&origin).await;
+    world.allow(json!([{"host": origin.at("http1.test"), "inspect": true}])).await;
+    let sandbox = world.sandbox().await;
     for way in Way::INTERCEPTED {
         let request = Request::post("/").header("te", "trailers").header("cookie", "a=1");
         let request = if way.is_http2() { request.header("cookie", "b=2") } else { request };

@@ -2,12 +2,14 @@
 
 mod backup;
 mod crashes;
+mod damage;
 mod database_tls;
 mod faults;
 mod formats;
 mod furnished;
 mod limits;
 mod load;
+mod memory;
 mod neighbours;
 mod outage;
 mod replicas;

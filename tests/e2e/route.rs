@@ -1,5 +1,6 @@
 //! Lockkeeper as the only route: `run`, transparent mode and walls.
 
+mod accounts;
 mod clients;
 mod confinement;
 mod deploy;
@@ -7,6 +8,7 @@ mod escapes;
 mod hosts;
 mod joining;
 mod running;
+mod summary;
 mod transparent;
 mod verdicts;
 mod walls;

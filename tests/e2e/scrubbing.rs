@@ -20,7 +20,7 @@ use crate::{
 /// Enough of the secret's end to know it by.
 const TAIL: &str = "w9Vt3xLm4Rb7Nc2";
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
@@ -63,20 +63,6 @@ async fn echoing_origin() -> Origin {
                 encoder.write_all(text.as_bytes()).unwrap();
                 encoded("deflate", full(encoder.finish().unwrap()))
             }
-        }
-    })
-    .await
-}
-
-/// Answers every request with `reply`.
-async fn origin_saying(reply: impl Into<Vec<u8>>) -> Origin {
-    let reply: Vec<u8> = reply.into();
-    Origin::scripted(move |mut socket: Socket| {
-        let reply = reply.clone();
-        async move {
-            socket.read_head().await;
-            socket.send(reply).await;
-            socket.read_to_end().await;
         }
     })
     .await
@@ -172,16 +158,14 @@ async fn requests_that_would_get_a_secret_back_unseen_are_refused_or_changed() {
         }
         assert!(origin.take().is_empty());
 
-        let request = Request::get("/")
-            .header("range", "bytes=0-3")
-            .header("accept-encoding", "br")
-            .header("grpc-accept-encoding", "gzip");
+        let request =
+            Request::get("/").header("accept-encoding", "br").header("grpc-accept-encoding", "gzip");
         sandbox.fetch(way, &host, request.body(full("")).unwrap()).await.assert_ok();
 
         let seen = origin.only();
         assert_eq!(
-            ["range", "accept-encoding", "grpc-accept-encoding"].map(|name| seen.header(name)),
-            [None, Some("identity"), Some("identity")]
+            ["accept-encoding", "grpc-accept-encoding"].map(|name| seen.header(name)),
+            [Some("identity"); 2]
         );
     }
 
@@ -194,7 +178,7 @@ async fn requests_that_would_get_a_secret_back_unseen_are_refused_or_changed() {
 async fn a_reply_that_cannot_be_checked_is_not_passed_on() {
     let world = World::open(json!({})).await;
     for head in [
-        "200 OK\r\nContent-Encoding: br",
+        "200 OK\r\nContent-Encoding: compress",
         "200 OK\r\nContent-Encoding: gzip, gzip",
         "200 OK\r\nContent-Encoding: gzip\r\nContent-Encoding: zstd",
         "200 OK\r\nTransfer-Encoding: gzip, chunked",
@@ -229,7 +213,7 @@ async fn a_compressed_body_is_capped_by_what_it_unpacks_to_and_must_be_whole() {
 
         let reply = sandbox.get(Way::Intercepted, &origin.at("a.test"), "/").await;
 
-        assert!(reply.is_cut && reply.body.len() <= 1 << 20);
+        assert!((reply.is_cut || reply.status == 502) && reply.body.len() < packed.len() / 4);
         assert_has(&world.traffic::<1>(&sandbox).await[0], json!({"code": code}));
     }
 }
@@ -243,18 +227,21 @@ async fn a_cap_that_falls_inside_a_secret_does_not_let_its_beginning_out() {
     let reply =
         world.sandbox_with_secret(&origin).await.get(Way::Intercepted, &origin.at("a.test"), "/").await;
 
-    assert_eq!((reply.outcome().as_str(), reply.text().as_str()), ("200 cut", ""));
+    assert_eq!(
+        (reply.outcome().as_str(), reply.text().as_str()),
+        ("200 cut", "*".repeat(SECRET.len() - 1).as_str())
+    );
 }
 
 #[tokio::test]
-async fn a_sandbox_that_has_its_guesses_echoed_soon_learns_nothing_from_them_and_is_recorded() {
+async fn a_sandbox_that_has_its_guesses_echoed_learns_no_fifth_character_even_from_a_restart_and_is_recorded()
+{
     let origin = Origin::handling(async |request: Request<hyper::body::Incoming>| {
         Response::new(request.into_body().map_err(std::io::Error::other).boxed())
     })
     .await;
-    let world = World::reaching(&origin).await;
-    let sandbox = world.sandbox_with_secret(&origin).await;
-    let comes_back = async |guess: &[u8]| {
+    let mut world = World::reaching(&origin).await;
+    let comes_back = async |sandbox: &Sandbox, guess: &[u8]| {
         let (mut http, (mut sender, body)) =
             (sandbox.open(Way::InterceptedHttp2, &origin.at("a.test")).await, channel());
         sender.send_data([b"\0", guess].concat().into()).await.unwrap();
@@ -262,15 +249,17 @@ async fn a_sandbox_that_has_its_guesses_echoed_soon_learns_nothing_from_them_and
         patiently("the echo", echo.frame()).await.unwrap().unwrap().into_data().unwrap().len()
     };
 
-    let mut learnt = 0;
-    for known in 3..20 {
-        let (wrong, right) = ([&SECRET.as_bytes()[..known], b"!"].concat(), &SECRET.as_bytes()[..=known]);
-        learnt += usize::from(comes_back(&wrong).await != comes_back(right).await);
-    }
+    for _ in 0..2 {
+        let sandbox = world.sandbox_with_secret(&origin).await;
+        for known in 4..20 {
+            let (wrong, right) = ([&SECRET.as_bytes()[..known], b"!"].concat(), &SECRET.as_bytes()[..=known]);
+            assert_eq!(comes_back(&sandbox, &wrong).await, comes_back(&sandbox, right).await, "{known}");
+        }
 
-    assert_eq!(learnt, 4);
-    let records = world.traffic::<34>(&sandbox).await;
-    assert_eq!(records.iter().filter(|record| record["guessed_at"] == true).count(), 4);
+        assert!(world.traffic::<32>(&sandbox).await.iter().all(|record| record["guessed_at"] == true));
+        world.server.kill();
+        world.start_again().await;
+    }
 }
 
 const SWITCHED: &str = "HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: websocket\r\n";

@@ -282,3 +282,24 @@ pub fn reference(path: &str) -> PathBuf {
 pub fn project_file(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(path)
 }
+
+/// A GET with these headers.
+pub fn get_with(path: &str, headers: &[(&str, &str)]) -> Request<Body> {
+    let request =
+        headers.iter().fold(Request::get(path), |request, (name, value)| request.header(*name, *value));
+    request.body(full("")).unwrap()
+}
+
+/// Answers every request with `reply`.
+pub async fn origin_saying(reply: impl Into<Vec<u8>>) -> Origin {
+    let reply: Vec<u8> = reply.into();
+    Origin::scripted(move |mut socket: Socket| {
+        let reply = reply.clone();
+        async move {
+            socket.read_head().await;
+            socket.try_send(reply).await.ok();
+            socket.read_to_end().await;
+        }
+    })
+    .await
+}

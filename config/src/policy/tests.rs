@@ -146,9 +146,10 @@ fn doubtful_rules_are_kept_with_a_warning() {
     assert!(warnings("*.amazonaws.com").contains("anyone can host"));
     assert!(warnings("10.0.0.1").contains("private_hosts"));
     assert!(
-        warnings("{host: x.a.test, methods: [GET]}\n*.a.test")
-            .contains("since *.a.test allows every request")
+        warnings("{host: x.a.test, methods: [GET]}\nx.a.test")
+            .contains("since x.a.test allows every request")
     );
+    assert_eq!(warnings("{host: x.a.test, methods: [GET]}\n*.a.test"), "");
     assert!(warnings("egress: {allow: [a.test]}").contains("the mode is off"));
     assert!(warnings("egress: {mode: allowlist, report_only: true}").contains("only recorded"));
     assert!(

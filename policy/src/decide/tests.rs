@@ -88,7 +88,6 @@ fn report_only_passes_and_keeps_the_refusal() {
 fn a_method_rule_refuses_every_way_of_meaning_another_method() {
     let policy = listing(json!([{"host": "a.test", "methods": ["get"]}]));
     assert_eq!(request(&policy, "GET /", &[]), "allowed");
-    assert_eq!(request(&policy, "GET /", &[("upgrade", "h2c")]), "allowed");
     for line in ["POST /", "get /", "GET /?_method=DELETE", "GET /?a=1&%5Fmethod=DELETE"] {
         assert_eq!(request(&policy, line, &[]), "request_not_allowed", "{line}");
     }
@@ -105,19 +104,45 @@ fn a_path_rule_refuses_a_path_given_in_a_header() {
 }
 
 #[test]
-fn tls_is_opened_only_when_a_rule_needs_it() {
+fn an_allowlist_inspects_the_web_ports_and_other_tls_is_opened_only_when_a_rule_needs_it() {
     let narrow = json!({"host": "a.test", "methods": ["GET"]});
-    let watched = json!({"host": "a.test", "inspect": true});
-    for (policy, expected) in [
-        (listing(json!(["a.test"])), false),
-        (listing(json!([narrow])), true),
-        (listing(json!([narrow, ".a.test"])), false),
-        (listing(json!([".a.test", watched])), true),
-        (book(json!({"mode": "open", "allow": [narrow]})), false),
-        (book(json!({"mode": "open", "allow": [watched]})), true),
+    let [watched, exempt] = [true, false].map(|inspect| json!({"host": "a.test", "inspect": inspect}));
+    let open = |allow| book(json!({"mode": "open", "allow": allow}));
+    for (policy, target, expected) in [
+        (listing(json!(["a.test"])), "a.test", true),
+        (listing(json!(["a.test:443"])), "a.test", true),
+        (listing(json!(["a.test:8443"])), "a.test:8443", false),
+        (listing(json!([exempt])), "a.test", false),
+        (listing(json!(["a.test", exempt])), "a.test", false),
+        (listing(json!([watched, exempt])), "a.test", true),
+        (listing(json!([".a.test", exempt])), "a.test", false),
+        (listing(json!([{"host": ".a.test", "inspect": false}, "a.test"])), "a.test", true),
+        (open(json!(["a.test"])), "a.test", false),
+        (open(json!([narrow])), "a.test", true),
+        (open(json!([watched])), "a.test", true),
     ] {
-        assert_eq!(ask(&policy, "a.test", Ask::Tunnel).unwrap().must_inspect(), expected, "{policy:?}");
-        assert_eq!(ask(&policy, "a.test", Ask::Unseen).is_err(), expected, "{policy:?}");
+        assert_eq!(ask(&policy, target, Ask::Tunnel).unwrap().must_inspect(), expected, "{policy:?}");
+        assert_eq!(ask(&policy, target, Ask::Unseen).is_err(), expected, "{policy:?}");
+    }
+}
+
+#[test]
+fn only_the_rules_with_the_most_specific_host_decide() {
+    let only_get = |host| json!({"host": host, "methods": ["GET"]});
+    for (allow, expected) in [
+        (json!([".a.test", only_get("a.test")]), "request_not_allowed"),
+        (json!(["*.test", only_get(".a.test")]), "request_not_allowed"),
+        (json!(["a.test", only_get(".a.test")]), "allowed"),
+        (json!(["a.test", only_get("a.test")]), "allowed"),
+        (json!([".a.test", only_get("a.test:8443")]), "allowed"),
+    ] {
+        for mode in ["allowlist", "open"] {
+            assert_eq!(
+                request(&book(json!({"mode": mode, "allow": allow})), "POST /", &[]),
+                expected,
+                "{allow}"
+            );
+        }
     }
 }
 

@@ -246,3 +246,28 @@ async fn what_was_typed_outlives_the_sign_in() {
     browser.see("Review before saving").await;
     assert_eq!(browser.value("Allowed domains").await, "a.test\n# a note\nb.test");
 }
+
+#[tokio::test]
+#[ignore = "needs network namespaces"]
+async fn the_rule_for_a_client_that_distrusts_the_proxy_is_offered_and_mends_it() {
+    in_namespace!();
+    let _origin = Origin::answering_at("127.0.0.1:443", |_| http::Response::new(full("ok"))).await;
+    let world = world().await;
+    world.allow(json!(["pinned.test"])).await;
+    let (sandbox, tab) = (world.sandbox().await, world.tab("admin").await);
+    assert_eq!(sandbox.get(Way::EndToEnd, "pinned.test:443", "/").await.status, 0);
+    world.recorded("code=certificate_refused", 1).await;
+
+    let page = tab.page("/internet").await;
+    assert_says(&page, &["did not trust", "Do not inspect"]);
+    let field = |name| lockkeeper_testkit::tab::hidden(&page, name).unwrap().replace("&quot;", "\"");
+    let (rule, base) = (field("host"), field("base"));
+    tab.post(
+        "/internet/allow",
+        &[("host", &rule), ("base", &base), ("egress.mode", "allowlist"), ("allow", "pinned.test")],
+    )
+    .await;
+
+    sandbox.get(Way::EndToEnd, "pinned.test:443", "/").await.assert_ok();
+    assert!(!tab.page("/internet").await.contains("Do not inspect"));
+}

@@ -84,3 +84,46 @@ async fn a_new_root_for_the_database_is_used_with_no_restart() {
 
     until_readiness_is(&server, true).await;
 }
+
+#[tokio::test]
+#[ignore = "needs network namespaces"]
+async fn a_database_on_another_machine_is_sent_nothing_until_it_has_proved_its_name() {
+    in_namespace!();
+    let [a, b, c] = PUBLIC_RANGE;
+    let address = format!("{a}.{b}.{c}.5:5432");
+    for (has_tls, query, is_sent) in [
+        (false, "", false),
+        (true, "", false),
+        (false, "?sslmode=disable", true),
+        (true, "?sslmode=require", true),
+    ] {
+        let (heard, start_up) = watch::channel(false);
+        let database = Origin::tcp_at(&address, move |stream| {
+            let heard = heard.clone();
+            async move {
+                let mut socket = Socket::new(stream);
+                if socket.read(4).await == [0, 0, 0, 8] {
+                    socket.read(4).await;
+                    socket.send(if has_tls { "S" } else { "N" }).await;
+                    let acceptor = TlsAcceptor::from(Pki::new("Strangers' CA").server_config("db.test", &[]));
+                    if has_tls {
+                        let Ok(tls) = acceptor.accept(socket.0).await else { return };
+                        socket = Socket::new(tls);
+                    }
+                }
+                heard.send_replace(socket.0.read_u8().await.is_ok());
+            }
+        });
+        let (database, dns) = (database.await, Dns::start().await);
+        let mut launch = Launch::new(env!("CARGO_BIN_EXE_lockkeeper"), dns.address);
+        launch.settings["database_url"] = format!("postgres://lockkeeper@{address}/lockkeeper{query}").into();
+
+        let said = launch.try_start().await.err().unwrap().1;
+
+        assert_eq!((*start_up.borrow(), database.connections() > 0), (is_sent, true), "{said}");
+        assert_eq!(said.contains("sslrootcert=FILE") && said.contains("sslmode=disable"), !is_sent, "{said}");
+        drop(database);
+        // For the port to be free again.
+        tokio::task::yield_now().await;
+    }
+}

@@ -6,6 +6,7 @@ use super::*;
 
 /// The secret's port is stored, so it must be the same for a later origin. The address need not.
 const PORT: u16 = 28_443;
+const COOKIE: &str = "visit=1";
 const ATTACHMENT: usize = 3000;
 const PICTURED: [&str; 13] = [
     "policy",
@@ -50,7 +51,10 @@ pub fn settings(launch: &mut Launch) {
 pub async fn fixed_origin(dns: &Dns) -> Origin {
     let ip = format!("127.{}.{}.{}", fastrand::u8(1..128), fastrand::u8(..), fastrand::u8(1..255));
     dns.answer("fixed.test", Answer::of(&[&ip]));
-    Origin::answering_at(&format!("{ip}:{PORT}"), |_| http::Response::new(full("ok"))).await
+    Origin::answering_at(&format!("{ip}:{PORT}"), |_| {
+        http::Response::builder().header("set-cookie", COOKIE).body(full("ok")).unwrap()
+    })
+    .await
 }
 
 impl Furnished {
@@ -83,6 +87,12 @@ impl Furnished {
         gateway.operator().put("/v1/addresses/127.0.0.7", json!({"session": bound.id()})).await.ok();
         gateway.dns.answer("inside.test", Answer::of(&["127.200.0.9"]));
         assert_eq!(sandbox.connect("inside.test:443").await, "403 private_address");
+        sandbox.get(Way::Intercepted, &origin.at("fixed.test"), "/").await.assert_ok();
+        let has_cookie = async || {
+            let backup = lockkeeper(&gateway.server.launch, "backup -").await.ok();
+            tables(&backup).iter().any(|(name, rows)| name == "cookies" && !rows.is_empty()).then_some(())
+        };
+        eventually("the cookie to be stored", has_cookie).await;
         let read = worker.keyed("read", "mail_read", json!({"id": "m1="})).await.ok();
         let file = worker.upload("figures.bin", &pattern(ATTACHMENT)).await;
         let mail = json!({"to": ["bo@example.org"], "subject": "Figures", "attachments": [file]});

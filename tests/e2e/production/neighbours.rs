@@ -68,3 +68,62 @@ async fn clients_that_have_not_signed_in_hold_only_a_small_share_of_the_descript
     let share = 2048 / 40 + 2048 / 80;
     assert_closes(eventually("a small share", async || (open() <= before + share + 4).then_some(()))).await;
 }
+
+/// How many tunnels it can open, and those tunnels.
+async fn take_all(org: &Org, host: &str) -> Vec<Socket> {
+    org.open_with(json!({"connections": 9000})).await;
+    let (sandbox, mut held) = (org.sandbox().await, Vec::new());
+    while let Ok(tunnel) = sandbox.try_tunnel(host).await {
+        held.push(tunnel);
+    }
+    held
+}
+
+#[tokio::test]
+async fn greedy_organisations_each_get_a_share_and_a_sole_one_or_a_quota_gets_nearly_all() {
+    lockkeeper_testkit::process::raise_descriptor_limit();
+    let (echo, world) = (Origin::echo().await, World::with(|launch| launch.limit_descriptors(1024)).await);
+    let (host, capacity) = (echo.at("a.test"), world.server.metric("connection_capacity").await as usize);
+    let emptied = async || {
+        eventually("all to close", async || {
+            (world.server.metric("open_connections").await == 0).then_some(())
+        })
+        .await;
+    };
+    assert!(take_all(&world, &host).await.len() * 100 >= capacity * 95);
+
+    let mut orgs = Vec::new();
+    for name in ["one", "two", "three", "four"] {
+        orgs.push(Org::create(&world.server, name).await);
+    }
+    emptied().await;
+    let mut held = Vec::new();
+    for org in &orgs {
+        held.push(take_all(org, &host).await);
+    }
+    let counts = Vec::from_iter(held.iter().map(Vec::len));
+    assert!(counts.iter().all(|count| count * 100 >= capacity * 5), "{counts:?} of {capacity}");
+
+    drop(held);
+    emptied().await;
+    world.operator().patch("/v1/orgs/one", json!({"quotas": {"connections": 9000}})).await.ok();
+    assert!(take_all(&orgs[0], &host).await.len() * 100 >= capacity * 95);
+}
+
+#[tokio::test]
+async fn a_session_that_only_holds_a_tunnel_is_not_written_again_and_again() {
+    let (echo, world) = (Origin::echo().await, World::open(json!({})).await);
+    let (idle, busy, host) = (world.sandbox().await, world.sandbox().await, echo.at("a.test"));
+    let (_held, mut used) = (idle.tunnel(&host).await, busy.tunnel(&host).await);
+    let mut database = crate::operations::sqlite(&world, "lockkeeper.db").await;
+    let mut row_of = async |sandbox: &Sandbox| -> (i64, i64, i64) {
+        let query = sqlx::query_as("SELECT requests, bytes_down, active_at FROM sessions WHERE id = $1");
+        query.bind(sandbox.id()).fetch_one(&mut database).await.unwrap()
+    };
+    let saved = eventually("a first save", async || Some(row_of(&idle).await).filter(|row| row.0 == 1)).await;
+
+    used.assert_echoes().await;
+
+    eventually("the next save", async || (row_of(&busy).await.1 == 5).then_some(())).await;
+    assert_eq!(row_of(&idle).await, saved);
+}
