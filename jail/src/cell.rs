@@ -22,6 +22,8 @@ pub struct Cell {
     pub working_dir: OsString,
     /// The caller's own. Where it is shown at all, what begins with a dot in it is not.
     pub callers_home: Option<OsString>,
+    /// The caller's variables with which git finds its program and its settings outside.
+    pub git_env: Vec<(OsString, OsString)>,
     pub mounts: Vec<Mount>,
     /// Never shown, whatever folder around them is.
     pub hidden: Vec<OsString>,

@@ -1,6 +1,14 @@
-//! The process between the caller and the jail: it is in every new namespace but that of process ids.
+//! The two processes between the caller and the jail.
+//!
+//! The helper still sees the machine's files, with no more rights to them than the command has. It outlives the
+//! command, and the caller too if that is killed, so the guard always finishes. Its child makes the namespaces
+//! of mounts and process ids, which would leave the helper with no files and unable to start git.
 
-use std::{env, fs, io, os::unix::net::UnixStream, process::ExitCode};
+use std::{
+    env, fs, io,
+    os::unix::net::UnixStream,
+    process::{self, ExitCode},
+};
 
 use anyhow::{Context, Result, anyhow};
 use nix::{
@@ -8,9 +16,9 @@ use nix::{
     sys::signal::{SigSet, SigmaskHow, killpg},
     unistd::{ForkResult, getpgrp, tcgetpgrp, tcsetpgrp},
 };
-use rustix::process::{WaitOptions, getegid, geteuid, wait};
+use rustix::process::{WaitOptions, getegid, geteuid, getpid, set_child_subreaper, setpgid, wait};
 
-use crate::{Cell, FAILED, Network, init, sys};
+use crate::{Cell, FAILED, Network, guard::Guard, init, layout::Layout, report, streams::Streams, sys};
 
 pub(crate) const NAME: &str = "lockkeeper-jail";
 
@@ -26,10 +34,14 @@ pub fn run_if_helper() -> Option<ExitCode> {
     let mut arguments = env::args_os();
     arguments.next().filter(|name| name == NAME)?;
     let control = arguments.next()?.to_str()?.parse().ok()?;
-    Some(ExitCode::from(run(control).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+    Some(ExitCode::from(status_or_complaint(run(control))))
+}
+
+fn status_or_complaint(outcome: Result<u8>) -> u8 {
+    outcome.unwrap_or_else(|error| {
+        report::say(&format!("error: {error:#}"));
         FAILED
-    })))
+    })
 }
 
 pub(crate) fn unconfined(error: anyhow::Error) -> anyhow::Error {
@@ -47,9 +59,49 @@ fn run(control: i32) -> Result<u8> {
         return Ok(FAILED);
     };
 
+    let streams = Streams::of_caller()?;
+    let mut layout = Layout::of(&cell)?;
+    let guard = Guard::begin(&cell, &mut layout)?;
+    let status = confine(&cell, &layout, control, streams, callers_mask);
+    let is_complete = guard.finish(&layout);
+    // A script must not go on as if the command's commits were there.
+    status.map(|status| if status == 0 && !is_complete { FAILED } else { status })
+}
+
+/// Returns once nothing runs in the jail any more.
+fn confine(
+    cell: &Cell,
+    layout: &Layout,
+    control: UnixStream,
+    streams: Streams,
+    callers_mask: SigSet,
+) -> Result<u8> {
+    // If the child is killed, init becomes this process's to wait for.
+    set_child_subreaper(Some(getpid()))?;
+    let ForkResult::Parent { child } = sys::fork()? else {
+        let status = streams.take_over().and_then(|()| start_init(cell, layout, control, callers_mask));
+        process::exit(status_or_complaint(status).into());
+    };
+    drop(control);
+    // Out of the caller's job, so that killing the job does not end the helper.
+    setpgid(None, None).ok();
+    let relays = streams.relay();
+    let mut status = FAILED;
+    while let Ok(Some((pid, ended))) = wait(WaitOptions::empty()) {
+        if pid.as_raw_pid() == child.as_raw() {
+            status = init::status_of(ended);
+        }
+    }
+    relays.finish().map(|()| status)
+}
+
+fn start_init(cell: &Cell, layout: &Layout, control: UnixStream, callers_mask: SigSet) -> Result<u8> {
+    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID)
+        .context("cannot make namespaces")
+        .map_err(unconfined)?;
     let has_terminal = tcgetpgrp(io::stdin()) == Ok(getpgrp());
     if let ForkResult::Child = sys::fork()? {
-        return init::run(&cell, control, callers_mask);
+        return init::run(cell, layout, control, callers_mask);
     }
     drop(control);
     let ended = wait(WaitOptions::empty())?;
@@ -63,11 +115,7 @@ fn run(control: i32) -> Result<u8> {
 /// The caller keeps their own ids inside, and no other id exists there.
 fn enter_namespaces() -> Result<()> {
     let (user, group) = (geteuid().as_raw(), getegid().as_raw());
-    let all = CloneFlags::CLONE_NEWUSER
-        | CloneFlags::CLONE_NEWNS
-        | CloneFlags::CLONE_NEWNET
-        | CloneFlags::CLONE_NEWPID
-        | CloneFlags::CLONE_NEWIPC;
+    let all = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC;
     unshare(all).context("cannot make namespaces")?;
     for (file, text) in [
         ("uid_map", format!("{user} {user} 1")),

@@ -31,14 +31,13 @@ const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 /// Gives the command's exit status.
-pub(crate) fn run(cell: &Cell, control: UnixStream, callers_mask: SigSet) -> Result<u8> {
+pub(crate) fn run(cell: &Cell, layout: &Layout, control: UnixStream, callers_mask: SigSet) -> Result<u8> {
     // With a terminal the command stays in the caller's job, so that Ctrl-Z and pipelines work.
     let has_terminal = fs::File::open("/dev/tty").is_ok();
     if !has_terminal {
         setsid()?;
     }
-    let layout = Layout::of(cell)?;
-    mounts::enter(&layout).map_err(unconfined)?;
+    mounts::enter(layout).map_err(unconfined)?;
     std::env::set_current_dir(&cell.working_dir).context("cannot enter the working directory")?;
     locks::apply(cell.unix_sockets)?;
 

@@ -1,7 +1,7 @@
 //! Decides which of the machine's files the command is shown. Each stands at its own path.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs, io,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Component, Path, PathBuf},
@@ -38,6 +38,11 @@ pub(crate) enum Node {
     Shown {
         is_writable: bool,
     },
+    /// Another of the machine's files or folders, in place of its own.
+    Replaced {
+        by: PathBuf,
+        is_writable: bool,
+    },
     Link(PathBuf),
     File(Rc<[u8]>),
     Unreadable,
@@ -47,8 +52,15 @@ pub(crate) enum Node {
     },
 }
 
-/// In the order of mounting, since a folder sorts before what is in it. No path passes through a link.
-pub(crate) struct Layout(pub BTreeMap<PathBuf, Node>);
+/// No path in it passes through a link.
+pub(crate) struct Layout {
+    /// In the order of mounting, since a folder sorts before what is in it.
+    pub nodes: BTreeMap<PathBuf, Node>,
+    /// Writable folders that cannot be renamed or removed.
+    pub pinned: BTreeSet<PathBuf>,
+    /// Links on `PATH` that lead out of sight, and where to. They were not followed, since a command could have left them.
+    pub unfollowed: BTreeMap<PathBuf, PathBuf>,
+}
 
 /// The way to a file or folder.
 pub(crate) struct Trace {
@@ -59,7 +71,11 @@ pub(crate) struct Trace {
 
 impl Layout {
     pub fn of(cell: &Cell) -> Result<Self> {
-        let mut layout = Self(SCRATCH.map(|path| (path.into(), Node::Empty { is_writable: true })).into());
+        let mut layout = Self {
+            nodes: SCRATCH.map(|path| (path.into(), Node::Empty { is_writable: true })).into(),
+            pinned: BTreeSet::new(),
+            unfollowed: BTreeMap::new(),
+        };
         SYSTEM
             .iter()
             .filter_map(|path| Trace::of(path.as_ref()).ok())
@@ -85,7 +101,7 @@ impl Layout {
                 "{name} is Lockkeeper's own, and is never shown to the command"
             );
             layout.lead_to(&trace);
-            layout.0.insert(trace.real.clone(), Node::Shown { is_writable });
+            layout.nodes.insert(trace.real.clone(), Node::Shown { is_writable });
             traces.push((name, trace));
         }
         for (name, Trace { real, links }) in &traces {
@@ -100,7 +116,16 @@ impl Layout {
 
         let named: Vec<_> = traces.into_iter().map(|(_, trace)| trace.real).collect();
         let home = cell.callers_home.as_ref().and_then(|home| fs::canonicalize(home).ok());
-        home.iter().for_each(|home| layout.hide_settings_in(home, &named));
+        if let Some(home) = &home {
+            // What is there can be hidden, and what is not there yet cannot.
+            ensure!(
+                !layout.is_writable(home),
+                "the command could write to your home, {}, and leave a file such as .bash_profile that runs outside; \
+                 work in a folder of its own, and add what else it needs with --mount",
+                home.display()
+            );
+            layout.hide_settings_in(home, &named);
+        }
         // Root owns the machine's keys, and needs no privilege to read them.
         if geteuid().is_root() {
             layout.hide_private_in(Path::new("/etc"));
@@ -116,7 +141,7 @@ impl Layout {
             layout.pin_links(&trace);
         }
         for path in &hidden {
-            layout.0.retain(|known, _| known == path || !known.starts_with(path));
+            layout.nodes.retain(|known, _| known == path || !known.starts_with(path));
             layout.hide(path);
         }
 
@@ -135,14 +160,14 @@ impl Layout {
     pub fn show(&mut self, trace: &Trace) {
         self.lead_to(trace);
         if !self.is_shown(&trace.real) {
-            self.0.insert(trace.real.clone(), Node::Shown { is_writable: false });
+            self.nodes.insert(trace.real.clone(), Node::Shown { is_writable: false });
         }
     }
 
     pub fn lead_to(&mut self, trace: &Trace) {
         for (link, target) in &trace.links {
             if !self.is_shown(link) {
-                self.0.insert(link.clone(), Node::Link(target.clone()));
+                self.nodes.insert(link.clone(), Node::Link(target.clone()));
             }
         }
     }
@@ -158,7 +183,7 @@ impl Layout {
 
     /// The node at `path`, or the nearest above it.
     fn around(&self, path: &Path) -> Option<(&PathBuf, &Node)> {
-        path.ancestors().find_map(|path| self.0.get_key_value(path))
+        path.ancestors().find_map(|path| self.nodes.get_key_value(path))
     }
 
     /// Tools keep their tokens under names that begin with a dot. One that was asked for by name stays.
@@ -182,7 +207,7 @@ impl Layout {
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
         for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink())) {
             match entry.metadata() {
-                Ok(_) if self.0.contains_key(&entry.path()) => {}
+                Ok(_) if self.nodes.contains_key(&entry.path()) => {}
                 Ok(facts) if facts.mode() & 0o004 == 0 => self.hide(&entry.path()),
                 Ok(facts) if facts.is_dir() => self.hide_private_in(&entry.path()),
                 _ => {}
@@ -199,23 +224,23 @@ impl Layout {
         }
     }
 
-    fn cover(&mut self, path: &Path, node: Node) {
+    pub fn cover(&mut self, path: &Path, node: Node) {
         self.pin_above(path);
-        self.0.insert(path.into(), node);
+        self.nodes.insert(path.into(), node);
     }
 
-    /// Each writable folder on the way becomes a mount, which cannot be renamed. Otherwise the command
+    /// Keeps each writable folder on the way from being renamed. Otherwise the command
     /// could move what is at `path`, and put something else where the next run will look for it.
     fn pin_above(&mut self, path: &Path) {
         for folder in path.ancestors().skip(1) {
-            if self.is_writable(folder) {
-                self.0.insert(folder.into(), Node::Shown { is_writable: true });
+            if self.is_writable(folder) && !self.nodes.contains_key(folder) {
+                self.pinned.insert(folder.into());
             }
         }
     }
 
     /// The same for the links on the way.
-    fn pin_links(&mut self, trace: &Trace) {
+    pub fn pin_links(&mut self, trace: &Trace) {
         for (link, target) in &trace.links {
             if self.is_writable(link) {
                 self.cover(link, Node::Link(target.clone()));
@@ -229,7 +254,7 @@ impl Layout {
         let folder = path.ancestors().skip(1).find(|folder| folder.is_dir()).unwrap_or(path);
         let real = fs::canonicalize(folder)?;
         if !self.is_shown(&real) {
-            self.0.insert(path.into(), node);
+            self.nodes.insert(path.into(), node);
             return Ok(());
         }
         let path = real.join(path.strip_prefix(folder).unwrap_or(path));
@@ -238,11 +263,11 @@ impl Layout {
             for entry in fs::read_dir(&real)? {
                 let entry = entry?.path();
                 let node = fs::read_link(&entry).map_or(Node::Shown { is_writable }, Node::Link);
-                self.0.entry(entry).or_insert(node);
+                self.nodes.entry(entry).or_insert(node);
             }
-            self.0.insert(real, Node::Empty { is_writable: false });
+            self.nodes.insert(real, Node::Empty { is_writable: false });
         }
-        self.0.insert(path, node);
+        self.nodes.insert(path, node);
         Ok(())
     }
 }
@@ -251,6 +276,13 @@ impl Trace {
     pub fn of(path: &Path) -> io::Result<Self> {
         let mut trace = Self { real: "/".into(), links: Vec::new() };
         trace.follow(path).map(|()| trace)
+    }
+
+    /// The way as far as it exists, and whether that is all of it. If not, `real` is the first name that is missing.
+    pub fn so_far(path: &Path) -> (Self, bool) {
+        let mut trace = Self { real: "/".into(), links: Vec::new() };
+        let exists = trace.follow(path).is_ok();
+        (trace, exists)
     }
 
     fn follow(&mut self, path: &Path) -> io::Result<()> {

@@ -1,12 +1,16 @@
 //! Confines one command to a network that holds only its caller's sockets, and to a few of the machine's files.
 //!
 //! The caller holds a [`Jail`]. That starts this program again as the `helper`, which knows none of the caller's
-//! secrets. The helper enters new namespaces, builds the `network`, sends its sockets out, and forks `init`.
-//! As process 1 of the jail, that makes the `mounts` of a `layout`, applies the `locks`, and starts the command.
+//! secrets. The helper enters new namespaces, builds the `network`, sends its sockets out, and decides the `layout`,
+//! in which the `guard` covers what would run outside. As process 1 of the jail, `init` makes the `mounts`,
+//! applies the `locks`, and starts the command. When that has ended, the helper carries out its work in `git`.
 
 #![cfg(target_os = "linux")]
 
 mod cell;
+mod files;
+mod git;
+mod guard;
 mod helper;
 mod init;
 mod layout;
@@ -14,6 +18,8 @@ mod locks;
 mod mounts;
 mod netlink;
 mod network;
+mod report;
+mod streams;
 mod sys;
 mod tools;
 

@@ -20,6 +20,9 @@ use seccompiler::{
 
 use crate::UnixSockets;
 
+/// The same on every architecture. The C library has no name for it yet.
+const SYS_OPEN_TREE_ATTR: i64 = 467;
+
 /// On this process and all that it starts.
 pub(crate) fn apply(unix_sockets: Option<UnixSockets>) -> Result<()> {
     drop_privileges().context("cannot drop privileges")?;
@@ -78,6 +81,13 @@ fn filter_calls(allows_unix: bool) -> Result<()> {
         (libc::SYS_keyctl, Vec::new()),
         (libc::SYS_add_key, Vec::new()),
         (libc::SYS_request_key, Vec::new()),
+        // A mount keeps its name from being renamed only in a mount namespace that holds it. With these
+        // the command could make a namespace that holds none of ours, and move `.git` aside from there.
+        (libc::SYS_pivot_root, Vec::new()),
+        (libc::SYS_umount2, Vec::new()),
+        (libc::SYS_open_tree, Vec::new()),
+        (SYS_OPEN_TREE_ATTR, Vec::new()),
+        (libc::SYS_fsmount, Vec::new()),
     ]);
     if !allows_unix {
         // One of a pair of datagram sockets can still send to any path. `SOCK_RAW` makes those too.

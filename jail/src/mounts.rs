@@ -42,6 +42,9 @@ pub(crate) fn enter(layout: &Layout) -> Result<()> {
     pivot_root("/dev", within("/dev", OLD.as_ref())).context("cannot change the root")?;
     tmpfs(NEW.as_ref())?;
 
+    for (number, folder) in layout.pinned.iter().enumerate() {
+        pin(folder, number).with_context(|| format!("cannot pin {}", folder.display()))?;
+    }
     processes().context("cannot mount /proc")?;
     devices(terminal.as_deref()).context("cannot make /dev")?;
     // Few programs miss it, and a container may forbid it.
@@ -49,7 +52,7 @@ pub(crate) fn enter(layout: &Layout) -> Result<()> {
     mount("sysfs", "/new/sys", "sysfs", PLAIN | MountFlags::RDONLY, None).ok();
 
     let mut to_seal = vec![PathBuf::from("/"), "/dev".into()];
-    for (number, (path, node)) in layout.0.iter().enumerate() {
+    for (number, (path, node)) in layout.nodes.iter().enumerate() {
         make(path, node, format!("/{number}").as_ref())
             .with_context(|| format!("cannot show {}", path.display()))?;
         to_seal.extend((*node == Node::Empty { is_writable: false }).then(|| path.clone()));
@@ -72,6 +75,9 @@ fn make(path: &Path, node: &Node, spare: &Path) -> io::Result<()> {
         Node::Shown { is_writable } => {
             bind(&within(OLD, path), &place, if *is_writable { WRITABLE } else { READ_ONLY })
         }
+        Node::Replaced { by, is_writable } => {
+            bind(&within(OLD, by), &place, if *is_writable { WRITABLE } else { READ_ONLY })
+        }
         Node::Empty { .. } => tmpfs(&place),
         Node::Link(target) if place.is_symlink() => {
             symlink(target, spare)?;
@@ -88,6 +94,16 @@ fn make(path: &Path, node: &Node, spare: &Path) -> io::Result<()> {
             bind(spare, &place, READ_ONLY)
         }
     }
+}
+
+/// The kernel will not rename or remove a folder that has a mount on it anywhere in the namespace. This mount is
+/// out of sight, below what `/dev` will cover: one on the folder's own path would make `git mv` fail with `EXDEV`.
+fn pin(folder: &Path, number: usize) -> io::Result<()> {
+    let (Some(parent), Some(name)) = (folder.parent(), folder.file_name()) else { return Ok(()) };
+    let place = PathBuf::from(format!("/new/dev/{number}"));
+    fs::create_dir_all(&place)?;
+    bind(&within(OLD, parent), &place, READ_ONLY)?;
+    bind(&within(OLD, folder), &place.join(name), READ_ONLY)
 }
 
 fn processes() -> io::Result<()> {

@@ -31,7 +31,7 @@ pub(crate) fn keep_only(kept: RawFd) -> io::Result<OwnedFd> {
 
 /// Only for the helper, once it is in its user namespace.
 pub(crate) fn fork() -> nix::Result<ForkResult> {
-    // SAFETY: the kernel lets no process with a second thread enter a user namespace, and the helper starts none later.
+    // SAFETY: the kernel lets no process with a second thread enter a user namespace, and the helper starts its own only after its fork.
     unsafe { nix::unistd::fork() }
 }
 

@@ -41,6 +41,17 @@ const WHOLE_IF: [&str; 2] = ["lib/jrt-fs.jar", "go.env"];
 const HOMES: [(&str, Option<&str>); 3] =
     [("GOROOT", None), ("JAVA_HOME", None), ("RUSTUP_HOME", Some(".rustup"))];
 
+/// Where version managers keep Python, below the home. A virtual environment's links lead there.
+const PYTHONS: [&str; 7] = [
+    ".asdf/installs/python",
+    ".local/share/hatch/pythons",
+    ".local/share/mise/installs/python",
+    ".local/share/pdm/python",
+    ".local/share/uv/python",
+    ".pyenv/versions",
+    ".rye/py",
+];
+
 /// The variables with which tools find themselves once `HOME` is another folder.
 pub fn tool_variables(home: Option<&Path>) -> Vec<(OsString, OsString)> {
     let in_home = |path: &str| home.map(|home| home.join(path)).filter(|path| path.exists());
@@ -54,8 +65,11 @@ pub fn tool_variables(home: Option<&Path>) -> Vec<(OsString, OsString)> {
 }
 
 pub(crate) fn show(layout: &mut Layout, cell: &Cell, home: Option<&Path>) {
-    let mut tools = Tools { layout, home, seen: BTreeSet::new() };
     let here = Path::new(&cell.working_dir);
+    let holds_home = |folder: &Path| home.is_some_and(|home| home.starts_with(folder));
+    let project =
+        here.ancestors().filter(|folder| !holds_home(folder) && folder.join(".git").exists()).last();
+    let mut tools = Tools { layout, home, project, seen: BTreeSet::new() };
     for folder in cell.variable("PATH").into_iter().flat_map(env::split_paths) {
         tools.folder(&here.join(folder));
     }
@@ -76,6 +90,8 @@ pub(crate) fn show(layout: &mut Layout, cell: &Cell, home: Option<&Path>) {
 struct Tools<'a> {
     layout: &'a mut Layout,
     home: Option<&'a Path>,
+    /// The checkout around the working directory. An earlier command may have had all of it to write to.
+    project: Option<&'a Path>,
     seen: BTreeSet<PathBuf>,
 }
 
@@ -122,20 +138,45 @@ impl Tools<'_> {
     }
 
     fn part(&mut self, path: &Path) {
-        self.trace(path).iter().for_each(|trace| self.layout.show(trace));
+        if let Some(trace) = self.trace(path) {
+            self.layout.show(&trace);
+        }
     }
 
     /// Never to a home or above one. A link that an earlier command could have left, as in `.venv/bin`,
-    /// is followed only to programs.
-    fn trace(&self, path: &Path) -> Option<Trace> {
+    /// shows nothing new but the project's own programs and a version manager's Python.
+    fn trace(&mut self, path: &Path) -> Option<Trace> {
         let trace = Trace::of(path).ok()?;
         let holds_home =
             trace.real.parent().is_none() || self.home.is_some_and(|home| home.starts_with(&trace.real));
-        let may_be_planted = trace.links.iter().any(|(link, _)| self.layout.is_writable(link));
-        let leads_to_programs = trace.real.ancestors().take(2).any(is_for_programs);
         let is_kernels = ["/dev", "/proc", "/sys"].iter().any(|own| trace.real.starts_with(own));
-        (!holds_home && !is_kernels && (!may_be_planted || leads_to_programs)).then_some(trace)
+        if holds_home || is_kernels {
+            return None;
+        }
+        let is_in_project = |path: &Path| self.project.is_some_and(|project| path.starts_with(project));
+        let planted =
+            trace.links.iter().find(|(link, _)| self.layout.is_writable(link) || is_in_project(link));
+        let Some((link, _)) = planted else { return Some(trace) };
+        let leads_to_programs = trace.real.ancestors().take(2).any(is_for_programs);
+        let is_harmless = is_managed_python(&trace.real, self.home)
+            || is_in_project(&trace.real) && !self.layout.is_writable(link);
+        if self.layout.is_shown(&trace.real) {
+            // It is there already, and must not bring the installation around it along.
+            self.layout.lead_to(&trace);
+        } else if leads_to_programs && is_harmless {
+            return Some(trace);
+        } else if leads_to_programs {
+            self.layout.unfollowed.insert(link.clone(), trace.real);
+        }
+        None
     }
+}
+
+/// Whether `path` is in an interpreter's own `bin`. pyenv keeps virtual environments there too, which hold private code.
+pub(crate) fn is_managed_python(path: &Path, home: Option<&Path>) -> bool {
+    let mut stores = PYTHONS.iter().filter_map(|store| fs::canonicalize(home?.join(store)).ok());
+    let Some(root) = path.ancestors().nth(2) else { return false };
+    stores.any(|store| root.parent() == Some(&store)) && !root.join("pyvenv.cfg").exists()
 }
 
 fn is_for_programs(folder: &Path) -> bool {

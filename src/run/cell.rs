@@ -26,6 +26,9 @@ use crate::{
 /// The caller's variables that the command gets unasked, with those of the locale.
 const PASSED: [&str; 9] =
     ["PATH", "TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME"];
+/// The caller's variables that say which git they use, and where its settings are.
+const GITS: [&str; 6] =
+    ["PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
 const BUNDLE: &str = "/run/lockkeeper/ca.pem";
 const KEYSTORE: &str = "/run/lockkeeper/ca.jks";
 /// Where systems keep their roots, for tools such as apt and wget that no variable turns elsewhere.
@@ -85,13 +88,13 @@ impl Draft {
                 .collect(),
             working_dir: env::current_dir().context("cannot find the working directory")?.into(),
             callers_home: home.map(Into::into),
+            git_env: env::vars_os().filter(|(name, _)| GITS.iter().any(|known| name == known)).collect(),
             mounts: options.mounts.iter().map(|typed| mount(typed)).collect::<Result<_>>()?,
             hidden: whole(hidden),
             guarded: whole(guarded.cloned().collect()),
             files: Vec::new(),
             unix_sockets: options.unix_sockets,
         };
-        warn_of_writable_home(&cell);
         let asked = options.env.iter().filter_map(|typed| variable(typed, options).transpose());
         let extra_roots = settings.network.extra_ca_files.iter().map(fs::read_to_string);
         let extra_roots =
@@ -131,18 +134,6 @@ impl Draft {
             },
         ];
         Cell { env: all.into_iter().collect(), files, ..self.cell }
-    }
-}
-
-/// What is there can be hidden, and what is not there yet cannot.
-fn warn_of_writable_home(cell: &Cell) {
-    let Some(home) = cell.callers_home.as_ref().and_then(|home| fs::canonicalize(home).ok()) else { return };
-    let mounted = cell.mounts.iter().filter(|mount| mount.is_writable).map(|mount| &mount.path);
-    let mut writable = mounted.chain([&cell.working_dir]).filter_map(|path| fs::canonicalize(path).ok());
-    if writable.any(|folder| home.starts_with(folder)) {
-        eprintln!(
-            "warning: the command can write to your home, and add files such as .bash_profile there; work in a folder of its own"
-        );
     }
 }
 

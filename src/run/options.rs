@@ -12,7 +12,8 @@ use lockkeeper_jail::UnixSockets;
 #[command(
     override_usage = "lockkeeper run [OPTIONS] -- <CMD>...",
     after_help = "\
-The command can write to the working directory, and has an empty home. This is a network wall, not a virtual machine.
+The command can write to the working directory, and has an empty home. Its commits appear outside when it ends; its git hooks never do.
+This is a network wall, not a virtual machine.
 
 Examples:
   lockkeeper run --allow example.org -- curl -sS https://example.org

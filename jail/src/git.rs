@@ -1,0 +1,130 @@
+//! Lets the command work in a repository without writing to the folder that git trusts.
+//!
+//! Read-only hooks and config would not do. Git also obeys files that do not exist yet, such as `commondir`, and an
+//! index that lists a new folder as a submodule makes `git status` obey that folder's config. So the command gets a
+//! `copy` of git's folder, and when it has ended only what is known to be data is carried out: objects, `refs`, the
+//! `index`, the `state` of a merge or rebase, and some `config`. What it has made anew is `disarm`ed.
+
+pub(crate) mod carry;
+mod config;
+pub(crate) mod copy;
+pub(crate) mod disarm;
+pub(crate) mod folder;
+pub(crate) mod index;
+pub(crate) mod programs;
+mod refs;
+mod state;
+
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    io::Write,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    thread,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    Cell,
+    layout::{Layout, Trace},
+};
+
+/// The machine's own git, which is run only as plumbing: with no hooks, no monitor and no transport.
+pub(crate) struct Git {
+    program: PathBuf,
+    env: Vec<(OsString, OsString)>,
+}
+
+impl Git {
+    /// Finds one that no command could have written. The system's comes first, since a wrapper may need more variables.
+    pub fn find(cell: &Cell, layout: &Layout) -> Option<Self> {
+        let path = cell.git_env.iter().find(|(name, _)| name == "PATH").map(|(_, value)| value);
+        let listed = path.into_iter().flat_map(env::split_paths).filter(|folder| folder.is_absolute());
+        let is_trusted = |program: &PathBuf| {
+            Trace::of(program).is_ok_and(|Trace { real, links }| {
+                real.metadata().is_ok_and(|facts| facts.is_file() && facts.mode() & 0o111 != 0)
+                    && !layout.is_writable(&real)
+                    && !links.iter().any(|(link, _)| layout.is_writable(link))
+            })
+        };
+        let folders = ["/usr/local/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(listed);
+        let program = folders.map(|folder| folder.join("git")).find(is_trusted)?;
+        Some(Self { program, env: cell.git_env.iter().filter(|(name, _)| name != "PATH").cloned().collect() })
+    }
+
+    /// The caller's home, which git writes as `~`.
+    fn home(&self) -> Option<&Path> {
+        self.variable("HOME")
+    }
+
+    fn variable(&self, name: &str) -> Option<&Path> {
+        self.env.iter().find(|(known, _)| known == name).map(|(_, value)| Path::new(value))
+    }
+
+    /// A call that belongs to no repository.
+    fn alone(&self) -> Call {
+        let mut command = Command::new(&self.program);
+        command.env_clear().envs(self.env.iter().cloned()).current_dir("/");
+        command.env("GIT_DIR", "/dev/null").env("GIT_ALLOW_PROTOCOL", "").env("GIT_NO_LAZY_FETCH", "1");
+        command.env("GIT_NO_REPLACE_OBJECTS", "1").env("GIT_LITERAL_PATHSPECS", "1");
+        command.args(["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"]);
+        Call(command)
+    }
+
+    /// A call in git's folder `folder`, which sees no checkout.
+    fn at(&self, folder: &Path) -> Call {
+        let Call(mut command) = self.alone();
+        command.env("GIT_DIR", folder).env("GIT_WORK_TREE", folder).current_dir(folder);
+        Call(command)
+    }
+}
+
+struct Call(Command);
+
+impl Call {
+    fn env(mut self, name: &str, value: &Path) -> Self {
+        self.0.env(name, value);
+        self
+    }
+
+    fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.0.args(arguments);
+        self
+    }
+
+    fn run(self) -> Result<Vec<u8>> {
+        self.run_with(b"")
+    }
+
+    fn run_with(mut self, input: &[u8]) -> Result<Vec<u8>> {
+        self.0.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = self.0.spawn().context("cannot start git")?;
+        let mut feed = child.stdin.take().context("git has no input")?;
+        // No thread is started for no input, since the helper has yet to fork.
+        let output = if input.is_empty() {
+            drop(feed);
+            child.wait_with_output()
+        } else {
+            thread::scope(|scope| {
+                scope.spawn(move || feed.write_all(input));
+                child.wait_with_output()
+            })
+        }?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "git says: {}", complaint.lines().next().unwrap_or("nothing"));
+        Ok(output.stdout)
+    }
+}
+
+/// The parts of an output that was asked for with `-z`.
+fn records(output: &[u8]) -> impl Iterator<Item = &[u8]> {
+    output.split(|byte| *byte == 0).filter(|record| !record.is_empty())
+}
+
+fn split_once(bytes: &[u8], at: u8) -> Option<(&[u8], &[u8])> {
+    let mut parts = bytes.splitn(2, |byte| *byte == at);
+    parts.next().zip(parts.next())
+}

@@ -1,0 +1,373 @@
+//! Carries the command's work out of a copy, once nothing runs in the jail any more.
+//!
+//! It takes two steps. `unload` brings what git does not act on by itself. `publish` brings the refs and the index,
+//! and comes after the guard has disarmed what is new, since an index can lead git to a new repository.
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, Permissions},
+    io,
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+
+use super::{
+    Call, Git, config,
+    copy::RepositoryCopy,
+    disarm::Disarmer,
+    folder::{OWN_FOLDERS, checkout_of_linked, is_gits, modules_of},
+    index::{self, Entries},
+    records, refs, state,
+};
+use crate::{
+    files::{self, children, exists, is_folder, name_of, path_of},
+    report::{Heading, Report},
+};
+
+/// Git obeys these when it reads the copy, so they are put back as they were first.
+const OBEYED: [&str; 3] = ["commondir", "config", "config.worktree"];
+/// These reach the repository as refs.
+const REFS: [&str; 4] = ["HEAD", "packed-refs", "refs", "reftable"];
+/// Caches and scraps, which git makes again when it needs them.
+const SCRAPS: [&str; 12] = [
+    "BRANCH_DESCRIPTION",
+    "EDIT_DESCRIPTION",
+    "MERGE_RR",
+    "NOTES_EDITMSG",
+    "TAG_EDITMSG",
+    "gc.log",
+    "gc.pid",
+    "index",
+    "info/refs",
+    "lfs",
+    "logs",
+    "objects",
+];
+
+/// A copy whose objects and settings have been carried out.
+pub(crate) struct Unloaded {
+    copy: RepositoryCopy,
+    changed: BTreeSet<PathBuf>,
+}
+
+/// One worktree's part of git's folder, as it was, as the command left it, and as it is outside.
+pub(super) struct Worktree<'a> {
+    git: &'a Git,
+    pub copy: &'a RepositoryCopy,
+    base: PathBuf,
+    pub inside: PathBuf,
+    pub real: PathBuf,
+    /// The files that the command changed, by their paths from those folders.
+    pub changed: BTreeSet<PathBuf>,
+}
+
+/// `None` if there is nothing more to do.
+pub(crate) fn unload(
+    copy: RepositoryCopy,
+    git: &Git,
+    disarmer: &mut Disarmer,
+    report: &mut Report,
+) -> Option<Unloaded> {
+    match try_unload(&copy, git, disarmer, report) {
+        Ok(changed) => Some(Unloaded { copy, changed }),
+        Err(error) => {
+            give_up(copy, &error, report);
+            None
+        }
+    }
+}
+
+impl Unloaded {
+    /// `guarded` are the paths in checkouts that the command could not write to.
+    pub fn publish(
+        self,
+        git: &Git,
+        disarmer: &mut Disarmer,
+        guarded: &BTreeSet<PathBuf>,
+        report: &mut Report,
+    ) {
+        let Self { copy, changed } = self;
+        let published = worktrees(git, &copy, &changed)
+            .iter()
+            .try_for_each(|worktree| worktree.publish(disarmer, guarded, report));
+        if let Err(error) = published {
+            return give_up(copy, &error, report);
+        }
+        // A folder that is not git's may be a worktree that was made in a bare repository, with work in it.
+        let is_strange = |path: &PathBuf| {
+            path.parent() != Some("".as_ref()) && !OWN_FOLDERS.iter().any(|own| path.starts_with(own))
+        };
+        let real = copy.real.clone();
+        let has_more = changed.iter().any(is_strange) || !modules_of(&copy.inside()).is_empty();
+        match if has_more { copy.keep().map(Some) } else { copy.discard().map(|()| None) } {
+            Ok(Some(kept)) => report.add(Heading::Kept, &kept.join("inside"), "what was not carried out"),
+            Ok(None) => {}
+            Err(error) => report.add(Heading::Failed, &real, &format!("its copy cannot be removed: {error}")),
+        }
+    }
+}
+
+fn give_up(copy: RepositoryCopy, error: &anyhow::Error, report: &mut Report) {
+    report.add(Heading::Failed, &copy.real, &format!("{error:#}"));
+    let store = copy.store.clone();
+    let kept = copy.keep().unwrap_or(store);
+    report.add(Heading::Kept, &kept.join("inside"), "its refs and its index");
+}
+
+fn try_unload(
+    copy: &RepositoryCopy,
+    git: &Git,
+    disarmer: &mut Disarmer,
+    report: &mut Report,
+) -> Result<BTreeSet<PathBuf>> {
+    let base = copy.base();
+    let inside = copy.inside();
+    if !exists(&inside.join("HEAD")) {
+        report.add(Heading::LeftOut, &copy.real, "the command removed it, or its HEAD");
+        return Ok(BTreeSet::new());
+    }
+    move_objects(copy)?;
+    let is_new = |linked: &PathBuf| {
+        is_folder(linked) && is_gits(linked) && !exists(&base.join("worktrees").join(name_of(linked)))
+    };
+    for folder in
+        modules_of(&inside).into_iter().chain(children(&inside.join("worktrees")).into_iter().filter(is_new))
+    {
+        disarmer.adopt(&folder, &copy.real, folder.strip_prefix(&inside)?, report)?;
+    }
+
+    let mut changed = files::differences(&base, &inside)?;
+    // Git is about to read the copy. A link could lead it anywhere, and a pipe would hang it.
+    for (path, facts) in files::below(&inside)? {
+        if facts.is_file() {
+            fs::set_permissions(inside.join(&path), Permissions::from_mode(0o600))?;
+            continue;
+        }
+        fs::remove_file(inside.join(&path))?;
+        if changed.remove(&path) {
+            report.add(Heading::LeftOut, &copy.real.join(&path), "it is no plain file");
+        }
+        if base.join(&path).is_file() {
+            files::copy(&base.join(&path), &inside.join(&path))?;
+        }
+    }
+    for worktree in worktrees(git, copy, &changed) {
+        worktree.carry_settings(disarmer, report)?;
+    }
+    Ok(changed)
+}
+
+/// Never over an object that is there. A pack's index comes last, since git finds the pack by it.
+fn move_objects(copy: &RepositoryCopy) -> io::Result<()> {
+    let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let is_object = |path: &Path| match path.to_str().and_then(|path| path.split_once('/')) {
+        Some(("pack", name)) => {
+            name.strip_prefix("pack-").and_then(|name| name.split_once('.')).is_some_and(|(id, ending)| {
+                is_hex(id) && ["pack", "idx", "rev", "promisor", "mtimes"].contains(&ending)
+            })
+        }
+        Some((first, rest)) => first.len() == 2 && is_hex(first) && rest.split('/').all(is_hex),
+        None => false,
+    };
+    for store in ["objects", "lfs/objects"] {
+        let from = copy.inside().join(store);
+        if from.parent().is_some_and(Path::is_symlink) {
+            continue;
+        }
+        let found =
+            files::below(&from)?.into_iter().filter(|(path, facts)| facts.is_file() && is_object(path));
+        let mut paths: Vec<_> = found.map(|(path, _)| path).collect();
+        paths.sort_by_key(|path| path.extension().is_some_and(|ending| ending == "idx"));
+        for path in paths {
+            fs::set_permissions(from.join(&path), Permissions::from_mode(0o444))?;
+            match files::move_new(&from.join(&path), &copy.real.join(store).join(&path)) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                moved => moved?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The main worktree, and then the linked ones, as far as the command has changed them.
+fn worktrees<'a>(git: &'a Git, copy: &'a RepositoryCopy, changed: &BTreeSet<PathBuf>) -> Vec<Worktree<'a>> {
+    let linked = children(&copy.base().join("worktrees"));
+    let linked: Vec<_> =
+        linked.iter().filter_map(|path| Some(Path::new("worktrees").join(path.file_name()?))).collect();
+    let worktree_at = |part: Option<&PathBuf>| {
+        let within = |folder: PathBuf| part.map(|part| folder.join(part)).unwrap_or(folder);
+        let is_own = |path: &&PathBuf| linked.iter().find(|linked| path.starts_with(linked)) == part;
+        let short =
+            |path: &PathBuf| part.and_then(|part| path.strip_prefix(part).ok()).unwrap_or(path).into();
+        Worktree {
+            git,
+            copy,
+            base: within(copy.base()),
+            inside: within(copy.inside()),
+            real: within(copy.real.clone()),
+            changed: changed.iter().filter(is_own).map(short).collect(),
+        }
+    };
+    let all = [None].into_iter().chain(linked.iter().map(Some)).map(worktree_at);
+    all.filter(|worktree| !worktree.changed.is_empty()).collect()
+}
+
+impl Worktree<'_> {
+    pub fn is_linked(&self) -> bool {
+        self.real != self.copy.real
+    }
+
+    pub fn at_real(&self) -> Call {
+        self.git.at(&self.real)
+    }
+
+    pub fn at_base(&self) -> Call {
+        self.git.at(&self.base).env("GIT_OBJECT_DIRECTORY", &self.copy.real.join("objects"))
+    }
+
+    pub fn at_inside(&self) -> Call {
+        self.git.at(&self.inside).env("GIT_OBJECT_DIRECTORY", &self.copy.real.join("objects"))
+    }
+
+    /// A file's bytes in the base, inside and outside.
+    pub fn versions(&self, path: &Path) -> [Option<Vec<u8>>; 3] {
+        [&self.base, &self.inside, &self.real].map(|folder| files::read(&folder.join(path)))
+    }
+
+    fn checkout(&self, disarmer: &Disarmer) -> Option<PathBuf> {
+        if self.is_linked() {
+            return checkout_of_linked(&self.real);
+        }
+        let parent = self.real.parent().filter(|_| self.real.ends_with(".git")).map(PathBuf::from);
+        config::checkout_of(self.git, &self.real).or(parent).or_else(|| disarmer.checkout_of(&self.real))
+    }
+
+    fn is_removed(&self) -> bool {
+        !exists(&self.inside.join("HEAD")) || !exists(&self.real.join("HEAD"))
+    }
+
+    fn carry_settings(&self, disarmer: &Disarmer, report: &mut Report) -> Result<()> {
+        for name in OBEYED {
+            let [base, inside, real] = [&self.base, &self.inside, &self.real].map(|folder| folder.join(name));
+            if !self.changed.iter().any(|path| path.starts_with(name)) || self.is_removed() {
+                continue;
+            }
+            if name == "commondir" || !inside.is_file() || name == "config" && self.is_linked() {
+                report.add(Heading::LeftOut, &real, "");
+            } else {
+                let checkout = self.checkout(disarmer).unwrap_or_else(|| self.real.clone());
+                disarmer.judging(&self.real, &checkout, |around| {
+                    config::carry(self.git, [&base, &inside, &real], around, report)
+                })?;
+            }
+            if is_folder(&inside) {
+                fs::remove_dir_all(&inside)?;
+            } else if exists(&inside) {
+                fs::remove_file(&inside)?;
+            }
+            if exists(&base) {
+                files::copy(&base, &inside)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn publish(
+        &self,
+        disarmer: &mut Disarmer,
+        guarded: &BTreeSet<PathBuf>,
+        report: &mut Report,
+    ) -> Result<()> {
+        if self.is_removed() {
+            report.add(Heading::LeftOut, &self.real, "the worktree was removed");
+            return Ok(());
+        }
+        let checkout = self.checkout(disarmer);
+        let is_among = |path: &Path, names: &[&str]| names.iter().any(|name| path.starts_with(name));
+        let mut has_head = true;
+        let mut written = Vec::new();
+        let guarded: Vec<_> =
+            guarded.iter().filter_map(|path| path.strip_prefix(checkout.as_ref()?).ok()).collect();
+        if self.changed.iter().any(|path| is_among(path, &REFS) || path.starts_with("logs")) {
+            let carried = refs::carry(self, report)?;
+            has_head = carried.has_head;
+            written = self.committed(&carried.range, &guarded);
+        }
+        if self.changed.contains(Path::new("index")) {
+            written.extend(self.carry_index(checkout.as_deref(), &guarded, disarmer, report)?);
+        }
+        for path in written {
+            let path = checkout.clone().unwrap_or_default().join(path);
+            report.add(Heading::ToRead, &path, "a commit or the index has another version");
+        }
+        for path in &self.changed {
+            let is_scrap = is_among(path, &SCRAPS)
+                || name_of(path).starts_with("sharedindex.")
+                || path.extension().is_some_and(|ending| ending == "lock");
+            if !is_scrap && !is_among(path, &REFS) && !is_among(path, &OBEYED) {
+                state::carry(self, path, has_head, report)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the guarded files that were staged. The command needs no file to stage one, and a checkout then writes it.
+    fn carry_index(
+        &self,
+        checkout: Option<&Path>,
+        guarded: &[&Path],
+        disarmer: &mut Disarmer,
+        report: &mut Report,
+    ) -> Result<Vec<PathBuf>> {
+        let base = Entries::read(self.at_base())?;
+        let inside = Entries::read(self.at_inside()).ok().filter(|inside| !inside.is_forged());
+        let Some(inside) = inside.filter(|_| self.inside.join("index").is_file()) else {
+            report.add(
+                Heading::LeftOut,
+                &self.real.join("index"),
+                "git did not write it; `git reset` makes a new one",
+            );
+            return Ok(Vec::new());
+        };
+        let changes = base.changes(&inside);
+        if changes.is_empty() {
+            return Ok(Vec::new());
+        }
+        for path in inside.submodules().filter(|path| changes.contains(path.as_os_str().as_bytes())) {
+            ensure!(checkout.is_some(), "{} is a new submodule, and its checkout is unknown", path.display());
+            disarmer.checkout(&checkout.unwrap_or(&self.real).join(path), report);
+        }
+        index::carry(self, &base, &inside, report)?;
+        let staged = changes.into_iter().map(path_of);
+        Ok(staged
+            .filter(|path| guarded.iter().any(|guarded| path.starts_with(guarded)))
+            .map(Into::into)
+            .collect())
+    }
+
+    /// The guarded files that the commits of `range` change.
+    fn committed(&self, range: &str, guarded: &[&Path]) -> Vec<PathBuf> {
+        if range.is_empty() || guarded.is_empty() {
+            return Vec::new();
+        }
+        let flags = [
+            "--no-show-signature",
+            "--no-ext-diff",
+            "--no-renames",
+            "--full-history",
+            "-c",
+            "--format=",
+            "--name-only",
+        ];
+        let call = self
+            .at_real()
+            .args(["log", "--ignore-missing", "--stdin", "-z"])
+            .args(flags)
+            .args(["--"])
+            .args(guarded);
+        let listed = call.run_with(range.as_bytes()).unwrap_or_default();
+        records(&listed).map(|path| path_of(path).into()).collect()
+    }
+}

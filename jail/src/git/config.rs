@@ -1,0 +1,277 @@
+//! Tells the settings that are only data from all others, and carries those out.
+//!
+//! The list is of what is allowed, since git and its add-ons keep gaining keys that name a program.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{Git, records, split_once};
+use crate::{
+    files::{self, is_folder},
+    report::{Heading, Report},
+};
+
+/// `*` stands for a subsection.
+const DATA: [&str; 46] = [
+    "branch.*.description",
+    "branch.*.gh-merge-base",
+    "branch.*.merge",
+    "branch.*.rebase",
+    "branch.*.vscode-merge-base",
+    "branch.autosetupmerge",
+    "branch.autosetuprebase",
+    "color.ui",
+    "commit.gpgsign",
+    "core.autocrlf",
+    "core.eol",
+    "core.filemode",
+    "core.ignorecase",
+    "core.logallrefupdates",
+    "core.precomposeunicode",
+    "core.quotepath",
+    "core.sparsecheckout",
+    "core.sparsecheckoutcone",
+    "core.symlinks",
+    "extensions.worktreeconfig",
+    "fetch.prune",
+    "gc.auto",
+    "index.sparse",
+    "init.defaultbranch",
+    "lfs.*.access",
+    "lfs.repositoryformatversion",
+    "merge.conflictstyle",
+    "merge.ff",
+    "pull.ff",
+    "pull.rebase",
+    "push.autosetupremote",
+    "push.default",
+    "rebase.autosquash",
+    "rebase.autostash",
+    "remote.*.fetch",
+    "remote.*.gh-resolved",
+    "remote.*.mirror",
+    "remote.*.partialclonefilter",
+    "remote.*.promisor",
+    "remote.*.prune",
+    "remote.*.push",
+    "remote.*.tagopt",
+    "submodule.*.active",
+    "submodule.active",
+    "user.email",
+    "user.name",
+];
+/// These say how a repository is stored. A new one needs them, and a change would break an old one.
+const FORMAT: [&str; 6] = [
+    "core.bare",
+    "core.repositoryformatversion",
+    "extensions.objectformat",
+    "extensions.partialclone",
+    "extensions.refstorage",
+    "extensions.relativeworktrees",
+];
+const URLS: [&str; 3] = ["remote.*.url", "remote.*.pushurl", "submodule.*.url"];
+const REMOTES: [&str; 3] = ["branch.*.remote", "branch.*.pushremote", "remote.pushdefault"];
+
+/// Each key's values, in order.
+pub(super) type Settings = BTreeMap<String, Vec<String>>;
+
+/// What is needed to judge a setting that holds a path.
+pub(super) struct Surroundings<'a> {
+    /// Git's folder, where it will be outside.
+    pub folder: &'a Path,
+    /// What a relative URL starts from.
+    pub checkout: &'a Path,
+    pub is_safe_remote: &'a dyn Fn(&Path) -> bool,
+    pub is_safe_checkout: &'a dyn Fn(&Path) -> bool,
+}
+
+/// Reads one file, and none that it includes. A file that is not there has no settings.
+pub(super) fn read(git: &Git, file: &Path) -> Result<Settings> {
+    let mut settings = Settings::new();
+    if !file.is_file() {
+        return Ok(settings);
+    }
+    let listed =
+        git.alone().args(["config", "--no-includes", "--list", "-z", "--file"]).args([file]).run()?;
+    for record in records(&listed) {
+        let (key, value) = split_once(record, b'\n').unwrap_or((record, b"true"));
+        let values = settings.entry(String::from_utf8_lossy(key).into()).or_default();
+        values.push(String::from_utf8_lossy(value).into());
+    }
+    Ok(settings)
+}
+
+/// Gives `key` these values in `file`, in place of all that it had.
+pub(super) fn set(git: &Git, file: &Path, key: &str, values: &[String]) -> Result<()> {
+    let call = || git.alone().args(["config", "--file"]).args([file]);
+    let Some((first, rest)) = values.split_first() else {
+        return call().args(["--unset-all", "--", key]).run().map(drop);
+    };
+    call().args(["--replace-all", "--", key, first]).run()?;
+    rest.iter().try_for_each(|value| call().args(["--add", "--", key, value]).run().map(drop))
+}
+
+/// Makes in `real` those changes from `base` to `inside` that are data, and that the user has not overtaken.
+pub(super) fn carry(
+    git: &Git,
+    [base, inside, real]: [&Path; 3],
+    around: &Surroundings,
+    report: &mut Report,
+) -> Result<()> {
+    let Ok(written) = read(git, inside) else {
+        report.add(Heading::LeftOut, real, "git cannot read what the command wrote");
+        return Ok(());
+    };
+    let before = read(git, base)?;
+    let mut now = read(git, real)?;
+    let mut keys: Vec<_> = before.keys().chain(written.keys()).collect::<BTreeSet<_>>().into_iter().collect();
+    // A branch can name a remote only once that has its URL.
+    keys.sort_by_key(|key| !URLS.contains(&pattern_of(key).as_str()));
+    for key in keys {
+        if written.get(key) == before.get(key) || written.get(key) == now.get(key) {
+            continue;
+        }
+        let values = written.get(key).map(Vec::as_slice).unwrap_or_default();
+        // A changed URL would send the user's next push, with their credentials, to a host of the command's choosing.
+        let url = key.strip_suffix("pushurl").map_or_else(|| key.clone(), |stem| format!("{stem}url"));
+        let is_url = URLS.contains(&pattern_of(key).as_str());
+        let redirects = is_url && !values.is_empty() && before.contains_key(&url);
+        if redirects || !is_data(key, values, &now, around) {
+            report.add(Heading::LeftOut, real, key);
+        } else if now.get(key) != before.get(key) {
+            report.add(Heading::LeftOut, real, &format!("{key}, which was changed outside too"));
+        } else {
+            set(git, real, key, values)?;
+            now.insert(key.clone(), values.to_vec());
+            if is_url && !values.is_empty() && key.starts_with("remote.") {
+                report.add(Heading::Kept, real, &format!("a new remote, {key} = {}", values.join(", ")));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Parts a new repository's settings into those that it may keep, and the keys of the others.
+pub(super) fn sift(settings: Settings, around: &Surroundings) -> (Settings, Vec<String>) {
+    let (urls, others): (Vec<_>, Vec<_>) =
+        settings.into_iter().partition(|(key, _)| URLS.contains(&pattern_of(key).as_str()));
+    let mut kept = Settings::new();
+    let mut dropped = Vec::new();
+    for (key, values) in urls.into_iter().chain(others) {
+        let is_format =
+            FORMAT.contains(&key.as_str()) && !values.iter().any(|value| value.contains(['/', ':']));
+        if is_format || is_data(&key, &values, &kept, around) {
+            kept.insert(key, values);
+        } else {
+            dropped.push(key);
+        }
+    }
+    (kept, dropped)
+}
+
+/// The checkout that a submodule's folder says is its own.
+pub(super) fn checkout_of(git: &Git, folder: &Path) -> Option<PathBuf> {
+    let named = ["config.worktree", "config"]
+        .into_iter()
+        .find_map(|name| read(git, &folder.join(name)).ok()?.remove("core.worktree")?.pop());
+    fs::canonicalize(folder.join(named?)).ok()
+}
+
+/// Whether a key's value is never a program or a file to run.
+pub(super) fn names_no_program(key: &str) -> bool {
+    let pattern = pattern_of(key);
+    DATA.iter().chain(&FORMAT).chain(&REMOTES).any(|known| *known == pattern)
+}
+
+fn is_data(key: &str, values: &[String], others: &Settings, around: &Surroundings) -> bool {
+    let pattern = pattern_of(key);
+    let is_fine = |value: &String| {
+        if URLS.contains(&pattern.as_str()) {
+            is_safe_url(value, around)
+        } else if REMOTES.contains(&pattern.as_str()) {
+            // Git takes a name that is no remote's for a URL.
+            let has_url = others.get(&format!("remote.{value}.url")).is_some_and(|urls| !urls.is_empty());
+            value == "." || has_url || is_safe_url(value, around)
+        } else if key == "core.worktree" {
+            let root = files::normalised(&around.folder.join(value));
+            let is_ascent_first = !value.trim_start_matches("../").contains("../") && !value.ends_with("/..");
+            is_ascent_first && is_folder(&root) && (around.is_safe_checkout)(&root)
+        } else {
+            true
+        }
+    };
+    let is_known =
+        key == "core.worktree" || DATA.iter().chain(&URLS).chain(&REMOTES).any(|known| *known == pattern);
+    // Bytes that are not UTF-8 have been replaced, so what would be judged is not what git reads.
+    let is_exact = !key.contains(char::REPLACEMENT_CHARACTER)
+        && (DATA.contains(&pattern.as_str())
+            || !values.iter().any(|value| value.contains(char::REPLACEMENT_CHARACTER)));
+    is_known && is_exact && values.iter().all(is_fine)
+}
+
+/// `ext::` and unknown schemes run a helper, and a push to a path runs the hooks that are there.
+fn is_safe_url(url: &str, around: &Surroundings) -> bool {
+    let is_host = |text: &str| text.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[');
+    let is_safe_path = |path: &str| {
+        !path.starts_with('~')
+            && !path.contains('%')
+            && fs::canonicalize(around.checkout.join(path)).is_ok_and(|real| (around.is_safe_remote)(&real))
+    };
+    match url.split_once(':') {
+        _ if url.contains(char::is_control) => false,
+        Some((head, _)) if head.contains('/') => is_safe_path(url),
+        Some(("file", rest)) => {
+            rest.strip_prefix("//").is_some_and(|path| path.starts_with('/') && is_safe_path(path))
+        }
+        Some((scheme, rest)) if rest.starts_with("//") => {
+            ["https", "http", "ssh", "git"].contains(&scheme) && is_host(rest.trim_start_matches('/'))
+        }
+        Some((host, path)) => is_host(host) && !path.starts_with([':', '-']),
+        None => is_safe_path(url),
+    }
+}
+
+fn pattern_of(key: &str) -> String {
+    match (key.split_once('.'), key.rsplit_once('.')) {
+        (Some((section, rest)), Some((_, name))) if rest != name => format!("{section}.*.{name}"),
+        _ => key.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_urls_that_start_no_helper_and_no_hook_are_data() {
+        let around = Surroundings {
+            folder: "/".as_ref(),
+            checkout: "/".as_ref(),
+            is_safe_remote: &|path| path == "/usr",
+            is_safe_checkout: &|_| false,
+        };
+        for url in
+            ["https://example.org/a.git", "git@example.org:a.git", "ssh://[::1]/a", "usr", "file:///usr"]
+        {
+            assert!(is_safe_url(url, &around), "{url}");
+        }
+        for url in [
+            "ext::sh -c x",
+            "x://a",
+            "fd::3",
+            "ssh://-oProxyCommand=x/a",
+            "-x:a",
+            "/etc",
+            "file:///etc",
+            "~/a",
+            "",
+        ] {
+            assert!(!is_safe_url(url, &around), "{url}");
+        }
+    }
+}

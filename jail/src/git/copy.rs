@@ -1,0 +1,171 @@
+//! The copy of git's folder that the command works in.
+//!
+//! It is kept in that folder, so that objects leave it by a rename, and so that it outlasts a crash:
+//!
+//! ```text
+//! .git/lockkeeper-run-ID/base/      as the run found it
+//! .git/lockkeeper-run-ID/inside/    what the command sees at .git
+//! ```
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use super::folder::{OWN_FOLDERS, checkout_of_linked};
+use crate::{
+    files::{self, children, exists, is_folder, name_of},
+    layout::{Layout, Node},
+};
+
+const OURS: &str = "lockkeeper-";
+const IN_USE: &str = "lockkeeper-run-";
+/// Where the command finds the repository's own objects, which it borrows and cannot change.
+pub(super) const BORROWED: &str = "lockkeeper-objects";
+/// Loose refs are copied before `packed-refs`, so a ref that is being packed is found in one of the two.
+const COPIED: [&str; 8] =
+    ["refs", "reftable", "logs", "info", "hooks", "rebase-apply", "rebase-merge", "sequencer"];
+
+/// Holding one keeps other runs from taking the copy for one that was abandoned.
+pub(crate) struct RepositoryCopy {
+    /// Git's own folder.
+    pub real: PathBuf,
+    pub(super) id: String,
+    pub(super) store: PathBuf,
+    _lock: File,
+}
+
+impl RepositoryCopy {
+    /// Makes the copy, and shows it in the place of `real`.
+    pub fn make(real: &Path, layout: &mut Layout) -> io::Result<Self> {
+        let parts = ["HEAD", "config", "index", "logs", "objects", "packed-refs", "refs", "reftable"];
+        if let Some(link) = parts.iter().find(|part| real.join(part).is_symlink()) {
+            return Err(io::Error::other(format!("its {link} is a link")));
+        }
+        let id = files::unique_id();
+        // It gets its name when it is whole. Half a copy would look like the command's deletions.
+        let draft = real.join(format!("{OURS}new-{id}"));
+        let store = real.join(format!("{IN_USE}{id}"));
+        fs::create_dir(&draft)?;
+        let (writable, others): (Vec<_>, Vec<_>) = children(&real.join("worktrees"))
+            .into_iter()
+            .filter(|linked| is_folder(linked))
+            .partition(|linked| checkout_of_linked(linked).is_some_and(|root| layout.is_writable(&root)));
+        let filled = File::open(&draft).and_then(|lock| {
+            lock.lock()?;
+            fill(real, &writable, &draft)?;
+            fs::rename(&draft, &store)?;
+            Ok(lock)
+        });
+        if filled.is_err() {
+            fs::remove_dir_all(&draft).ok();
+        }
+        let copy = Self { real: real.into(), id, store, _lock: filled? };
+        copy.show(others, layout);
+        Ok(copy)
+    }
+
+    /// The copies in `real` whose runs were ended before they could carry anything out.
+    pub fn abandoned_in(real: &Path) -> Vec<Self> {
+        let claim = |store: PathBuf| {
+            let id = name_of(&store).strip_prefix(IN_USE)?.into();
+            let lock = File::open(&store).ok()?;
+            lock.try_lock().ok()?;
+            is_folder(&store).then(|| Self { real: real.into(), id, store, _lock: lock })
+        };
+        children(real).into_iter().filter(|path| is_folder(path)).filter_map(claim).collect()
+    }
+
+    pub(super) fn base(&self) -> PathBuf {
+        self.store.join("base")
+    }
+
+    pub(super) fn inside(&self) -> PathBuf {
+        self.store.join("inside")
+    }
+
+    /// Leaves it for the user, under a name that no later run takes up.
+    pub(super) fn keep(self) -> io::Result<PathBuf> {
+        let kept = self.real.join(format!("{OURS}kept-{}", self.id));
+        fs::rename(&self.store, &kept).map(|()| kept)
+    }
+
+    pub(super) fn discard(self) -> io::Result<()> {
+        fs::remove_dir_all(self.keep()?)
+    }
+
+    fn show(&self, other_worktrees: Vec<PathBuf>, layout: &mut Layout) {
+        let real = &self.real;
+        layout.cover(real, Node::Replaced { by: self.inside(), is_writable: true });
+        layout
+            .nodes
+            .insert(real.join(BORROWED), Node::Replaced { by: real.join("objects"), is_writable: false });
+        let mut show = |path, is_writable| {
+            layout.nodes.entry(path).or_insert(Node::Shown { is_writable });
+        };
+        for linked in other_worktrees {
+            show(linked, false);
+        }
+        // Git LFS has no way to borrow, and its objects are only ever read as data.
+        if is_folder(&real.join("lfs")) && is_folder(&real.join("lfs/objects")) {
+            show(real.join("lfs/objects"), true);
+        }
+        for path in children(real).into_iter().filter(|path| is_folder(path)) {
+            let name = name_of(&path);
+            if !OWN_FOLDERS.contains(&name) && !name.starts_with(OURS) {
+                // Some people keep a bare repository's worktrees in it.
+                let is_checkout = exists(&path.join(".git"));
+                show(path, is_checkout);
+            }
+        }
+    }
+}
+
+fn fill(real: &Path, worktrees: &[PathBuf], store: &Path) -> io::Result<()> {
+    let base = store.join("base");
+    let inside = store.join("inside");
+    for folder in worktrees.iter().map(PathBuf::as_path).chain([real]) {
+        let mut paths = Vec::new();
+        for name in COPIED {
+            let below = files::below(&folder.join(name))?;
+            paths.extend(below.into_keys().map(|path| folder.join(name).join(path)));
+        }
+        paths.extend(children(folder).into_iter().filter(|path| !is_folder(path)));
+        for path in paths {
+            let short = path.strip_prefix(real).map_err(io::Error::other)?;
+            let is_needless = short.starts_with("logs/refs/remotes")
+                || short.extension().is_some_and(|ending| ending == "lock")
+                || short.starts_with("hooks") && short.extension().is_some_and(|ending| ending == "sample");
+            if is_needless {
+                continue;
+            }
+            match snapshot(&path, &base.join(short), short) {
+                // Git has removed it since it was listed.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                taken => taken.and_then(|()| files::copy(&base.join(short), &inside.join(short)))?,
+            }
+        }
+    }
+    for name in ["refs/heads", "refs/tags", "objects/info", "objects/pack", "hooks", "info"] {
+        if !exists(&inside.join(name)) {
+            fs::create_dir_all(inside.join(name))?;
+        }
+    }
+    fs::create_dir_all(base.join("refs"))?;
+    fs::write(
+        inside.join("objects/info/alternates"),
+        [real.join(BORROWED).as_os_str().as_bytes(), b"\n"].concat(),
+    )
+}
+
+/// Git never changes a ref or the index in place, so a second name for one is as good as a copy.
+fn snapshot(from: &Path, to: &Path, short: &Path) -> io::Result<()> {
+    files::make_parent(to)?;
+    let is_replaced_whole = ["refs", "packed-refs", "index"].iter().any(|name| short.starts_with(name));
+    if is_replaced_whole && fs::hard_link(from, to).is_ok() {
+        return Ok(());
+    }
+    files::copy(from, to)
+}

@@ -1,0 +1,330 @@
+//! Makes the repositories that the command has made safe for git outside. Nothing is deleted: it is set aside.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+
+use super::{
+    Git,
+    config::{self, Surroundings},
+    copy::BORROWED,
+    folder::{OWN_FOLDERS, checkout_of_linked, common_of, is_gits, modules_of, named_by},
+    index::Entries,
+    programs, state,
+};
+use crate::{
+    files::{self, children, exists, is_folder, name_of},
+    layout::{Layout, Trace},
+    report::{Heading, Report},
+};
+
+/// The folder, in git's own, that takes what was set aside.
+const ASIDE: &str = "lockkeeper-set-aside";
+
+/// What was there before the command ran, and was guarded.
+#[derive(Default)]
+pub(crate) struct Known {
+    /// The folders that the command was given to write to.
+    pub roots: Vec<PathBuf>,
+    /// Git's folders.
+    pub folders: BTreeSet<PathBuf>,
+    /// Each checkout, and its folder of git's.
+    pub checkouts: BTreeMap<PathBuf, PathBuf>,
+}
+
+pub(crate) struct Disarmer<'a> {
+    git: Option<&'a Git>,
+    layout: &'a Layout,
+    known: &'a Known,
+    /// The checkouts and folders that have been dealt with.
+    seen_checkouts: BTreeSet<PathBuf>,
+    seen_folders: BTreeSet<PathBuf>,
+}
+
+impl<'a> Disarmer<'a> {
+    pub fn new(git: Option<&'a Git>, layout: &'a Layout, known: &'a Known) -> Self {
+        Self { git, layout, known, seen_checkouts: BTreeSet::new(), seen_folders: BTreeSet::new() }
+    }
+
+    /// Deals with what `root/.git` leads to, and with the submodules of that.
+    pub fn checkout(&mut self, root: &Path, report: &mut Report) {
+        self.checkout_by(&root.join(".git"), root, report);
+    }
+
+    /// The same for a `dot_git` that has yet to be moved to `root`.
+    pub fn checkout_by(&mut self, dot_git: &Path, root: &Path, report: &mut Report) {
+        // Git follows no link on the way to a submodule.
+        let is_direct = fs::canonicalize(root).is_ok_and(|real| real == root);
+        let is_new = !self.known.checkouts.contains_key(root) && self.is_in_roots(root);
+        if !is_new || !is_direct || !exists(dot_git) || !self.seen_checkouts.insert(root.into()) {
+            return;
+        }
+        if let Err(error) = self.try_checkout(dot_git, root, report) {
+            set_aside_whole(dot_git, &root.join(".git"), &error, report);
+        }
+    }
+
+    /// Deals with one of git's folders that is, or will be, at `place`.
+    pub fn folder(&mut self, folder: &Path, place: &Path, report: &mut Report) {
+        if let Err(error) = self.try_folder(folder, place, report) {
+            set_aside_whole(&folder.join("HEAD"), &place.join("HEAD"), &error, report);
+        }
+    }
+
+    /// Moves a new submodule's or worktree's folder from a copy to `short` in the repository.
+    pub(super) fn adopt(
+        &mut self,
+        folder: &Path,
+        repository: &Path,
+        short: &Path,
+        report: &mut Report,
+    ) -> Result<()> {
+        let place = repository.join(short);
+        let between = place.ancestors().take_while(|path| *path != repository);
+        if exists(&place) || between.into_iter().any(|path| path.is_symlink() || is_gits(path)) {
+            report.add(Heading::LeftOut, &place, "it was made outside too");
+            return Ok(());
+        }
+        self.try_folder(folder, &place, report)?;
+        files::move_new(folder, &place)?;
+        // A worktree in the jail's own `/tmp` is gone, and would keep its branch from being checked out.
+        if short.starts_with("worktrees")
+            && !checkout_of_linked(&place).is_some_and(|root| self.is_in_roots(&root))
+        {
+            report.add(Heading::LeftOut, &place, "its checkout was only in the sandbox");
+            fs::remove_dir_all(&place)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn checkout_of(&self, folder: &Path) -> Option<PathBuf> {
+        self.known.checkouts.iter().find(|(_, known)| *known == folder).map(|(root, _)| root.clone())
+    }
+
+    pub(super) fn judging<T>(
+        &self,
+        folder: &Path,
+        checkout: &Path,
+        judge: impl FnOnce(&Surroundings) -> T,
+    ) -> T {
+        // A new repository counts only once it has been disarmed, and the order in which they are found is chance.
+        let is_safe_remote = |path: &Path| {
+            let folders = [path.join(".git"), path.into()];
+            let first = folders.iter().find(|folder| exists(folder));
+            !self.is_in_roots(path)
+                || self.known.checkouts.contains_key(path)
+                || first.is_some_and(|folder| {
+                    self.known.folders.contains(folder) || self.seen_folders.contains(folder)
+                })
+        };
+        let is_safe_checkout = |root: &Path| {
+            self.is_in_roots(root)
+                && fs::canonicalize(root).is_ok_and(|real| real == root)
+                && !root.ancestors().any(is_gits)
+        };
+        judge(&Surroundings {
+            folder,
+            checkout,
+            is_safe_remote: &is_safe_remote,
+            is_safe_checkout: &is_safe_checkout,
+        })
+    }
+
+    fn is_in_roots(&self, path: &Path) -> bool {
+        self.known.roots.iter().any(|root| path.starts_with(root))
+    }
+
+    fn try_checkout(&mut self, dot_git: &Path, root: &Path, report: &mut Report) -> Result<()> {
+        ensure!(!dot_git.is_symlink(), "it is a link");
+        let folder = if is_folder(dot_git) {
+            self.try_folder(dot_git, &root.join(".git"), report)?;
+            dot_git.into()
+        } else {
+            // Some tools leave an empty `.git`, to stop git from looking further up.
+            if dot_git.metadata()?.len() == 0 {
+                return Ok(());
+            }
+            let named = named_by(dot_git, root).and_then(|named| Trace::of(&named).ok());
+            let Some(Trace { real, links }) = named else { anyhow::bail!("it names no folder") };
+            ensure!(
+                !links.iter().any(|(link, _)| self.is_in_roots(link) || link.starts_with("/proc")),
+                "it leads through a link"
+            );
+            if self.layout.is_writable(&real) && !self.is_repositorys(&real) {
+                self.try_folder(&real, &real, report)?;
+            } else {
+                self.check_claim(&real, root)?;
+            }
+            real
+        };
+        let Some(git) = self.git.filter(|_| is_gits(&folder)) else { return Ok(()) };
+        let entries = Entries::read(git.at(&folder))?;
+        ensure!(!entries.is_forged(), "git did not write its index");
+        for path in entries.submodules() {
+            self.checkout(&root.join(path), report);
+        }
+        self.check_programs(git, &folder, root)
+    }
+
+    /// Whether it is a guarded repository's own folder, or that of one of its worktrees or submodules.
+    fn is_repositorys(&self, folder: &Path) -> bool {
+        let mut waiting: Vec<_> =
+            self.known.folders.iter().filter(|known| folder.starts_with(known)).cloned().collect();
+        while let Some(known) = waiting.pop() {
+            if known == folder || folder.parent() == Some(&known.join("worktrees")) {
+                return true;
+            }
+            waiting.extend(modules_of(&known).into_iter().filter(|module| folder.starts_with(module)));
+        }
+        false
+    }
+
+    /// A new checkout may use a folder that the command could not write to only if that folder names the checkout.
+    fn check_claim(&self, folder: &Path, root: &Path) -> Result<()> {
+        let named = checkout_of_linked(folder).or_else(|| config::checkout_of(self.git?, folder));
+        let is_trusted = !self.is_in_roots(folder) || self.is_repositorys(folder);
+        ensure!(
+            is_trusted && named.as_deref() == Some(root),
+            "it names a folder that is not this checkout's"
+        );
+        Ok(())
+    }
+
+    /// A relative `core.hooksPath` of the user's own means another folder in each checkout, and here the command wrote that.
+    fn check_programs(&self, git: &Git, folder: &Path, root: &Path) -> Result<()> {
+        let common = fs::canonicalize(common_of(folder))?;
+        let originals = self
+            .known
+            .checkouts
+            .iter()
+            .filter(|(_, known)| fs::canonicalize(common_of(known)).is_ok_and(|known| known == common));
+        for (path, _) in programs::named_by_settings(git, Some((folder, root))) {
+            let Ok(short) = path.strip_prefix(root) else { continue };
+            if !exists(&path) || path.starts_with(folder) || path.starts_with(&common) {
+                continue;
+            }
+            let mut written: Vec<_> =
+                files::below(&path)?.into_keys().map(|below| short.join(below)).collect();
+            written.extend((!is_folder(&path)).then(|| short.into()));
+            let is_copy = |original: &Path| {
+                written.iter().all(|path| files::is_same(&root.join(path), &original.join(path)))
+            };
+            let is_users = written.is_empty() || originals.clone().any(|(original, _)| is_copy(original));
+            ensure!(is_users, "git would run the command's own {}", short.display());
+        }
+        Ok(())
+    }
+
+    fn try_folder(&mut self, folder: &Path, place: &Path, report: &mut Report) -> Result<()> {
+        if self.known.folders.contains(folder) || self.seen_folders.contains(place) {
+            return Ok(());
+        }
+        let aside = folder.join(format!("{ASIDE}-{}", files::unique_id()));
+        let mut set_aside = |short: &Path, detail: &str| {
+            let said = format!("{detail}now in {}", name_of(&aside));
+            // The ending keeps what is there from ever being taken for a repository.
+            files::move_new(&folder.join(short), &aside.join(short).with_added_extension("txt"))?;
+            report.add(Heading::SetAside, &place.join(short), &said);
+            Ok::<_, std::io::Error>(())
+        };
+        for short in armed_files(folder, place)? {
+            set_aside(&short, "")?;
+        }
+        for name in state::FOLDERS {
+            for file in children(&folder.join(name)) {
+                let bytes = files::read(&file);
+                let harmless = bytes.as_ref().and_then(|bytes| state::harmless(name_of(&file), bytes, b""));
+                if harmless != bytes {
+                    set_aside(file.strip_prefix(folder)?, "")?;
+                    harmless.map(|bytes| fs::write(&file, bytes)).transpose()?;
+                }
+            }
+        }
+        let checkout = place.parent().filter(|_| place.ends_with(".git")).unwrap_or(place);
+        for name in ["config", "config.worktree"] {
+            let file = folder.join(name);
+            if !file.is_file() {
+                continue;
+            }
+            let Some((git, settings)) = self.git.and_then(|git| Some((git, config::read(git, &file).ok()?)))
+            else {
+                set_aside(name.as_ref(), "git cannot read it; ")?;
+                continue;
+            };
+            let (kept, dropped) = self.judging(place, checkout, |around| config::sift(settings, around));
+            if !dropped.is_empty() {
+                set_aside(name.as_ref(), &format!("{}; ", dropped.join(", ")))?;
+                kept.iter().try_for_each(|(key, values)| config::set(git, &file, key, values))?;
+            }
+        }
+        repair_alternates(folder)?;
+        let linked = children(&folder.join("worktrees")).into_iter().filter(|linked| is_folder(linked));
+        for inner in modules_of(folder).into_iter().chain(linked) {
+            self.try_folder(&inner, &place.join(inner.strip_prefix(folder)?), report)?;
+        }
+        self.seen_folders.insert(place.into());
+        Ok(())
+    }
+}
+
+/// Hooks, old-style remotes, a `commondir` that leads astray, and links, through which git would write elsewhere.
+fn armed_files(folder: &Path, place: &Path) -> Result<Vec<PathBuf>> {
+    let mut armed = Vec::new();
+    for path in children(folder) {
+        let short = PathBuf::from(path.file_name().unwrap_or_default());
+        // A file system may ignore case.
+        let name = name_of(&path).to_ascii_lowercase();
+        let facts = path.symlink_metadata()?;
+        let is_linked = place.parent().is_some_and(|parent| parent.ends_with("worktrees"))
+            && files::read(&path.with_file_name("commondir")).is_some_and(|line| line == b"../..\n")
+            && place.ancestors().nth(2).is_some_and(|common| is_gits(common) || !exists(place));
+        if !facts.is_file() && !facts.is_dir() || name == "commondir" && !is_linked {
+            armed.push(short);
+        } else if facts.is_dir() && OWN_FOLDERS.contains(&name.as_str()) {
+            let holds_programs = ["hooks", "remotes", "branches"].contains(&name.as_str());
+            let is_sample =
+                |path: &Path| name == "hooks" && path.extension().is_some_and(|ending| ending == "sample");
+            let found = files::below(&path)?.into_iter();
+            let found = found.filter(|(path, facts)| !facts.is_file() || holds_programs && !is_sample(path));
+            armed.extend(found.map(|(path, _)| short.join(path)));
+        }
+    }
+    Ok(armed)
+}
+
+/// A local clone of a guarded repository borrows its objects, by a path that exists only inside.
+fn repair_alternates(folder: &Path) -> std::io::Result<()> {
+    let file = folder.join("objects/info/alternates");
+    let Some(text) = files::read(&file) else { return Ok(()) };
+    let repaired = files::lines(&text).flat_map(|line| {
+        let path = files::path_of(line.trim_ascii_end());
+        let path = if path.ends_with(BORROWED) { path.with_file_name("objects") } else { path.into() };
+        [path.as_os_str().as_bytes(), b"\n"].concat()
+    });
+    let repaired: Vec<_> = repaired.collect();
+    if repaired == text { Ok(()) } else { files::Lock::take(&file)?.write(&repaired) }
+}
+
+/// Without its `.git` or its `HEAD`, git does not take a folder for a repository.
+fn set_aside_whole(path: &Path, place: &Path, why: &anyhow::Error, report: &mut Report) {
+    let aside = path.with_added_extension(format!("set-aside-{}", files::unique_id()));
+    let moved = fs::rename(path, &aside).and_then(|()| {
+        let head = aside.join("HEAD");
+        if is_folder(&aside) && exists(&head) {
+            fs::rename(&head, aside.join("HEAD.set-aside"))
+        } else {
+            Ok(())
+        }
+    });
+    match moved {
+        Ok(()) => report.add(Heading::SetAside, place, &format!("{why:#}; now {}", name_of(&aside))),
+        Err(error) => {
+            report.add(Heading::Failed, place, &format!("{why:#}, and it cannot be moved: {error}"))
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Reads an index, and carries the command's changes to one out.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{Call, Git, carry::Worktree, records, split_once};
+use crate::{
+    files::{self, Lock, children, name_of, path_of},
+    report::{Heading, Report},
+};
+
+/// For each path, its `TAG MODE OBJECT STAGE`: one, or up to three in a conflict.
+#[derive(PartialEq)]
+pub(super) struct Entries(BTreeMap<Vec<u8>, Vec<Vec<u8>>>);
+
+/// The paths in which `git status` runs git again, if it finds a repository there.
+pub(crate) fn submodules(git: &Git, folder: &Path) -> Result<Vec<PathBuf>> {
+    let listed = list(git.at(folder))?;
+    let entries =
+        records(&listed).filter(|record| is_submodule(record)).filter_map(|record| split_once(record, b'\t'));
+    Ok(entries.filter(|(_, path)| is_in_checkout(path)).map(|(_, path)| path_of(path).into()).collect())
+}
+
+impl Entries {
+    pub fn read(call: Call) -> Result<Self> {
+        let mut entries = BTreeMap::<_, Vec<_>>::new();
+        for (facts, path) in records(&list(call)?).filter_map(|record| split_once(record, b'\t')) {
+            entries.entry(path.to_vec()).or_default().push(facts.to_vec());
+        }
+        Ok(Self(entries))
+    }
+
+    /// Git checks a path when it enters the index. One that was forged is checked out as it is, into `.git/hooks` too.
+    pub fn is_forged(&self) -> bool {
+        !self.0.keys().all(|path| is_in_checkout(path))
+    }
+
+    pub fn submodules(&self) -> impl Iterator<Item = &Path> {
+        let listed = self.0.iter().filter(|(_, stages)| stages.iter().any(|facts| is_submodule(facts)));
+        listed.map(|(path, _)| path_of(path))
+    }
+
+    /// The paths at which the two differ.
+    pub fn changes<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a [u8]> {
+        let paths = self.0.keys().chain(other.0.keys());
+        paths.filter(|path| self.0.get(*path) != other.0.get(*path)).map(Vec::as_slice).collect()
+    }
+}
+
+/// Takes the whole file if the user has staged nothing meanwhile, since that keeps git's record of what is unchanged.
+pub(super) fn carry(
+    worktree: &Worktree,
+    base: &Entries,
+    inside: &Entries,
+    report: &mut Report,
+) -> Result<()> {
+    let target = worktree.real.join("index");
+    let mut lock = Lock::take(&target)?;
+    let now = Entries::read(worktree.at_real())?;
+    if now == *base {
+        for shared in
+            children(&worktree.inside).iter().filter(|path| name_of(path).starts_with("sharedindex."))
+        {
+            let place = worktree.real.join(name_of(shared));
+            if !files::exists(&place) {
+                files::copy(shared, &place)?;
+            }
+        }
+        let mut source = File::open(worktree.inside.join("index"))?;
+        io::copy(&mut source, &mut lock.file)?;
+        lock.file.set_modified(source.metadata()?.modified()?)?;
+        // The shared half that git finds outside need not be the one that was checked inside.
+        let staged =
+            Entries::read(worktree.at_real().env("GIT_INDEX_FILE", &target.with_added_extension("lock")));
+        if staged.is_ok_and(|staged| staged == *inside) {
+            return Ok(lock.commit()?);
+        }
+    }
+    drop(lock);
+
+    let mut removals = Vec::new();
+    let mut additions = Vec::new();
+    let mut sparse = Vec::new();
+    for path in base.changes(inside).into_iter().filter(|path| now.0.get(*path) != inside.0.get(*path)) {
+        if now.0.get(path) != base.0.get(path) {
+            let detail = format!("{}, which was staged outside too", path_of(path).display());
+            report.add(Heading::LeftOut, &target, &detail);
+            continue;
+        }
+        let staged = now.0.get(path).and_then(|stages| stages.first());
+        if let Some(object) = staged.and_then(|facts| facts.split(|byte| *byte == b' ').nth(2)) {
+            removals.extend([b"0 ", object, b"\t", path, b"\0"].concat());
+        }
+        for (tag, facts) in
+            inside.0.get(path).into_iter().flatten().filter_map(|facts| split_once(facts, b' '))
+        {
+            additions.extend([facts, b"\t", path, b"\0"].concat());
+            if tag == b"S" {
+                sparse.extend([path, b"\0"].concat());
+            }
+        }
+    }
+    worktree
+        .at_real()
+        .args(["update-index", "-z", "--index-info"])
+        .run_with(&[removals, additions].concat())?;
+    if !sparse.is_empty() {
+        worktree.at_real().args(["update-index", "--skip-worktree", "-z", "--stdin"]).run_with(&sparse)?;
+    }
+    Ok(())
+}
+
+fn list(call: Call) -> Result<Vec<u8>> {
+    call.args(["-c", "sparse.expectFilesOutsideOfPatterns=true", "ls-files", "--stage", "-t", "-z"]).run()
+}
+
+/// Git looks only at a mode's type, so `160644` is a submodule too.
+fn is_submodule(facts: &[u8]) -> bool {
+    facts.get(2..4) == Some(b"16")
+}
+
+fn is_in_checkout(path: &[u8]) -> bool {
+    let is_plain = |part: &[u8]| !matches!(part, b"" | b"." | b"..") && !part.eq_ignore_ascii_case(b".git");
+    path.split(|byte| *byte == b'/').all(is_plain)
+}

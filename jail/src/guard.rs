@@ -1,0 +1,389 @@
+//! Keeps the command from leaving anything that git, a shell, an editor or an agent runs outside.
+//!
+//! What exists at the start is covered by mounts, which hold while the command runs and however it ends.
+//! No mount can forbid a new name, so what is new is looked for at the end.
+
+mod ending;
+mod path_folders;
+mod placeholder;
+mod search;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use self::{
+    path_folders::PathFolders,
+    placeholder::{HeldFolder, Placeholder},
+    search::{Found, Moment},
+};
+use crate::{
+    Cell,
+    files::{self, exists, is_folder},
+    git::{
+        Git, carry,
+        copy::RepositoryCopy,
+        disarm::{Disarmer, Known},
+        folder::{OWN_FOLDERS, common_of, is_gits, modules_of, named_by},
+        index,
+        programs::{self, Kind},
+    },
+    layout::{Layout, Node, Trace},
+    report::{Heading, Report, printable, say},
+};
+
+/// Each copy costs time at the start, and a descriptor. Repositories past this many are read-only.
+const MOST_COPIES: usize = 200;
+const READ_ONLY: Node = Node::Shown { is_writable: false };
+
+/// Holding one means that the layout covers all that was found. [`Guard::finish`] must follow the command.
+pub(crate) struct Guard {
+    git: Option<Git>,
+    started: SystemTime,
+    /// The paths that the caller has mounted `:rw` by name.
+    opened: BTreeSet<PathBuf>,
+    known: Known,
+    copies: Vec<RepositoryCopy>,
+    held: Vec<HeldFolder>,
+    placeholders: Vec<Placeholder>,
+    /// The files and folders that are read-only since something runs them, and which file each was at the start.
+    guarded: BTreeMap<PathBuf, Option<u64>>,
+    /// The settings that were there at the start, guarded or not.
+    settings: BTreeSet<PathBuf>,
+    unsearched: BTreeSet<PathBuf>,
+    path_folders: PathFolders,
+    report: Report,
+}
+
+impl Guard {
+    pub fn begin(cell: &Cell, layout: &mut Layout) -> Result<Self> {
+        let opened = cell.mounts.iter().filter(|mount| mount.is_writable);
+        let mut guard = Self {
+            git: Git::find(cell, layout),
+            started: SystemTime::now(),
+            opened: opened.filter_map(|mount| fs::canonicalize(&mount.path).ok()).collect(),
+            known: Known { roots: writable_roots(layout), ..Known::default() },
+            copies: Vec::new(),
+            held: Vec::new(),
+            placeholders: Vec::new(),
+            guarded: BTreeMap::new(),
+            settings: BTreeSet::new(),
+            unsearched: BTreeSet::new(),
+            path_folders: PathFolders::of(cell, layout),
+            report: Report::new(cell.working_dir.as_ref()),
+        };
+        let covered = guard.cover_all(cell.working_dir.as_ref(), layout);
+        guard.report.print();
+        if let Err(error) = covered {
+            guard.carry_out(layout, Found::default);
+            return Err(error);
+        }
+        Ok(guard)
+    }
+
+    fn cover_all(&mut self, working_dir: &Path, layout: &mut Layout) -> Result<()> {
+        for root in self.known.roots.clone() {
+            refuse_inside_of_git(&root)?;
+            for above in root.ancestors().skip(1).filter(|above| exists(&above.join(".git"))) {
+                self.checkout(above, layout)?;
+            }
+        }
+        let mut searched = BTreeSet::new();
+        // Guarding a bare repository can add roots: the worktrees in it.
+        while let Some(root) = writable_roots(layout).into_iter().find(|root| !searched.contains(root)) {
+            let mut found = Found::default();
+            if root.is_dir() && !root.ends_with("lfs/objects") {
+                if root.ends_with(".git") && is_gits(&root) {
+                    self.repository(&root, root.parent(), layout)?;
+                } else {
+                    found.search(&root, layout, Moment::Start);
+                }
+            }
+            searched.insert(root);
+            self.cover(found, layout)?;
+        }
+        if let Some(git) = &self.git {
+            for (path, kind) in programs::named_by_settings(git, None) {
+                self.protect(&path, Some(kind), layout)?;
+            }
+        }
+        // In a subfolder of a checkout, a new `.git` would take the place of the user's at once.
+        let dot_git = working_dir.join(".git");
+        let is_in_checkout = self.known.checkouts.keys().any(|root| working_dir.starts_with(root));
+        if is_in_checkout && !exists(&dot_git) {
+            self.withhold(&dot_git, layout)?;
+        }
+        Ok(())
+    }
+
+    fn cover(&mut self, found: Found, layout: &mut Layout) -> Result<()> {
+        for root in &found.checkouts {
+            self.checkout(root, layout)?;
+        }
+        for folder in &found.bare {
+            self.repository(folder, None, layout)?;
+            // A checkout's own folder has had its settings read for that checkout.
+            if !self.known.checkouts.values().any(|known| known == folder) {
+                self.protect_programs(folder, folder, layout)?;
+            }
+        }
+        for path in found.settings {
+            self.protect(&path, None, layout)?;
+            self.settings.insert(path);
+        }
+        for root in &found.too_large {
+            let detail =
+                "it is too large, so those that lie deepest are not guarded; work in a smaller folder";
+            self.report.add(Heading::Unsearched, root, detail);
+        }
+        self.unsearched.extend(found.unsearched);
+        Ok(())
+    }
+
+    /// Guards what git obeys when it is run in `root`, which holds a `.git`.
+    fn checkout(&mut self, root: &Path, layout: &mut Layout) -> Result<()> {
+        if self.known.checkouts.contains_key(root) {
+            return Ok(());
+        }
+        let dot_git = root.join(".git");
+        if HeldFolder::fits(&dot_git) {
+            return self.withhold(&dot_git, layout);
+        }
+        let named = named_by(&dot_git, root);
+        let (trace, is_there) = Trace::so_far(named.as_ref().unwrap_or(&dot_git));
+        self.known.checkouts.insert(root.into(), trace.real.clone());
+        if is_there && is_gits(&trace.real) {
+            layout.pin_links(&trace);
+            self.repository(&trace.real, Some(root), layout)?;
+        }
+        // A `.git` file, and whatever else git would look at and find no repository in.
+        for path in named.iter().chain([&dot_git]) {
+            self.make_read_only(path, Some(Kind::Folder), layout)?;
+        }
+        let Some(git) = self.git.as_ref().filter(|_| is_there && is_gits(&trace.real)) else { return Ok(()) };
+        // If git cannot read the index, neither can `git status`.
+        let submodules = index::submodules(git, &trace.real).unwrap_or_default();
+        self.protect_programs(&trace.real, root, layout)?;
+        for path in submodules.iter().map(|path| root.join(path)) {
+            let is_direct = Trace::so_far(&path).0.links.is_empty();
+            if is_direct && exists(&path.join(".git")) {
+                self.checkout(&path, layout)?;
+            } else if is_direct {
+                self.withhold(&path, layout)?;
+            } else {
+                layout.pin_links(&Trace::so_far(&path).0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a copy in the place of one of git's folders, or failing that makes it read-only.
+    fn repository(&mut self, folder: &Path, root: Option<&Path>, layout: &mut Layout) -> Result<()> {
+        if self.known.folders.contains(folder) {
+            return Ok(());
+        }
+        if exists(&folder.join("commondir")) {
+            let common = common_of(folder);
+            if let Ok(real) = fs::canonicalize(&common)
+                && is_gits(&real)
+                && !exists(&real.join("commondir"))
+            {
+                self.repository(&real, None, layout)?;
+            }
+            self.make_read_only(&common, Some(Kind::Folder), layout)?;
+            return self.make_read_only(folder, None, layout).map(drop);
+        }
+        // A submodule's folder is guarded with its parent's, whichever was found first.
+        if let Some(parent) =
+            folder.ancestors().skip(1).find(|above| is_gits(above) && layout.is_writable(above))
+        {
+            self.repository(parent, None, layout)?;
+        }
+        if layout.is_writable(folder) {
+            self.copy(folder, root, layout)?;
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, folder: &Path, root: Option<&Path>, layout: &mut Layout) -> Result<()> {
+        self.recover(folder, layout);
+        self.known.folders.insert(folder.into());
+        let copy = if self.git.is_none() {
+            Err(io::Error::other("git is not installed"))
+        } else if self.copies.len() >= MOST_COPIES {
+            Err(io::Error::other(format!("there are more than {MOST_COPIES} repositories")))
+        } else {
+            RepositoryCopy::make(folder, layout)
+        };
+        match copy {
+            Ok(copy) => self.copies.push(copy),
+            Err(error) => {
+                let is_expected = [io::ErrorKind::PermissionDenied, io::ErrorKind::ReadOnlyFilesystem]
+                    .contains(&error.kind());
+                if self.git.is_some() && !is_expected {
+                    let name = root.unwrap_or(folder).display();
+                    say(&printable(&format!("warning: the repository {name} is read-only inside: {error}")));
+                }
+                layout.cover(folder, READ_ONLY);
+                // Git follows links, to a folder of hooks that several repositories share for example.
+                for link in files::children(folder).iter().filter(|path| path.is_symlink()) {
+                    self.make_read_only(link, None, layout)?;
+                }
+                return Ok(());
+            }
+        }
+        for module in modules_of(folder) {
+            if layout.nodes.get(&module).is_none_or(|_| layout.is_writable(&module)) {
+                self.copy(&module, None, layout)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Carries out the work of a run that was ended together with its helper, as by a power cut.
+    fn recover(&mut self, folder: &Path, layout: &Layout) {
+        let Some(git) = &self.git else { return };
+        for copy in RepositoryCopy::abandoned_in(folder) {
+            let known = Known {
+                roots: self.known.roots.clone(),
+                folders: [folder.into()].into(),
+                ..Known::default()
+            };
+            let mut disarmer = Disarmer::new(Some(git), layout, &known);
+            self.report.add(Heading::Kept, folder, "from an earlier run that was cut short");
+            if let Some(unloaded) = carry::unload(copy, git, &mut disarmer, &mut self.report) {
+                unloaded.publish(git, &mut disarmer, &BTreeSet::new(), &mut self.report);
+            }
+        }
+    }
+
+    fn protect_programs(&mut self, folder: &Path, root: &Path, layout: &mut Layout) -> Result<()> {
+        let Some(git) = &self.git else { return Ok(()) };
+        let mut named = Vec::from_iter(programs::named_by_settings(git, Some((folder, root))));
+        // A folder comes before what is in it, which then needs no mount of its own.
+        named.sort();
+        named.into_iter().try_for_each(|(path, kind)| self.protect(&path, Some(kind), layout))
+    }
+
+    /// Makes something that is run read-only, unless it was mounted `:rw`, and with it what the links in it lead to.
+    fn protect(&mut self, path: &Path, if_missing: Option<Kind>, layout: &mut Layout) -> Result<()> {
+        if fs::canonicalize(path).is_ok_and(|real| self.opened.contains(&real)) {
+            return Ok(());
+        }
+        let Some(real) = self.make_read_only(path, if_missing, layout)? else { return Ok(()) };
+        self.guarded.insert(real.clone(), real.metadata().ok().map(|facts| facts.ino()));
+        let inner = files::children(&real)
+            .into_iter()
+            .flat_map(|path| files::children(&path).into_iter().chain([path]));
+        for link in inner.filter(|path| path.is_symlink()) {
+            // A link to a folder that holds these settings leads to the project itself.
+            if fs::canonicalize(&link).is_ok_and(|target| !real.starts_with(target)) {
+                self.protect(&link, None, layout)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the path that it has covered, if the command could have written there.
+    fn make_read_only(
+        &mut self,
+        path: &Path,
+        if_missing: Option<Kind>,
+        layout: &mut Layout,
+    ) -> Result<Option<PathBuf>> {
+        let (trace, is_there) = Trace::so_far(path);
+        layout.pin_links(&trace);
+        let mut real = trace.real;
+        if !layout.is_writable(&real) {
+            return Ok(None);
+        }
+        ensure!(
+            !self.known.roots.contains(&real) || self.opened.contains(&real),
+            "git runs what is in {0}, which is the working directory; to let the command change it, add --mount {0}:rw",
+            real.display()
+        );
+        if !is_there {
+            let Some(kind) = if_missing else { return Ok(None) };
+            // A file that stands where a folder is needed keeps the rest of the path from being made.
+            while !exists(&real) && real.parent().is_some_and(|parent| !is_folder(parent)) {
+                real.pop();
+            }
+            let plain = files::normalised(path);
+            let is_last = real.file_name() == plain.file_name() || !trace.links.is_empty();
+            if !exists(&real) && trace.links.is_empty() && plain.starts_with(&real) {
+                real = plain;
+            } else if !exists(&real) && !is_last {
+                return self.hold(&real, Kind::Folder, layout);
+            }
+            return self.hold(&real, kind, layout);
+        }
+        let is_empty =
+            real.metadata().is_ok_and(|facts| facts.is_file() && facts.len() == 0) || HeldFolder::fits(&real);
+        if is_empty {
+            // It may be another run's placeholder.
+            return self.hold(&real, Kind::Folder, layout);
+        }
+        layout.cover(&real, READ_ONLY);
+        Ok(Some(real))
+    }
+
+    fn hold(&mut self, path: &Path, kind: Kind, layout: &mut Layout) -> Result<Option<PathBuf>> {
+        if path.is_file() || is_folder(path) || !exists(path) {
+            match Placeholder::hold(path, kind) {
+                Ok(placeholder) => self.placeholders.push(placeholder),
+                // What the helper may not make, the command may not either.
+                Err(error) if is_forbidden(&error) && !exists(path) => return Ok(None),
+                Err(error) if is_forbidden(&error) => {}
+                Err(error) => return Err(error).with_context(|| format!("cannot guard {}", path.display())),
+            }
+        }
+        layout.cover(path, READ_ONLY);
+        Ok(Some(path.into()))
+    }
+
+    /// Keeps a repository from appearing at `place` while the command runs.
+    fn withhold(&mut self, place: &Path, layout: &mut Layout) -> Result<()> {
+        if self.known.roots.iter().any(|root| root == place) && !place.ends_with(".git") {
+            return self.withhold(&place.join(".git"), layout);
+        }
+        if self.make_read_only(place, Some(Kind::Folder), layout)?.is_some()
+            && HeldFolder::fits(place)
+            && let Ok(held) = HeldFolder::make(place)
+        {
+            layout.cover(place, Node::Replaced { by: held.store.clone(), is_writable: true });
+            self.held.push(held);
+        }
+        Ok(())
+    }
+}
+
+fn writable_roots(layout: &Layout) -> Vec<PathBuf> {
+    let writable = layout.nodes.iter().filter(|(_, node)| **node == Node::Shown { is_writable: true });
+    writable.map(|(path, _)| path.clone()).collect()
+}
+
+fn is_forbidden(error: &io::Error) -> bool {
+    [io::ErrorKind::PermissionDenied, io::ErrorKind::ReadOnlyFilesystem].contains(&error.kind())
+}
+
+/// A part of git's folder cannot be guarded without the rest. A worktree that is kept there is no such part.
+fn refuse_inside_of_git(root: &Path) -> Result<()> {
+    for (inner, folder) in root.ancestors().zip(root.ancestors().skip(1)) {
+        let is_gits_own = !inner.is_dir() || OWN_FOLDERS.contains(&files::name_of(inner));
+        if is_gits_own && is_gits(folder) && !(is_gits(root) && inner.ends_with("modules")) {
+            bail!(
+                "{} is part of git's folder, and what the command wrote there could run outside; \
+                 give it the whole checkout, or all of {}",
+                root.display(),
+                folder.display()
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,110 @@
+//! Stands in for what git would obey if it existed. A mount needs something to stand on.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    files::{self, children, is_folder, name_of},
+    git::{disarm::Disarmer, programs::Kind},
+    report::{Heading, Report},
+};
+
+const HELD: &str = ".lockkeeper-held-";
+
+/// An empty file or folder. While one is held no other run removes it, which would take the mount away.
+pub(super) struct Placeholder {
+    path: PathBuf,
+    /// The outermost of what was made for it, if anything was.
+    made: Option<PathBuf>,
+    lock: File,
+}
+
+/// A folder whose contents appear outside only when the command has ended, such as a submodule yet to be cloned.
+pub(super) struct HeldFolder {
+    pub place: PathBuf,
+    /// What the command sees at `place`. It is in that folder, where git does not look.
+    pub store: PathBuf,
+    _lock: File,
+}
+
+impl Placeholder {
+    pub fn hold(path: &Path, kind: Kind) -> io::Result<Self> {
+        let made = path.ancestors().take_while(|path| !files::exists(path)).last().map(PathBuf::from);
+        if made.is_some() {
+            files::make_parent(path)?;
+            match kind {
+                Kind::File => drop(File::options().append(true).create(true).open(path)?),
+                Kind::Folder => fs::create_dir_all(path)?,
+            }
+        }
+        let lock = File::open(path)?;
+        lock.lock_shared()?;
+        Ok(Self { path: path.into(), made, lock })
+    }
+}
+
+impl Drop for Placeholder {
+    fn drop(&mut self) {
+        let Some(made) = self.made.as_ref().filter(|_| self.lock.try_lock().is_ok()) else { return };
+        if self.path.symlink_metadata().is_ok_and(|facts| facts.is_file() && facts.len() == 0) {
+            fs::remove_file(&self.path).ok();
+        }
+        for folder in self.path.ancestors().take_while(|folder| folder.starts_with(made)) {
+            fs::remove_dir(folder).ok();
+        }
+    }
+}
+
+impl HeldFolder {
+    /// Whether `place` holds nothing but what runs hold there.
+    pub fn fits(place: &Path) -> bool {
+        is_folder(place) && children(place).iter().all(|path| is_store(path))
+    }
+
+    pub fn make(place: &Path) -> io::Result<Self> {
+        let store = place.join(format!("{HELD}{}", files::unique_id()));
+        fs::create_dir(&store)?;
+        let lock = File::open(&store)?;
+        lock.lock()?;
+        Ok(Self { place: place.into(), store, _lock: lock })
+    }
+
+    /// Moves out all but the entry by which git would find a repository.
+    pub fn release_files(&self, report: &mut Report) {
+        for path in children(&self.store).iter().filter(|path| !path.ends_with(self.key())) {
+            self.move_out(path, report);
+        }
+    }
+
+    /// Moves out that entry, once what it leads to is disarmed.
+    pub fn release(self, disarmer: &mut Disarmer, report: &mut Report) {
+        if !self.is_dot_git() {
+            disarmer.checkout_by(&self.store.join(".git"), &self.place, report);
+        }
+        for path in children(&self.store) {
+            self.move_out(&path, report);
+        }
+        fs::remove_dir(&self.store).ok();
+    }
+
+    pub fn is_dot_git(&self) -> bool {
+        self.place.ends_with(".git")
+    }
+
+    fn key(&self) -> &str {
+        if self.is_dot_git() { "HEAD" } else { ".git" }
+    }
+
+    fn move_out(&self, path: &Path, report: &mut Report) {
+        if let Err(error) = files::move_new(path, &self.place.join(path.file_name().unwrap_or_default())) {
+            report.add(Heading::Kept, path, &format!("it cannot be moved up: {error}"));
+        }
+    }
+}
+
+fn is_store(path: &Path) -> bool {
+    name_of(path).starts_with(HELD)
+}

@@ -1,0 +1,77 @@
+//! What the caller is told about the files that the command left.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+const MOST_LINES: usize = 50;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Heading {
+    Failed,
+    LeftOut,
+    SetAside,
+    ToRead,
+    Kept,
+    Unsearched,
+}
+
+pub(crate) struct Report {
+    working_dir: PathBuf,
+    lines: BTreeMap<Heading, Vec<String>>,
+}
+
+impl Report {
+    pub fn new(working_dir: &Path) -> Self {
+        Self { working_dir: working_dir.into(), lines: BTreeMap::new() }
+    }
+
+    /// `detail` may be empty.
+    pub fn add(&mut self, heading: Heading, path: &Path, detail: &str) {
+        let short = path.strip_prefix(&self.working_dir).unwrap_or(path);
+        let short = if short.as_os_str().is_empty() { Path::new(".") } else { short };
+        let separator = if detail.is_empty() { "" } else { ": " };
+        self.lines
+            .entry(heading)
+            .or_default()
+            .push(printable(&format!("{}{separator}{detail}", short.display())));
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.lines.contains_key(&Heading::Failed)
+    }
+
+    /// Prints what has been added, and forgets it.
+    pub fn print(&mut self) {
+        for (heading, mut lines) in std::mem::take(&mut self.lines) {
+            lines.sort();
+            lines.dedup();
+            say(match heading {
+                Heading::Failed => "Lockkeeper could not finish with:",
+                Heading::LeftOut => "Lockkeeper did not carry these changes out of the sandbox:",
+                Heading::SetAside => "Lockkeeper set these aside, since git would run what they name:",
+                Heading::ToRead => "These are new or changed, and can run programs outside. Read them first:",
+                Heading::Kept => "Lockkeeper kept the command's work:",
+                Heading::Unsearched => "Lockkeeper did not look for repositories and settings in all of:",
+            });
+            for line in lines.iter().take(MOST_LINES) {
+                say(&format!("  {line}"));
+            }
+            if lines.len() > MOST_LINES {
+                say(&format!("  and {} more", lines.len() - MOST_LINES));
+            }
+        }
+    }
+}
+
+/// Unlike `eprintln`, it does not panic when the caller is gone, which must not stop the helper.
+pub(crate) fn say(line: &str) {
+    io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
+}
+
+/// The command chooses names, and one with an escape sequence could erase the lines above it.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().map(|letter| if letter.is_control() { '?' } else { letter }).collect()
+}
