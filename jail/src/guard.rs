@@ -4,7 +4,6 @@
 //! No mount can forbid a new name, so what is new is looked for at the end.
 
 mod ending;
-mod path_folders;
 mod placeholder;
 mod search;
 
@@ -19,9 +18,8 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use self::{
-    path_folders::PathFolders,
     placeholder::{HeldFolder, Placeholder},
-    search::{Found, Moment},
+    search::Found,
 };
 use crate::{
     Cell,
@@ -42,10 +40,12 @@ use crate::{
 const MOST_COPIES: usize = 200;
 const READ_ONLY: Node = Node::Shown { is_writable: false };
 
+/// A file's number and its time of birth, since a number is used again.
+type Identity = (u64, Option<SystemTime>);
+
 /// Holding one means that the layout covers all that was found. [`Guard::finish`] must follow the command.
 pub(crate) struct Guard {
     git: Option<Git>,
-    started: SystemTime,
     /// The paths that the caller has mounted `:rw` by name.
     opened: BTreeSet<PathBuf>,
     known: Known,
@@ -53,11 +53,10 @@ pub(crate) struct Guard {
     held: Vec<HeldFolder>,
     placeholders: Vec<Placeholder>,
     /// The files and folders that are read-only since something runs them, and which file each was at the start.
-    guarded: BTreeMap<PathBuf, Option<u64>>,
-    /// The settings that were there at the start, guarded or not.
-    settings: BTreeSet<PathBuf>,
-    unsearched: BTreeSet<PathBuf>,
-    path_folders: PathFolders,
+    guarded: BTreeMap<PathBuf, Option<Identity>>,
+    /// The settings that were there at the start, guarded or not, and whether each led to anything.
+    settings: BTreeMap<PathBuf, bool>,
+    unreadable: BTreeSet<PathBuf>,
     report: Report,
 }
 
@@ -66,58 +65,45 @@ impl Guard {
         let opened = cell.mounts.iter().filter(|mount| mount.is_writable);
         let mut guard = Self {
             git: Git::find(cell, layout),
-            started: SystemTime::now(),
             opened: opened.filter_map(|mount| fs::canonicalize(&mount.path).ok()).collect(),
             known: Known { roots: writable_roots(layout), ..Known::default() },
             copies: Vec::new(),
             held: Vec::new(),
             placeholders: Vec::new(),
             guarded: BTreeMap::new(),
-            settings: BTreeSet::new(),
-            unsearched: BTreeSet::new(),
-            path_folders: PathFolders::of(cell, layout),
+            settings: BTreeMap::new(),
+            unreadable: BTreeSet::new(),
             report: Report::new(cell.working_dir.as_ref()),
         };
-        let covered = guard.cover_all(cell.working_dir.as_ref(), layout);
+        let covered = guard.cover_all(layout);
         guard.report.print();
         if let Err(error) = covered {
-            guard.carry_out(layout, Found::default);
+            guard.discard();
             return Err(error);
         }
         Ok(guard)
     }
 
-    fn cover_all(&mut self, working_dir: &Path, layout: &mut Layout) -> Result<()> {
+    fn cover_all(&mut self, layout: &mut Layout) -> Result<()> {
         for root in self.known.roots.clone() {
             refuse_inside_of_git(&root)?;
             for above in root.ancestors().skip(1).filter(|above| exists(&above.join(".git"))) {
                 self.checkout(above, layout)?;
             }
         }
-        let mut searched = BTreeSet::new();
-        // Guarding a bare repository can add roots: the worktrees in it.
-        while let Some(root) = writable_roots(layout).into_iter().find(|root| !searched.contains(root)) {
-            let mut found = Found::default();
-            if root.is_dir() && !root.ends_with("lfs/objects") {
-                if root.ends_with(".git") && is_gits(&root) {
-                    self.repository(&root, root.parent(), layout)?;
-                } else {
-                    found.search(&root, layout, Moment::Start);
-                }
+        let mut found = Found::default();
+        for root in self.known.roots.clone() {
+            if root.ends_with(".git") && is_gits(&root) {
+                self.repository(&root, layout)?;
+            } else {
+                found.search(&root, layout);
             }
-            searched.insert(root);
-            self.cover(found, layout)?;
         }
+        self.cover(found, layout)?;
         if let Some(git) = &self.git {
             for (path, kind) in programs::named_by_settings(git, None) {
                 self.protect(&path, Some(kind), layout)?;
             }
-        }
-        // In a subfolder of a checkout, a new `.git` would take the place of the user's at once.
-        let dot_git = working_dir.join(".git");
-        let is_in_checkout = self.known.checkouts.keys().any(|root| working_dir.starts_with(root));
-        if is_in_checkout && !exists(&dot_git) {
-            self.withhold(&dot_git, layout)?;
         }
         Ok(())
     }
@@ -127,7 +113,7 @@ impl Guard {
             self.checkout(root, layout)?;
         }
         for folder in &found.bare {
-            self.repository(folder, None, layout)?;
+            self.repository(folder, layout)?;
             // A checkout's own folder has had its settings read for that checkout.
             if !self.known.checkouts.values().any(|known| known == folder) {
                 self.protect_programs(folder, folder, layout)?;
@@ -135,14 +121,9 @@ impl Guard {
         }
         for path in found.settings {
             self.protect(&path, None, layout)?;
-            self.settings.insert(path);
+            self.settings.insert(path.clone(), path.exists());
         }
-        for root in &found.too_large {
-            let detail =
-                "it is too large, so those that lie deepest are not guarded; work in a smaller folder";
-            self.report.add(Heading::Unsearched, root, detail);
-        }
-        self.unsearched.extend(found.unsearched);
+        self.unreadable = found.unreadable;
         Ok(())
     }
 
@@ -152,15 +133,12 @@ impl Guard {
             return Ok(());
         }
         let dot_git = root.join(".git");
-        if HeldFolder::fits(&dot_git) {
-            return self.withhold(&dot_git, layout);
-        }
         let named = named_by(&dot_git, root);
         let (trace, is_there) = Trace::so_far(named.as_ref().unwrap_or(&dot_git));
         self.known.checkouts.insert(root.into(), trace.real.clone());
         if is_there && is_gits(&trace.real) {
             layout.pin_links(&trace);
-            self.repository(&trace.real, Some(root), layout)?;
+            self.repository(&trace.real, layout)?;
         }
         // A `.git` file, and whatever else git would look at and find no repository in.
         for path in named.iter().chain([&dot_git]) {
@@ -171,20 +149,21 @@ impl Guard {
         let submodules = index::submodules(git, &trace.real).unwrap_or_default();
         self.protect_programs(&trace.real, root, layout)?;
         for path in submodules.iter().map(|path| root.join(path)) {
-            let is_direct = Trace::so_far(&path).0.links.is_empty();
-            if is_direct && exists(&path.join(".git")) {
+            let (trace, _) = Trace::so_far(&path);
+            if !trace.links.is_empty() {
+                // Git follows no link to a submodule, so the link only has to stay one.
+                layout.pin_links(&trace);
+            } else if exists(&path.join(".git")) {
                 self.checkout(&path, layout)?;
-            } else if is_direct {
+            } else if !self.known.roots.contains(&path) {
                 self.withhold(&path, layout)?;
-            } else {
-                layout.pin_links(&Trace::so_far(&path).0);
             }
         }
         Ok(())
     }
 
     /// Puts a copy in the place of one of git's folders, or failing that makes it read-only.
-    fn repository(&mut self, folder: &Path, root: Option<&Path>, layout: &mut Layout) -> Result<()> {
+    fn repository(&mut self, folder: &Path, layout: &mut Layout) -> Result<()> {
         if self.known.folders.contains(folder) {
             return Ok(());
         }
@@ -194,7 +173,7 @@ impl Guard {
                 && is_gits(&real)
                 && !exists(&real.join("commondir"))
             {
-                self.repository(&real, None, layout)?;
+                self.repository(&real, layout)?;
             }
             self.make_read_only(&common, Some(Kind::Folder), layout)?;
             return self.make_read_only(folder, None, layout).map(drop);
@@ -203,15 +182,15 @@ impl Guard {
         if let Some(parent) =
             folder.ancestors().skip(1).find(|above| is_gits(above) && layout.is_writable(above))
         {
-            self.repository(parent, None, layout)?;
+            self.repository(parent, layout)?;
         }
         if layout.is_writable(folder) {
-            self.copy(folder, root, layout)?;
+            self.copy(folder, layout)?;
         }
         Ok(())
     }
 
-    fn copy(&mut self, folder: &Path, root: Option<&Path>, layout: &mut Layout) -> Result<()> {
+    fn copy(&mut self, folder: &Path, layout: &mut Layout) -> Result<()> {
         self.recover(folder, layout);
         self.known.folders.insert(folder.into());
         let copy = if self.git.is_none() {
@@ -224,10 +203,8 @@ impl Guard {
         match copy {
             Ok(copy) => self.copies.push(copy),
             Err(error) => {
-                let is_expected = [io::ErrorKind::PermissionDenied, io::ErrorKind::ReadOnlyFilesystem]
-                    .contains(&error.kind());
-                if self.git.is_some() && !is_expected {
-                    let name = root.unwrap_or(folder).display();
+                if self.git.is_some() && !is_forbidden(&error) {
+                    let name = folder.display();
                     say(&printable(&format!("warning: the repository {name} is read-only inside: {error}")));
                 }
                 layout.cover(folder, READ_ONLY);
@@ -240,13 +217,13 @@ impl Guard {
         }
         for module in modules_of(folder) {
             if layout.nodes.get(&module).is_none_or(|_| layout.is_writable(&module)) {
-                self.copy(&module, None, layout)?;
+                self.copy(&module, layout)?;
             }
         }
         Ok(())
     }
 
-    /// Carries out the work of a run that was ended together with its helper, as by a power cut.
+    /// Carries out the work of a run that could not do so itself, after a power cut or on a full disk.
     fn recover(&mut self, folder: &Path, layout: &Layout) {
         let Some(git) = &self.git else { return };
         for copy in RepositoryCopy::abandoned_in(folder) {
@@ -256,7 +233,11 @@ impl Guard {
                 ..Known::default()
             };
             let mut disarmer = Disarmer::new(Some(git), layout, &known);
-            self.report.add(Heading::Kept, folder, "from an earlier run that was cut short");
+            self.report.add(
+                Heading::Kept,
+                folder,
+                "from an earlier run that was cut short. Look for repositories and settings that it made",
+            );
             if let Some(unloaded) = carry::unload(copy, git, &mut disarmer, &mut self.report) {
                 unloaded.publish(git, &mut disarmer, &BTreeSet::new(), &mut self.report);
             }
@@ -277,7 +258,7 @@ impl Guard {
             return Ok(());
         }
         let Some(real) = self.make_read_only(path, if_missing, layout)? else { return Ok(()) };
-        self.guarded.insert(real.clone(), real.metadata().ok().map(|facts| facts.ino()));
+        self.guarded.insert(real.clone(), identity_of(&real));
         let inner = files::children(&real)
             .into_iter()
             .flat_map(|path| files::children(&path).into_iter().chain([path]));
@@ -310,15 +291,13 @@ impl Guard {
         );
         if !is_there {
             let Some(kind) = if_missing else { return Ok(None) };
-            // A file that stands where a folder is needed keeps the rest of the path from being made.
-            while !exists(&real) && real.parent().is_some_and(|parent| !is_folder(parent)) {
-                real.pop();
-            }
             let plain = files::normalised(path);
-            let is_last = real.file_name() == plain.file_name() || !trace.links.is_empty();
-            if !exists(&real) && trace.links.is_empty() && plain.starts_with(&real) {
+            if exists(&real) || real.parent().is_some_and(|parent| !is_folder(parent)) {
+                // A file stands where a folder is needed, and keeps the rest of the path from being made.
+                while !exists(&real) && real.pop() {}
+            } else if trace.links.is_empty() && plain.starts_with(&real) {
                 real = plain;
-            } else if !exists(&real) && !is_last {
+            } else if real.file_name() != plain.file_name() && trace.links.is_empty() {
                 return self.hold(&real, Kind::Folder, layout);
             }
             return self.hold(&real, kind, layout);
@@ -347,11 +326,8 @@ impl Guard {
         Ok(Some(path.into()))
     }
 
-    /// Keeps a repository from appearing at `place` while the command runs.
+    /// Keeps a repository from appearing in a submodule's folder, where the user's `git status` would obey it at once.
     fn withhold(&mut self, place: &Path, layout: &mut Layout) -> Result<()> {
-        if self.known.roots.iter().any(|root| root == place) && !place.ends_with(".git") {
-            return self.withhold(&place.join(".git"), layout);
-        }
         if self.make_read_only(place, Some(Kind::Folder), layout)?.is_some()
             && HeldFolder::fits(place)
             && let Ok(held) = HeldFolder::make(place)
@@ -361,6 +337,20 @@ impl Guard {
         }
         Ok(())
     }
+
+    /// Removes what was made for a command that will not run.
+    fn discard(self) {
+        for copy in self.copies {
+            copy.discard().ok();
+        }
+        for held in &self.held {
+            fs::remove_dir(&held.store).ok();
+        }
+    }
+}
+
+fn identity_of(path: &Path) -> Option<Identity> {
+    path.metadata().ok().map(|facts| (facts.ino(), facts.created().ok()))
 }
 
 fn writable_roots(layout: &Layout) -> Vec<PathBuf> {

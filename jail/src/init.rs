@@ -37,9 +37,10 @@ pub(crate) fn run(cell: &Cell, layout: &Layout, control: UnixStream, callers_mas
     if !has_terminal {
         setsid()?;
     }
+    let mount_limit = locks::open_mount_limit().map_err(unconfined)?;
     mounts::enter(layout).map_err(unconfined)?;
     std::env::set_current_dir(&cell.working_dir).context("cannot enter the working directory")?;
-    locks::apply(cell.unix_sockets)?;
+    locks::apply(cell.unix_sockets, mount_limit)?;
 
     let (program, arguments) = cell.command.split_first().context("there is no command to run")?;
     callers_mask.thread_set_mask()?;

@@ -58,8 +58,6 @@ pub(crate) struct Layout {
     pub nodes: BTreeMap<PathBuf, Node>,
     /// Writable folders that cannot be renamed or removed.
     pub pinned: BTreeSet<PathBuf>,
-    /// Links on `PATH` that lead out of sight, and where to. They were not followed, since a command could have left them.
-    pub unfollowed: BTreeMap<PathBuf, PathBuf>,
 }
 
 /// The way to a file or folder.
@@ -74,7 +72,6 @@ impl Layout {
         let mut layout = Self {
             nodes: SCRATCH.map(|path| (path.into(), Node::Empty { is_writable: true })).into(),
             pinned: BTreeSet::new(),
-            unfollowed: BTreeMap::new(),
         };
         SYSTEM
             .iter()

@@ -1,6 +1,6 @@
 //! What keeps the command from undoing its namespaces, and from the ways out that they leave open.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs::File, io::Write};
 
 use anyhow::{Context, Result, bail};
 use landlock::{
@@ -20,11 +20,19 @@ use seccompiler::{
 
 use crate::UnixSockets;
 
-/// The same on every architecture. The C library has no name for it yet.
-const SYS_OPEN_TREE_ATTR: i64 = 467;
+/// The jail's own limit on mount namespaces. Open it before the mounts are made, which may seal `/proc/sys`.
+pub(crate) fn open_mount_limit() -> Result<File> {
+    File::options()
+        .write(true)
+        .open("/proc/sys/user/max_mnt_namespaces")
+        .context("cannot open max_mnt_namespaces")
+}
 
 /// On this process and all that it starts.
-pub(crate) fn apply(unix_sockets: Option<UnixSockets>) -> Result<()> {
+pub(crate) fn apply(unix_sockets: Option<UnixSockets>, mut mount_limit: File) -> Result<()> {
+    // A mount keeps its name from being renamed only in a namespace that holds the mount.
+    // From another, the command could move `.git` aside and make its own.
+    mount_limit.write_all(b"0").context("cannot forbid mount namespaces")?;
     drop_privileges().context("cannot drop privileges")?;
     let wants_own = matches!(unix_sockets, None | Some(UnixSockets::Own));
     let has_own = wants_own && landlock(true).is_ok();
@@ -81,13 +89,6 @@ fn filter_calls(allows_unix: bool) -> Result<()> {
         (libc::SYS_keyctl, Vec::new()),
         (libc::SYS_add_key, Vec::new()),
         (libc::SYS_request_key, Vec::new()),
-        // A mount keeps its name from being renamed only in a mount namespace that holds it. With these
-        // the command could make a namespace that holds none of ours, and move `.git` aside from there.
-        (libc::SYS_pivot_root, Vec::new()),
-        (libc::SYS_umount2, Vec::new()),
-        (libc::SYS_open_tree, Vec::new()),
-        (SYS_OPEN_TREE_ATTR, Vec::new()),
-        (libc::SYS_fsmount, Vec::new()),
     ]);
     if !allows_unix {
         // One of a pair of datagram sockets can still send to any path. `SOCK_RAW` makes those too.

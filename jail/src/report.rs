@@ -15,12 +15,11 @@ pub(crate) enum Heading {
     SetAside,
     ToRead,
     Kept,
-    Unsearched,
 }
 
 pub(crate) struct Report {
     working_dir: PathBuf,
-    lines: BTreeMap<Heading, Vec<String>>,
+    lines: BTreeMap<Heading, Vec<(usize, String)>>,
 }
 
 impl Report {
@@ -33,10 +32,8 @@ impl Report {
         let short = path.strip_prefix(&self.working_dir).unwrap_or(path);
         let short = if short.as_os_str().is_empty() { Path::new(".") } else { short };
         let separator = if detail.is_empty() { "" } else { ": " };
-        self.lines
-            .entry(heading)
-            .or_default()
-            .push(printable(&format!("{}{separator}{detail}", short.display())));
+        let line = printable(&format!("{}{separator}{detail}", short.display()));
+        self.lines.entry(heading).or_default().push((short.iter().count(), line));
     }
 
     pub fn has_failures(&self) -> bool {
@@ -46,6 +43,7 @@ impl Report {
     /// Prints what has been added, and forgets it.
     pub fn print(&mut self) {
         for (heading, mut lines) in std::mem::take(&mut self.lines) {
+            // What is nearest comes first, so that many deep files cannot push it off the list.
             lines.sort();
             lines.dedup();
             say(match heading {
@@ -54,9 +52,8 @@ impl Report {
                 Heading::SetAside => "Lockkeeper set these aside, since git would run what they name:",
                 Heading::ToRead => "These are new or changed, and can run programs outside. Read them first:",
                 Heading::Kept => "Lockkeeper kept the command's work:",
-                Heading::Unsearched => "Lockkeeper did not look for repositories and settings in all of:",
             });
-            for line in lines.iter().take(MOST_LINES) {
+            for (_, line) in lines.iter().take(MOST_LINES) {
                 say(&format!("  {line}"));
             }
             if lines.len() > MOST_LINES {

@@ -1,7 +1,7 @@
 //! Shows the programs on `PATH` and what they need to start, and not the tokens that are kept beside them.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     env,
     ffi::OsString,
     fs,
@@ -12,6 +12,7 @@ use std::{
 use crate::{
     Cell,
     layout::{Layout, Trace},
+    report::{printable, say},
 };
 
 /// What a folder of programs is called, when the folder above it is an installation.
@@ -69,7 +70,7 @@ pub(crate) fn show(layout: &mut Layout, cell: &Cell, home: Option<&Path>) {
     let holds_home = |folder: &Path| home.is_some_and(|home| home.starts_with(folder));
     let project =
         here.ancestors().filter(|folder| !holds_home(folder) && folder.join(".git").exists()).last();
-    let mut tools = Tools { layout, home, project, seen: BTreeSet::new() };
+    let mut tools = Tools { layout, home, project, seen: BTreeSet::new(), unfollowed: BTreeMap::new() };
     for folder in cell.variable("PATH").into_iter().flat_map(env::split_paths) {
         tools.folder(&here.join(folder));
     }
@@ -85,6 +86,14 @@ pub(crate) fn show(layout: &mut Layout, cell: &Cell, home: Option<&Path>) {
             .for_each(|folder| tools.folder(folder));
         tools.program(&program);
     }
+    for (target, link) in tools.unfollowed.iter().filter(|(target, _)| !tools.layout.is_shown(target)) {
+        say(&printable(&format!(
+            "warning: {} leads to {}, which is not shown, since a command could have left that link; \
+             if it is yours, add that installation with --mount",
+            link.display(),
+            target.display()
+        )));
+    }
 }
 
 struct Tools<'a> {
@@ -93,6 +102,8 @@ struct Tools<'a> {
     /// The checkout around the working directory. An earlier command may have had all of it to write to.
     project: Option<&'a Path>,
     seen: BTreeSet<PathBuf>,
+    /// The programs that are not shown although a link on `PATH` leads to them, each with that link.
+    unfollowed: BTreeMap<PathBuf, PathBuf>,
 }
 
 impl Tools<'_> {
@@ -153,27 +164,40 @@ impl Tools<'_> {
         if holds_home || is_kernels {
             return None;
         }
-        let is_in_project = |path: &Path| self.project.is_some_and(|project| path.starts_with(project));
-        let planted =
-            trace.links.iter().find(|(link, _)| self.layout.is_writable(link) || is_in_project(link));
-        let Some((link, _)) = planted else { return Some(trace) };
-        let leads_to_programs = trace.real.ancestors().take(2).any(is_for_programs);
-        let is_harmless = is_managed_python(&trace.real, self.home)
-            || is_in_project(&trace.real) && !self.layout.is_writable(link);
+        let Some(link) = trace.links.iter().map(|(link, _)| link).find(|link| self.may_be_planted(link))
+        else {
+            return Some(trace);
+        };
         if self.layout.is_shown(&trace.real) {
             // It is there already, and must not bring the installation around it along.
             self.layout.lead_to(&trace);
-        } else if leads_to_programs && is_harmless {
-            return Some(trace);
-        } else if leads_to_programs {
-            self.layout.unfollowed.insert(link.clone(), trace.real);
+            return None;
         }
+        let is_projects = self.project_of(link).is_some_and(|project| trace.real.starts_with(project));
+        if !trace.real.ancestors().take(2).any(is_for_programs) {
+            return None;
+        }
+        if is_managed_python(&trace.real, self.home) || is_projects && !self.layout.is_writable(link) {
+            return Some(trace);
+        }
+        self.unfollowed.insert(trace.real.clone(), link.clone());
         None
+    }
+
+    fn may_be_planted(&self, link: &Path) -> bool {
+        self.layout.is_writable(link) || self.project_of(link).is_some()
+    }
+
+    /// The checkout or the virtual environment that holds `link`. An environment stays on `PATH` in other folders too.
+    fn project_of<'a>(&'a self, link: &'a Path) -> Option<&'a Path> {
+        let environment =
+            link.ancestors().find(|folder| folder.ends_with(".venv") || folder.ends_with("venv"));
+        self.project.filter(|project| link.starts_with(project)).or(environment)
     }
 }
 
 /// Whether `path` is in an interpreter's own `bin`. pyenv keeps virtual environments there too, which hold private code.
-pub(crate) fn is_managed_python(path: &Path, home: Option<&Path>) -> bool {
+fn is_managed_python(path: &Path, home: Option<&Path>) -> bool {
     let mut stores = PYTHONS.iter().filter_map(|store| fs::canonicalize(home?.join(store)).ok());
     let Some(root) = path.ancestors().nth(2) else { return false };
     stores.any(|store| root.parent() == Some(&store)) && !root.join("pyvenv.cfg").exists()

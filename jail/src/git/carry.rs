@@ -111,6 +111,9 @@ impl Unloaded {
 
 fn give_up(copy: RepositoryCopy, error: &anyhow::Error, report: &mut Report) {
     report.add(Heading::Failed, &copy.real, &format!("{error:#}"));
+    if !copy.is_abandoned {
+        return report.add(Heading::Kept, &copy.store, "the next run here tries again to carry it out");
+    }
     let store = copy.store.clone();
     let kept = copy.keep().unwrap_or(store);
     report.add(Heading::Kept, &kept.join("inside"), "its refs and its index");
@@ -337,7 +340,8 @@ impl Worktree<'_> {
         }
         for path in inside.submodules().filter(|path| changes.contains(path.as_os_str().as_bytes())) {
             ensure!(checkout.is_some(), "{} is a new submodule, and its checkout is unknown", path.display());
-            disarmer.checkout(&checkout.unwrap_or(&self.real).join(path), report);
+            let is_safe = disarmer.checkout(&checkout.unwrap_or(&self.real).join(path), report);
+            ensure!(is_safe, "the index has a new submodule that cannot be checked");
         }
         index::carry(self, &base, &inside, report)?;
         let staged = changes.into_iter().map(path_of);

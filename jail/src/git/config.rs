@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// `*` stands for a subsection.
-const DATA: [&str; 46] = [
+const DATA: [&str; 43] = [
     "branch.*.description",
     "branch.*.gh-merge-base",
     "branch.*.merge",
@@ -26,7 +26,6 @@ const DATA: [&str; 46] = [
     "branch.autosetupmerge",
     "branch.autosetuprebase",
     "color.ui",
-    "commit.gpgsign",
     "core.autocrlf",
     "core.eol",
     "core.filemode",
@@ -54,11 +53,9 @@ const DATA: [&str; 46] = [
     "rebase.autostash",
     "remote.*.fetch",
     "remote.*.gh-resolved",
-    "remote.*.mirror",
     "remote.*.partialclonefilter",
     "remote.*.promisor",
     "remote.*.prune",
-    "remote.*.push",
     "remote.*.tagopt",
     "submodule.*.active",
     "submodule.active",
@@ -163,8 +160,7 @@ pub(super) fn sift(settings: Settings, around: &Surroundings) -> (Settings, Vec<
     let mut kept = Settings::new();
     let mut dropped = Vec::new();
     for (key, values) in urls.into_iter().chain(others) {
-        let is_format =
-            FORMAT.contains(&key.as_str()) && !values.iter().any(|value| value.contains(['/', ':']));
+        let is_format = FORMAT.contains(&key.as_str()) && values.iter().all(|value| is_plain_name(value));
         if is_format || is_data(&key, &values, &kept, around) {
             kept.insert(key, values);
         } else {
@@ -211,16 +207,21 @@ fn is_data(key: &str, values: &[String], others: &Settings, around: &Surrounding
     let is_exact = !key.contains(char::REPLACEMENT_CHARACTER)
         && (DATA.contains(&pattern.as_str())
             || !values.iter().any(|value| value.contains(char::REPLACEMENT_CHARACTER)));
-    is_known && is_exact && values.iter().all(is_fine)
+    let remote = key.strip_prefix("remote.").and_then(|rest| rest.rsplit_once('.'));
+    is_known && is_exact && remote.is_none_or(|(name, _)| is_plain_name(name)) && values.iter().all(is_fine)
+}
+
+/// Git hands a remote's name to `git fetch`, which would take another kind of name for a flag or a URL.
+fn is_plain_name(name: &str) -> bool {
+    name.starts_with(char::is_alphanumeric)
+        && name.chars().all(|letter| letter.is_alphanumeric() || "._-".contains(letter))
 }
 
 /// `ext::` and unknown schemes run a helper, and a push to a path runs the hooks that are there.
 fn is_safe_url(url: &str, around: &Surroundings) -> bool {
     let is_host = |text: &str| text.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '[');
     let is_safe_path = |path: &str| {
-        !path.starts_with('~')
-            && !path.contains('%')
-            && fs::canonicalize(around.checkout.join(path)).is_ok_and(|real| (around.is_safe_remote)(&real))
+        !path.starts_with('~') && !path.contains('%') && (around.is_safe_remote)(&around.checkout.join(path))
     };
     match url.split_once(':') {
         _ if url.contains(char::is_control) => false,

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
+    io::ErrorKind,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
@@ -12,7 +13,7 @@ use anyhow::{Result, ensure};
 use super::{
     Git,
     config::{self, Surroundings},
-    copy::BORROWED,
+    copy::{BORROWED, RepositoryCopy},
     folder::{OWN_FOLDERS, checkout_of_linked, common_of, is_gits, modules_of, named_by},
     index::Entries,
     programs, state,
@@ -51,28 +52,35 @@ impl<'a> Disarmer<'a> {
         Self { git, layout, known, seen_checkouts: BTreeSet::new(), seen_folders: BTreeSet::new() }
     }
 
-    /// Deals with what `root/.git` leads to, and with the submodules of that.
-    pub fn checkout(&mut self, root: &Path, report: &mut Report) {
-        self.checkout_by(&root.join(".git"), root, report);
+    /// Deals with what `root/.git` leads to, and with the submodules of that. It is false if git must not be led there.
+    pub fn checkout(&mut self, root: &Path, report: &mut Report) -> bool {
+        self.checkout_by(&root.join(".git"), root, report)
     }
 
     /// The same for a `dot_git` that has yet to be moved to `root`.
-    pub fn checkout_by(&mut self, dot_git: &Path, root: &Path, report: &mut Report) {
+    pub fn checkout_by(&mut self, dot_git: &Path, root: &Path, report: &mut Report) -> bool {
+        if let Err(error) = dot_git.symlink_metadata() {
+            // Git gets further by relative paths than a whole path can reach.
+            return matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
+        }
         // Git follows no link on the way to a submodule.
         let is_direct = fs::canonicalize(root).is_ok_and(|real| real == root);
         let is_new = !self.known.checkouts.contains_key(root) && self.is_in_roots(root);
-        if !is_new || !is_direct || !exists(dot_git) || !self.seen_checkouts.insert(root.into()) {
-            return;
+        if !is_new || !is_direct || self.seen_checkouts.contains(root) {
+            return true;
         }
         if let Err(error) = self.try_checkout(dot_git, root, report) {
-            set_aside_whole(dot_git, &root.join(".git"), &error, report);
+            return set_aside_whole(dot_git, &root.join(".git"), &error, report);
         }
+        self.seen_checkouts.insert(root.into());
+        true
     }
 
-    /// Deals with one of git's folders that is, or will be, at `place`.
-    pub fn folder(&mut self, folder: &Path, place: &Path, report: &mut Report) {
-        if let Err(error) = self.try_folder(folder, place, report) {
-            set_aside_whole(&folder.join("HEAD"), &place.join("HEAD"), &error, report);
+    /// Deals with one of git's folders that is not called `.git`.
+    pub fn folder(&mut self, folder: &Path, report: &mut Report) {
+        if let Err(error) = self.try_folder(folder, folder, report) {
+            let head = folder.join("HEAD");
+            set_aside_whole(&head, &head, &error, report);
         }
     }
 
@@ -114,6 +122,11 @@ impl<'a> Disarmer<'a> {
     ) -> T {
         // A new repository counts only once it has been disarmed, and the order in which they are found is chance.
         let is_safe_remote = |path: &Path| {
+            let Ok(Trace { real, links }) = Trace::of(path) else { return false };
+            if self.passes_planted_link(&links) {
+                return false;
+            }
+            let path = real.as_path();
             let folders = [path.join(".git"), path.into()];
             let first = folders.iter().find(|folder| exists(folder));
             !self.is_in_roots(path)
@@ -139,6 +152,11 @@ impl<'a> Disarmer<'a> {
         self.known.roots.iter().any(|root| path.starts_with(root))
     }
 
+    /// A link in `/proc` means another place to each process.
+    fn passes_planted_link(&self, links: &[(PathBuf, PathBuf)]) -> bool {
+        links.iter().any(|(link, _)| self.is_in_roots(link) || link.starts_with("/proc"))
+    }
+
     fn try_checkout(&mut self, dot_git: &Path, root: &Path, report: &mut Report) -> Result<()> {
         ensure!(!dot_git.is_symlink(), "it is a link");
         let folder = if is_folder(dot_git) {
@@ -151,10 +169,7 @@ impl<'a> Disarmer<'a> {
             }
             let named = named_by(dot_git, root).and_then(|named| Trace::of(&named).ok());
             let Some(Trace { real, links }) = named else { anyhow::bail!("it names no folder") };
-            ensure!(
-                !links.iter().any(|(link, _)| self.is_in_roots(link) || link.starts_with("/proc")),
-                "it leads through a link"
-            );
+            ensure!(!self.passes_planted_link(&links), "it leads through a link");
             if self.layout.is_writable(&real) && !self.is_repositorys(&real) {
                 self.try_folder(&real, &real, report)?;
             } else {
@@ -166,7 +181,7 @@ impl<'a> Disarmer<'a> {
         let entries = Entries::read(git.at(&folder))?;
         ensure!(!entries.is_forged(), "git did not write its index");
         for path in entries.submodules() {
-            self.checkout(&root.join(path), report);
+            ensure!(self.checkout(&root.join(path), report), "one of its submodules cannot be checked");
         }
         self.check_programs(git, &folder, root)
     }
@@ -232,7 +247,16 @@ impl<'a> Disarmer<'a> {
             report.add(Heading::SetAside, &place.join(short), &said);
             Ok::<_, std::io::Error>(())
         };
-        for short in armed_files(folder, place)? {
+        // The next run would take it for the work of a run that was cut short, and let git read it.
+        for forged in RepositoryCopy::abandoned_in(folder) {
+            forged.keep()?;
+        }
+        let is_linked = place.parent().is_some_and(|parent| parent.ends_with("worktrees"))
+            && place
+                .ancestors()
+                .nth(2)
+                .is_some_and(|common| self.seen_folders.contains(common) || is_gits(common));
+        for short in armed_files(folder, is_linked)? {
             set_aside(&short, "")?;
         }
         for name in state::FOLDERS {
@@ -263,27 +287,27 @@ impl<'a> Disarmer<'a> {
             }
         }
         repair_alternates(folder)?;
+        self.seen_folders.insert(place.into());
         let linked = children(&folder.join("worktrees")).into_iter().filter(|linked| is_folder(linked));
         for inner in modules_of(folder).into_iter().chain(linked) {
             self.try_folder(&inner, &place.join(inner.strip_prefix(folder)?), report)?;
         }
-        self.seen_folders.insert(place.into());
         Ok(())
     }
 }
 
 /// Hooks, old-style remotes, a `commondir` that leads astray, and links, through which git would write elsewhere.
-fn armed_files(folder: &Path, place: &Path) -> Result<Vec<PathBuf>> {
+fn armed_files(folder: &Path, is_linked: bool) -> Result<Vec<PathBuf>> {
     let mut armed = Vec::new();
-    for path in children(folder) {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
         let short = PathBuf::from(path.file_name().unwrap_or_default());
         // A file system may ignore case.
         let name = name_of(&path).to_ascii_lowercase();
         let facts = path.symlink_metadata()?;
-        let is_linked = place.parent().is_some_and(|parent| parent.ends_with("worktrees"))
-            && files::read(&path.with_file_name("commondir")).is_some_and(|line| line == b"../..\n")
-            && place.ancestors().nth(2).is_some_and(|common| is_gits(common) || !exists(place));
-        if !facts.is_file() && !facts.is_dir() || name == "commondir" && !is_linked {
+        let leads_astray =
+            name == "commondir" && !(is_linked && files::read(&path).is_some_and(|line| line == b"../..\n"));
+        if !facts.is_file() && !facts.is_dir() || leads_astray {
             armed.push(short);
         } else if facts.is_dir() && OWN_FOLDERS.contains(&name.as_str()) {
             let holds_programs = ["hooks", "remotes", "branches"].contains(&name.as_str());
@@ -310,8 +334,8 @@ fn repair_alternates(folder: &Path) -> std::io::Result<()> {
     if repaired == text { Ok(()) } else { files::Lock::take(&file)?.write(&repaired) }
 }
 
-/// Without its `.git` or its `HEAD`, git does not take a folder for a repository.
-fn set_aside_whole(path: &Path, place: &Path, why: &anyhow::Error, report: &mut Report) {
+/// Without its `.git` or its `HEAD`, git does not take a folder for a repository. It is false if that stays.
+fn set_aside_whole(path: &Path, place: &Path, why: &anyhow::Error, report: &mut Report) -> bool {
     let aside = path.with_added_extension(format!("set-aside-{}", files::unique_id()));
     let moved = fs::rename(path, &aside).and_then(|()| {
         let head = aside.join("HEAD");
@@ -321,10 +345,11 @@ fn set_aside_whole(path: &Path, place: &Path, why: &anyhow::Error, report: &mut 
             Ok(())
         }
     });
-    match moved {
+    match &moved {
         Ok(()) => report.add(Heading::SetAside, place, &format!("{why:#}; now {}", name_of(&aside))),
         Err(error) => {
             report.add(Heading::Failed, place, &format!("{why:#}, and it cannot be moved: {error}"))
         }
     }
+    moved.is_ok()
 }

@@ -3,12 +3,11 @@
 use std::{
     collections::BTreeSet,
     fs,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use super::{Git, config, folder::common_of};
-use crate::files::{self, children};
+use crate::files;
 
 const MOST_INCLUDES: usize = 100;
 
@@ -55,13 +54,9 @@ pub(crate) fn named_by_settings(git: &Git, repository: Option<(&Path, &Path)>) -
         }
     }
     for folder in hook_folders {
-        for hook in children(&fs::canonicalize(&folder).unwrap_or_default()) {
-            if hook.extension().is_none_or(|ending| ending != "sample") {
-                named.extend(
-                    scripts_run_by(&hook, root).into_iter().chain([hook]).map(|path| (path, Kind::File)),
-                );
-            }
-        }
+        // A hook may be a link to one of the checkout's files.
+        let hooks = files::children(&fs::canonicalize(&folder).unwrap_or_default());
+        named.extend(hooks.into_iter().filter(|hook| hook.is_symlink()).map(|hook| (hook, Kind::File)));
         // Husky's hooks in `.husky/_` run the files of the same names above them.
         let outermost = folder.parent().filter(|_| folder.ends_with("_")).unwrap_or(&folder);
         named.insert((outermost.into(), Kind::Folder));
@@ -79,16 +74,6 @@ fn users_settings(git: &Git) -> Vec<PathBuf> {
         settings.map(|folder| folder.join("git/config")),
     ];
     files.into_iter().flatten().filter(|file| file.is_absolute()).collect()
-}
-
-/// The executable files of the checkout that a hook names by their paths. A link, as in `.venv/bin`, is a package's.
-fn scripts_run_by(hook: &Path, root: &Path) -> Vec<PathBuf> {
-    let bytes = fs::canonicalize(hook).ok().and_then(|real| files::read(&real)).unwrap_or_default();
-    let text = str::from_utf8(&bytes).unwrap_or_default();
-    let is_script = |path: &PathBuf| {
-        path.symlink_metadata().is_ok_and(|facts| facts.is_file() && facts.mode() & 0o111 != 0)
-    };
-    words(text).filter(|word| word.contains('/')).map(|word| root.join(word)).filter(is_script).collect()
 }
 
 fn words(command: &str) -> impl Iterator<Item = &str> {

@@ -50,7 +50,11 @@ pub(super) fn carry(worktree: &Worktree, report: &mut Report) -> Result<Carried>
         if wanted == base.get(name) || wanted == now.get(name) || name == STASH.as_bytes() {
             continue;
         }
-        if now.get(name) == base.get(name) || name != HEAD && follows(worktree, wanted, now.get(name)) {
+        // Git lists no ref that it cannot read, such as one that a power cut has left empty.
+        if wanted.is_none() && worktree.inside.join(path_of(name)).is_file() {
+            refused.push((name, "git cannot read it".to_owned()));
+        } else if now.get(name) == base.get(name) || name != HEAD && follows(worktree, wanted, now.get(name))
+        {
             moves.push(name);
         } else if name == HEAD || !follows(worktree, now.get(name), wanted) {
             refused.push((name, "it was changed outside too".to_owned()));

@@ -22,7 +22,7 @@ pub(super) struct Placeholder {
     lock: File,
 }
 
-/// A folder whose contents appear outside only when the command has ended, such as a submodule yet to be cloned.
+/// The folder of a submodule that is yet to be cloned. Its contents appear outside only when the command has ended.
 pub(super) struct HeldFolder {
     pub place: PathBuf,
     /// What the command sees at `place`. It is in that folder, where git does not look.
@@ -72,30 +72,21 @@ impl HeldFolder {
         Ok(Self { place: place.into(), store, _lock: lock })
     }
 
-    /// Moves out all but the entry by which git would find a repository.
+    /// Moves out all but `.git`.
     pub fn release_files(&self, report: &mut Report) {
-        for path in children(&self.store).iter().filter(|path| !path.ends_with(self.key())) {
+        for path in children(&self.store).iter().filter(|path| !name_of(path).eq_ignore_ascii_case(".git")) {
             self.move_out(path, report);
         }
     }
 
-    /// Moves out that entry, once what it leads to is disarmed.
+    /// Moves out `.git`, once what it leads to is disarmed.
     pub fn release(self, disarmer: &mut Disarmer, report: &mut Report) {
-        if !self.is_dot_git() {
-            disarmer.checkout_by(&self.store.join(".git"), &self.place, report);
-        }
-        for path in children(&self.store) {
-            self.move_out(&path, report);
+        if disarmer.checkout_by(&self.store.join(".git"), &self.place, report) {
+            for path in children(&self.store) {
+                self.move_out(&path, report);
+            }
         }
         fs::remove_dir(&self.store).ok();
-    }
-
-    pub fn is_dot_git(&self) -> bool {
-        self.place.ends_with(".git")
-    }
-
-    fn key(&self) -> &str {
-        if self.is_dot_git() { "HEAD" } else { ".git" }
     }
 
     fn move_out(&self, path: &Path, report: &mut Report) {
