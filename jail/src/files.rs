@@ -5,7 +5,10 @@ use std::{
     ffi::OsStr,
     fs::{self, File, Metadata},
     io::{self, Read, Write},
-    os::unix::{ffi::OsStrExt, fs::symlink},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, symlink},
+    },
     path::{Component, Path, PathBuf},
     time::SystemTime,
 };
@@ -106,6 +109,16 @@ pub(crate) fn copy(from: &Path, to: &Path) -> io::Result<()> {
         File::open(to)?.set_modified(facts.modified()?)?;
     }
     Ok(())
+}
+
+/// Parts a file from its other names, through which a later command could change it however this name is guarded.
+pub(crate) fn part_from_links(path: &Path) -> io::Result<()> {
+    if !path.symlink_metadata().is_ok_and(|facts| facts.is_file() && facts.nlink() > 1) {
+        return Ok(());
+    }
+    let spare = path.with_file_name(unique_id());
+    copy(path, &spare)?;
+    fs::rename(spare, path)
 }
 
 pub(crate) fn make_parent(path: &Path) -> io::Result<()> {

@@ -113,17 +113,31 @@ impl Guard {
             self.checkout(root, layout)?;
         }
         for folder in &found.bare {
-            self.repository(folder, layout)?;
-            // A checkout's own folder has had its settings read for that checkout.
-            if !self.known.checkouts.values().any(|known| known == folder) {
-                self.protect_programs(folder, folder, layout)?;
-            }
+            self.bare(folder, layout)?;
         }
         for path in found.settings {
             self.protect(&path, None, layout)?;
             self.settings.insert(path.clone(), path.exists());
         }
         self.unreadable = found.unreadable;
+        Ok(())
+    }
+
+    /// Guards one of git's folders that is not called `.git`.
+    fn bare(&mut self, folder: &Path, layout: &mut Layout) -> Result<()> {
+        let checkouts = &self.known.checkouts;
+        if checkouts.iter().any(|(root, known)| root == folder || known == folder) {
+            return Ok(());
+        }
+        // One in a checkout may be tracked, as a test's fixture is. Git would take a copy's differences for changes.
+        let is_in_checkout = checkouts.keys().any(|root| folder.starts_with(root));
+        if is_in_checkout && !self.known.roots.iter().any(|root| root == folder) {
+            self.make_read_only(folder, None, layout)?;
+        }
+        self.repository(folder, layout)?;
+        if self.known.folders.contains(folder) {
+            self.protect_programs(folder, folder, layout)?;
+        }
         Ok(())
     }
 

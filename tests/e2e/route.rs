@@ -7,6 +7,8 @@ mod deploy;
 mod escapes;
 mod hosts;
 mod joining;
+mod planting;
+mod repositories;
 mod running;
 mod summary;
 mod transparent;

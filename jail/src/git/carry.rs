@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 
 use super::{
     Call, Git, config,
-    copy::RepositoryCopy,
+    copy::{NOT_GIVEN, RepositoryCopy},
     disarm::Disarmer,
     folder::{OWN_FOLDERS, checkout_of_linked, is_gits, modules_of},
     index::{self, Entries},
@@ -214,7 +214,7 @@ fn worktrees<'a>(git: &'a Git, copy: &'a RepositoryCopy, changed: &BTreeSet<Path
         }
     };
     let all = [None].into_iter().chain(linked.iter().map(Some)).map(worktree_at);
-    all.filter(|worktree| !worktree.changed.is_empty()).collect()
+    all.filter(|worktree| !worktree.changed.is_empty() && !exists(&worktree.base.join(NOT_GIVEN))).collect()
 }
 
 impl Worktree<'_> {

@@ -161,7 +161,9 @@ pub(super) fn sift(settings: Settings, around: &Surroundings) -> (Settings, Vec<
     let mut dropped = Vec::new();
     for (key, values) in urls.into_iter().chain(others) {
         let is_format = FORMAT.contains(&key.as_str()) && values.iter().all(|value| is_plain_name(value));
-        if is_format || is_data(&key, &values, &kept, around) {
+        let is_checkout =
+            key == "core.worktree" && values.iter().all(|value| is_safe_checkout(value, around));
+        if is_format || is_checkout || is_data(&key, &values, &kept, around) {
             kept.insert(key, values);
         } else {
             dropped.push(key);
@@ -191,24 +193,28 @@ fn is_data(key: &str, values: &[String], others: &Settings, around: &Surrounding
             is_safe_url(value, around)
         } else if REMOTES.contains(&pattern.as_str()) {
             // Git takes a name that is no remote's for a URL.
-            let has_url = others.get(&format!("remote.{value}.url")).is_some_and(|urls| !urls.is_empty());
-            value == "." || has_url || is_safe_url(value, around)
-        } else if key == "core.worktree" {
-            let root = files::normalised(&around.folder.join(value));
-            let is_ascent_first = !value.trim_start_matches("../").contains("../") && !value.ends_with("/..");
-            is_ascent_first && is_folder(&root) && (around.is_safe_checkout)(&root)
+            value == "." || others.get(&format!("remote.{value}.url")).is_some_and(|urls| !urls.is_empty())
         } else {
             true
         }
     };
-    let is_known =
-        key == "core.worktree" || DATA.iter().chain(&URLS).chain(&REMOTES).any(|known| *known == pattern);
+    let is_known = DATA.iter().chain(&URLS).chain(&REMOTES).any(|known| *known == pattern);
     // Bytes that are not UTF-8 have been replaced, so what would be judged is not what git reads.
     let is_exact = !key.contains(char::REPLACEMENT_CHARACTER)
         && (DATA.contains(&pattern.as_str())
             || !values.iter().any(|value| value.contains(char::REPLACEMENT_CHARACTER)));
     let remote = key.strip_prefix("remote.").and_then(|rest| rest.rsplit_once('.'));
     is_known && is_exact && remote.is_none_or(|(name, _)| is_plain_name(name)) && values.iter().all(is_fine)
+}
+
+/// Only a new repository may name its checkout. In an old one, that would change what a relative `core.hooksPath` means.
+fn is_safe_checkout(path: &str, around: &Surroundings) -> bool {
+    let root = files::normalised(&around.folder.join(path));
+    // After a link, `..` would lead somewhere else than the text says.
+    let is_ascent_first = !path.trim_start_matches("../").contains("../") && !path.ends_with("/..");
+    let is_exact =
+        !path.contains(|letter: char| letter.is_control() || letter == char::REPLACEMENT_CHARACTER);
+    is_ascent_first && is_exact && is_folder(&root) && (around.is_safe_checkout)(&root)
 }
 
 /// Git hands a remote's name to `git fetch`, which would take another kind of name for a flag or a URL.

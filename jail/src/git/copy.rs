@@ -24,6 +24,8 @@ const OURS: &str = "lockkeeper-";
 const IN_USE: &str = "lockkeeper-run-";
 /// Where the command finds the repository's own objects, which it borrows and cannot change.
 pub(super) const BORROWED: &str = "lockkeeper-objects";
+/// Marks a worktree in the base that the command was not given. `git gc` must write to its folder, but nothing leaves it.
+pub(super) const NOT_GIVEN: &str = "lockkeeper-not-given";
 /// Loose refs are copied before `packed-refs`, so a ref that is being packed is found in one of the two.
 const COPIED: [&str; 8] =
     ["refs", "reftable", "logs", "info", "hooks", "rebase-apply", "rebase-merge", "sequencer"];
@@ -51,13 +53,9 @@ impl RepositoryCopy {
         let draft = real.join(format!("{OURS}new-{id}"));
         let store = real.join(format!("{IN_USE}{id}"));
         fs::create_dir(&draft)?;
-        let (writable, others): (Vec<_>, Vec<_>) = children(&real.join("worktrees"))
-            .into_iter()
-            .filter(|linked| is_folder(linked))
-            .partition(|linked| checkout_of_linked(linked).is_some_and(|root| layout.is_writable(&root)));
         let filled = File::open(&draft).and_then(|lock| {
             lock.lock()?;
-            fill(real, &writable, &draft)?;
+            fill(real, &draft, layout)?;
             fs::rename(&draft, &store)?;
             Ok(lock)
         });
@@ -65,7 +63,7 @@ impl RepositoryCopy {
             fs::remove_dir_all(&draft).ok();
         }
         let copy = Self { real: real.into(), id, store, is_abandoned: false, _lock: filled? };
-        copy.show(others, layout);
+        copy.show(layout);
         Ok(copy)
     }
 
@@ -98,7 +96,7 @@ impl RepositoryCopy {
         fs::remove_dir_all(self.keep()?)
     }
 
-    fn show(&self, other_worktrees: Vec<PathBuf>, layout: &mut Layout) {
+    fn show(&self, layout: &mut Layout) {
         let real = &self.real;
         layout.cover(real, Node::Replaced { by: self.inside(), is_writable: true });
         layout
@@ -107,9 +105,6 @@ impl RepositoryCopy {
         let mut show = |path, is_writable| {
             layout.nodes.entry(path).or_insert(Node::Shown { is_writable });
         };
-        for linked in other_worktrees {
-            show(linked, false);
-        }
         // Git LFS has no way to borrow, and its objects are only ever read as data.
         if is_folder(&real.join("lfs")) && is_folder(&real.join("lfs/objects")) {
             show(real.join("lfs/objects"), true);
@@ -125,7 +120,9 @@ impl RepositoryCopy {
     }
 }
 
-fn fill(real: &Path, worktrees: &[PathBuf], store: &Path) -> io::Result<()> {
+fn fill(real: &Path, store: &Path, layout: &Layout) -> io::Result<()> {
+    let mut worktrees = children(&real.join("worktrees"));
+    worktrees.retain(|linked| is_folder(linked));
     let base = store.join("base");
     let inside = store.join("inside");
     for folder in worktrees.iter().map(PathBuf::as_path).chain([real]) {
@@ -156,6 +153,18 @@ fn fill(real: &Path, worktrees: &[PathBuf], store: &Path) -> io::Result<()> {
         }
     }
     fs::create_dir_all(base.join("refs"))?;
+    for linked in &worktrees {
+        if !checkout_of_linked(linked).is_some_and(|root| layout.is_writable(&root)) {
+            let short = linked.strip_prefix(real).map_err(io::Error::other)?;
+            // `locked` keeps git from pruning a worktree whose checkout it cannot see.
+            for marker in [base.join(short).join(NOT_GIVEN), inside.join(short).join("locked")] {
+                files::make_parent(&marker)?;
+                if !exists(&marker) {
+                    fs::write(marker, "")?;
+                }
+            }
+        }
+    }
     fs::write(
         inside.join("objects/info/alternates"),
         [real.join(BORROWED).as_os_str().as_bytes(), b"\n"].concat(),

@@ -167,6 +167,7 @@ impl<'a> Disarmer<'a> {
             if dot_git.metadata()?.len() == 0 {
                 return Ok(());
             }
+            files::part_from_links(dot_git)?;
             let named = named_by(dot_git, root).and_then(|named| Trace::of(&named).ok());
             let Some(Trace { real, links }) = named else { anyhow::bail!("it names no folder") };
             ensure!(!self.passes_planted_link(&links), "it leads through a link");
@@ -258,6 +259,10 @@ impl<'a> Disarmer<'a> {
                 .is_some_and(|common| self.seen_folders.contains(common) || is_gits(common));
         for short in armed_files(folder, is_linked)? {
             set_aside(&short, "")?;
+        }
+        let progress = state::FOLDERS.iter().flat_map(|name| children(&folder.join(name)));
+        for file in children(folder).into_iter().chain(children(&folder.join("info"))).chain(progress) {
+            files::part_from_links(&file)?;
         }
         for name in state::FOLDERS {
             for file in children(&folder.join(name)) {

@@ -87,6 +87,11 @@ impl Guard {
             return;
         }
         let inner = files::below(path).unwrap_or_default();
+        for file in inner.keys().map(|short| path.join(short)).chain([path.into()]) {
+            if let Err(error) = files::part_from_links(&file) {
+                self.report.add(Heading::Failed, &file, &error.to_string());
+            }
+        }
         if (1..=5).contains(&inner.len()) {
             for short in inner.keys() {
                 self.report.add(Heading::ToRead, &path.join(short), "");

@@ -32,11 +32,9 @@ async fn tools_under_the_callers_home_start_and_their_tokens_are_unreadable() {
     let script =
         format!("one; two; ls -A ~; grep -rl marker {0} 2>&-; ls -A {0}/data 2>&-; true", home.display());
 
-    // Also from the home itself, which holds the data folder and the settings.
-    for folder in [caller.path(""), home.clone()] {
-        let mut command = caller.command(&[], &script);
-        command.current_dir(folder);
-        assert_eq!(run(command, "").await.ok(), "one\ntwo\n");
+    // Also with the home itself shown, which holds the data folder and the settings.
+    for flags in [&[][..], &["--mount", ".."]] {
+        assert_eq!(caller.run(flags, &script).await.ok(), "one\ntwo\n");
     }
 }
 
@@ -185,12 +183,94 @@ async fn settings_that_the_home_only_links_to_are_hidden_too() {
     caller.launch.env.push(("PATH", format!("{}/.local/bin:/usr/bin:/bin", home.display())));
     let script = format!("two; grep -rl marker {0} 2>&-; rm -f {0}/.netrc; true", home.display());
 
-    for folder in [caller.path(""), home.clone()] {
-        let mut command = caller.command(&[], &script);
-        command.current_dir(&folder);
-        let ran = run(command, "").await;
-        assert_eq!(ran.err.contains("warning: the command can write to your home"), folder == home);
-        assert_eq!(ran.ok(), "two\n");
+    for flags in [&[][..], &["--mount", ".."]] {
+        assert_eq!(caller.run(flags, &script).await.ok(), "two\n");
     }
     assert!(home.join(".netrc").is_symlink());
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn it_runs_nothing_that_could_write_to_the_callers_home() {
+    in_namespace!();
+    let (caller, _dns) = Caller::alone().await;
+    let home = caller.launch.path("");
+    let script = format!("touch {}/.bash_profile", home.display());
+
+    for (folder, flags) in [(home.clone(), &[][..]), (caller.path(""), &["--mount", "..:rw"])] {
+        let mut command = caller.command(flags, &script);
+        command.current_dir(folder);
+        let ran = run(command, "").await;
+
+        assert!(!home.join(".bash_profile").exists());
+        assert!(ran.code == 125 && ran.err.contains("work in a folder of its own"), "{}", ran.err);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn a_link_left_in_a_virtual_environment_shows_the_next_command_nothing() {
+    in_namespace!();
+    let (mut caller, _dns) = Caller::alone().await;
+    let home = caller.launch.path("");
+    prepare(
+        &home,
+        r"mkdir -p private/bin private/lib .pyenv/versions/3/bin elsewhere; echo marker > private/lib/code
+        printf '#!/bin/sh\necho started\n' | tee private/bin/tool > .pyenv/versions/3/bin/python
+        chmod +x private/bin/tool .pyenv/versions/3/bin/python",
+    );
+    caller.launch.env.push(("PATH", format!("{}:/usr/bin:/bin", caller.path(".venv/bin").display())));
+    let plant =
+        "mkdir -p .venv/bin; ln -s ../../../private/bin/tool ../../../.pyenv/versions/3/bin/python .venv/bin";
+    caller.run(&[], plant).await.ok();
+    let script = "python; cat ../private/lib/code 2>&-; true";
+
+    // The environment stays active when its user goes to another folder.
+    for folder in [caller.path(""), home.join("elsewhere")] {
+        let mut command = caller.command(&[], script);
+        command.current_dir(folder);
+        let ran = run(command, "").await;
+
+        assert_eq!(ran.out, "started\n");
+        assert!(ran.err.contains("private/bin/tool, which is not shown"), "{}", ran.err);
+    }
+    let mounted = caller.run(&["--mount", "../private"], "tool").await;
+    assert_eq!((mounted.out.as_str(), mounted.err.as_str()), ("started\n", ""));
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn the_files_behind_the_standard_streams_cannot_be_opened_again() {
+    in_namespace!();
+    let (caller, _dns) = Caller::alone().await;
+    let input = caller.launch.path("input");
+    let log = caller.launch.path("log");
+    fs::write(&input, "notes\n").unwrap();
+    fs::write(&log, "earlier\n").unwrap();
+    let script = "cat; echo planted > /proc/self/fd/0; chmod 777 /proc/self/fd/0; echo again > /dev/stdout; echo last >&2";
+    let permissions = input.metadata().unwrap().permissions();
+    let appending = fs::File::options().append(true).open(&log).unwrap();
+    let mut command = tokio::process::Command::from(caller.command(&[], script));
+    command.stdin(fs::File::open(&input).unwrap()).stdout(appending.try_clone().unwrap()).stderr(appending);
+
+    assert!(patiently("its end", command.status()).await.unwrap().success());
+
+    assert_eq!(fs::read_to_string(&input).unwrap(), "notes\n");
+    assert_eq!(input.metadata().unwrap().permissions(), permissions);
+    assert_eq!(fs::read_to_string(&log).unwrap(), "earlier\nnotes\nagain\nlast\n");
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn the_next_reader_of_standard_input_gets_what_the_command_left_and_nothing_more() {
+    in_namespace!();
+    let (mut caller, _dns) = Caller::alone().await;
+    fs::write(caller.launch.path("input"), "one\ntwo\n").unwrap();
+
+    for shell in [r#"{ "$@"; cat; } < ../input"#, r#"cat ../input | { "$@"; cat; }"#] {
+        caller.launch.through = ["sh", "-c", shell, "sh"].map(String::from).into();
+        assert_eq!(caller.run(&[], "read line; echo read $line").await.ok(), "read one\ntwo\n");
+        let said = caller.run(&[], "echo planted >> /proc/self/fd/0").await.ok();
+        assert!(!said.contains("planted"), "{said}");
+    }
 }
