@@ -55,6 +55,11 @@ impl Git {
         Some(Self { program, env: cell.git_env.iter().filter(|(name, _)| name != "PATH").cloned().collect() })
     }
 
+    /// Fails if this git cannot read the repository, and so could carry no work out to it.
+    pub fn check(&self, folder: &Path) -> Result<()> {
+        self.at(folder).args(["rev-parse", "--git-dir"]).run().map(drop)
+    }
+
     /// The caller's home, which git writes as `~`.
     fn home(&self) -> Option<&Path> {
         self.variable("HOME")

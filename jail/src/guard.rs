@@ -207,12 +207,15 @@ impl Guard {
     fn copy(&mut self, folder: &Path, layout: &mut Layout) -> Result<()> {
         self.recover(folder, layout);
         self.known.folders.insert(folder.into());
-        let copy = if self.git.is_none() {
-            Err(io::Error::other("git is not installed"))
-        } else if self.copies.len() >= MOST_COPIES {
-            Err(io::Error::other(format!("there are more than {MOST_COPIES} repositories")))
-        } else {
-            RepositoryCopy::make(folder, layout)
+        let copy = match &self.git {
+            None => Err(io::Error::other("git is not installed")),
+            Some(_) if self.copies.len() >= MOST_COPIES => {
+                Err(io::Error::other(format!("there are more than {MOST_COPIES} repositories")))
+            }
+            Some(git) => git
+                .check(folder)
+                .map_err(io::Error::other)
+                .and_then(|()| RepositoryCopy::make(folder, layout)),
         };
         match copy {
             Ok(copy) => self.copies.push(copy),

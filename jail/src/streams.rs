@@ -192,8 +192,10 @@ fn feed_from_pipe(
             Err(Errno::AGAIN) => continue,
             offered => offered?,
         };
-        is_ready(&writer, PollFlags::OUT, stopped)?;
-        let taken = offered.saturating_sub(ioctl_fionread(reader)? as usize);
+        // While the command runs, all counts as read. If it has enlarged the pipe, the rest would be offered twice.
+        let is_running = is_ready(&writer, PollFlags::OUT, stopped)?;
+        let unread = if is_running { 0 } else { ioctl_fionread(reader)? as usize };
+        let taken = offered.saturating_sub(unread);
         match splice(source, None, &discarded, None, taken, SpliceFlags::NONBLOCK) {
             // Another reader of the caller's pipe was quicker.
             Ok(_) | Err(Errno::AGAIN) => {}

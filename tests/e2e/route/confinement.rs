@@ -270,7 +270,20 @@ async fn the_next_reader_of_standard_input_gets_what_the_command_left_and_nothin
     for shell in [r#"{ "$@"; cat; } < ../input"#, r#"cat ../input | { "$@"; cat; }"#] {
         caller.launch.through = ["sh", "-c", shell, "sh"].map(String::from).into();
         assert_eq!(caller.run(&[], "read line; echo read $line").await.ok(), "read one\ntwo\n");
-        let said = caller.run(&[], "echo planted >> /proc/self/fd/0").await.ok();
-        assert!(!said.contains("planted"), "{said}");
+        let said = caller.run(&[], "cat > /dev/null; echo planted >> /proc/self/fd/0").await.ok();
+        assert_eq!(said, "");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and Python"]
+async fn piped_input_arrives_once_when_the_command_enlarges_its_pipe() {
+    in_namespace!();
+    let (mut caller, _dns) = Caller::alone().await;
+    caller.launch.through = ["sh", "-c", r#"seq 100000 | "$@""#, "sh"].map(String::from).into();
+    let script = "python3 -c 'import fcntl; fcntl.fcntl(0, fcntl.F_SETPIPE_SZ, 1 << 18)'; cat";
+
+    let said = caller.run(&[], script).await.ok();
+
+    assert!(said.lines().eq((1..=100_000).map(|number| number.to_string())));
 }

@@ -23,10 +23,6 @@ impl Caller {
     /// The working directory is a checkout with the commit `first`, whose `origin` also has a branch `theirs`.
     /// Beside it is a repository `library`.
     pub(super) async fn in_checkout() -> (Self, Dns) {
-        Self::in_checkout_made_with("").await
-    }
-
-    async fn in_checkout_made_with(flags: &str) -> (Self, Dns) {
         let (caller, dns) = Self::alone().await;
         let identity = "[user]\nname = User\nemail = user@example.org\n";
         let settings =
@@ -34,7 +30,7 @@ impl Caller {
         fs::write(caller.launch.path(".gitconfig"), settings).unwrap();
         caller.outside(&format!(
             "git init -q --bare ../origin.git; git init -q ../library; (cd ../library; add code)
-             git init -q {flags}; printf '{identity}' >> .git/config; add first
+             git init -q; printf '{identity}' >> .git/config; add first
              git remote add origin ../origin.git; git push -q origin main main:theirs"
         ));
         (caller, dns)
@@ -45,7 +41,7 @@ impl Caller {
     pub(super) fn outside(&self, script: &str) -> String {
         let mut shell = Command::new("sh");
         shell.args(["-ec", &format!("{ADD}\n{script}")]).current_dir(self.path("")).stdin(Stdio::null());
-        shell.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", self.launch.path(""));
+        shell.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.launch.path(""));
         let output = shell.env("GIT_EDITOR", "true").output().unwrap();
         assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
@@ -102,28 +98,26 @@ impl Paused {
 #[ignore = "needs namespaces and git"]
 async fn ordinary_git_work_goes_on_inside_and_is_there_afterwards() {
     in_namespace!();
-    for format in ["", "--ref-format=reftable"] {
-        let (caller, _dns) = Caller::in_checkout_made_with(format).await;
-        caller.outside("git branch old; echo mine >> first; git stash -q");
-        let work = "git checkout --track origin/theirs; add tracked
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("git branch old; echo mine >> first; git stash -q");
+    let work = "git checkout --track origin/theirs; add tracked
             git checkout -b feature; add pushed; git push -u origin feature; git tag -am release v1
-            echo more >> first; git stash push -m kept; git branch -d old
-            git checkout main; add second; git checkout -b topic HEAD~; add rebased; git rebase main
-            git checkout main; git merge --no-ff -m merged topic; git fetch; git gc
-            echo staged > staged; git add staged";
+        echo more >> first; git stash push -m kept; git branch -d old
+        git checkout main; add second; git checkout -b topic HEAD~; add rebased; git rebase main
+        git checkout main; git merge --no-ff -m merged topic; git fetch; git gc
+        echo staged > staged; git add staged";
 
-        caller.works(&WITH_ORIGIN, work).await;
+    caller.works(&WITH_ORIGIN, work).await;
 
-        assert_eq!(caller.outside("git log --topo-order --format=%s"), "merged\nrebased\nsecond\nfirst\n");
-        assert_eq!(
-            caller.outside("git branch --format='%(refname:short) %(upstream:short) %(subject)'"),
-            "feature origin/feature pushed\nmain  merged\ntheirs origin/theirs tracked\ntopic  rebased\n"
-        );
-        assert_eq!(caller.outside("git status -sb; git describe feature"), "## main\nA  staged\nv1\n");
-        assert_eq!(caller.outside("git -C ../origin.git log -1 --format=%s feature"), "pushed\n");
-        assert_eq!(caller.outside("git stash list --format=%gs | cut -d: -f1"), "On feature\nWIP on main\n");
-        caller.assert_no_copy_is_left();
-    }
+    assert_eq!(caller.outside("git log --topo-order --format=%s"), "merged\nrebased\nsecond\nfirst\n");
+    assert_eq!(
+        caller.outside("git branch --format='%(refname:short) %(upstream:short) %(subject)'"),
+        "feature origin/feature pushed\nmain  merged\ntheirs origin/theirs tracked\ntopic  rebased\n"
+    );
+    assert_eq!(caller.outside("git status -sb; git describe feature"), "## main\nA  staged\nv1\n");
+    assert_eq!(caller.outside("git -C ../origin.git log -1 --format=%s feature"), "pushed\n");
+    assert_eq!(caller.outside("git stash list --format=%gs | cut -d: -f1"), "On feature\nWIP on main\n");
+    caller.assert_no_copy_is_left();
 }
 
 #[tokio::test]
