@@ -73,7 +73,7 @@ pub(crate) fn unload(
     match try_unload(&copy, git, disarmer, report) {
         Ok(changed) => Some(Unloaded { copy, changed }),
         Err(error) => {
-            give_up(copy, &error, report);
+            leave_for_next_run(&copy, &error, report);
             None
         }
     }
@@ -93,7 +93,7 @@ impl Unloaded {
             .iter()
             .try_for_each(|worktree| worktree.publish(disarmer, guarded, report));
         if let Err(error) = published {
-            return give_up(copy, &error, report);
+            return leave_for_next_run(&copy, &error, report);
         }
         // A folder that is not git's may be a worktree that was made in a bare repository, with work in it.
         let is_strange = |path: &PathBuf| {
@@ -109,14 +109,9 @@ impl Unloaded {
     }
 }
 
-fn give_up(copy: RepositoryCopy, error: &anyhow::Error, report: &mut Report) {
+fn leave_for_next_run(copy: &RepositoryCopy, error: &anyhow::Error, report: &mut Report) {
     report.add(Heading::Failed, &copy.real, &format!("{error:#}"));
-    if !copy.is_abandoned {
-        return report.add(Heading::Kept, &copy.store, "the next run here tries again to carry it out");
-    }
-    let store = copy.store.clone();
-    let kept = copy.keep().unwrap_or(store);
-    report.add(Heading::Kept, &kept.join("inside"), "its refs and its index");
+    report.add(Heading::Kept, &copy.store, "each run here tries again to carry it out, until you remove it");
 }
 
 fn try_unload(

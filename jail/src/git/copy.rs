@@ -36,8 +36,6 @@ pub(crate) struct RepositoryCopy {
     pub real: PathBuf,
     pub(super) id: String,
     pub(super) store: PathBuf,
-    /// Whether an earlier run made it.
-    pub(super) is_abandoned: bool,
     _lock: File,
 }
 
@@ -62,7 +60,7 @@ impl RepositoryCopy {
         if filled.is_err() {
             fs::remove_dir_all(&draft).ok();
         }
-        let copy = Self { real: real.into(), id, store, is_abandoned: false, _lock: filled? };
+        let copy = Self { real: real.into(), id, store, _lock: filled? };
         copy.show(layout);
         Ok(copy)
     }
@@ -73,7 +71,7 @@ impl RepositoryCopy {
             let id = name_of(&store).strip_prefix(IN_USE)?.into();
             let lock = File::open(&store).ok()?;
             lock.try_lock().ok()?;
-            is_folder(&store).then(|| Self { real: real.into(), id, store, is_abandoned: true, _lock: lock })
+            is_folder(&store).then(|| Self { real: real.into(), id, store, _lock: lock })
         };
         children(real).into_iter().filter(|path| is_folder(path)).filter_map(claim).collect()
     }

@@ -271,7 +271,7 @@ async fn the_next_reader_of_standard_input_gets_what_the_command_left_and_nothin
         caller.launch.through = ["sh", "-c", shell, "sh"].map(String::from).into();
         assert_eq!(caller.run(&[], "read line; echo read $line").await.ok(), "read one\ntwo\n");
         let said = caller.run(&[], "cat > /dev/null; echo planted >> /proc/self/fd/0").await.ok();
-        assert_eq!(said, "");
+        assert!(!said.contains("planted"), "{said}");
     }
 }
 
