@@ -11,11 +11,11 @@ use hyper::body::{Body as _, Incoming};
 use lockkeeper_broker::Scrubber;
 use lockkeeper_dial::{Coding, Lease};
 use lockkeeper_live::Direction;
-use lockkeeper_policy::{BufferUse, Denial};
+use lockkeeper_policy::{BufferUse, Denial, End};
 
 use crate::{
     cookies, costs,
-    download::{Download, Source},
+    download::{Download, Reply, Source},
     forward::Forwarded,
     guard::{self, BodyFilter, Guard, Shape},
     headers,
@@ -61,6 +61,11 @@ pub(crate) async fn pass_on(
         length = filter.length_from(length);
     }
     pass_head(&passage, &mut head, length.unwrap_or(0)).map_err(|denial| passage.fail(denial))?;
+    // No range lies in the file, so what the origin sends is of no use.
+    if length == Some(0) {
+        passage.end(End::Complete);
+        return Ok(Response::from_parts(head, Reply::Own(None)).into());
+    }
     Ok(Response::from_parts(head, Download::begin(passage, lease, source, filter, length)).into())
 }
 

@@ -37,6 +37,12 @@ impl Siege {
         let world = world.await;
         world.allow(json!([{"host": origin.at("*.test"), "inspect": true}])).await;
         let sandbox = world.sandbox().await;
+        // So that the program's own pages are in memory already.
+        let (warm, other) = (Origin::start().await, Org::create(&world.server, "warm").await);
+        other.open_with(json!({})).await;
+        for way in Way::ALL {
+            other.sandbox_for(way, &warm).await.get(way, &warm.at("a.test"), "/").await.assert_ok();
+        }
         take_peak_kib(world.server.pid());
         Self { before_kib: resident_kib(world.server.pid()), world, sandbox }
     }
