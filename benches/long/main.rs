@@ -1,11 +1,13 @@
 //! Long measurements that have a pass mark.
 //!
-//! `cargo bench --bench long -- neighbours|growth|soak`. See docs/performance.md for the methods.
+//! `cargo bench --bench long -- neighbours|growth|memory|soak|sessions`. See docs/performance.md for the methods.
 
 #![expect(clippy::indexing_slicing, clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
 mod growth;
+mod memory;
 mod neighbours;
+mod sessions;
 mod soak;
 
 use std::{env, fs, process::ExitCode};
@@ -17,7 +19,11 @@ use serde_json::{Value, json};
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let is_met = if is_in_namespace() {
+    // It needs PostgreSQL, which is outside the namespace, and it uses only loopback.
+    let is_met = if wanted == ["sessions"] {
+        process::raise_descriptor_limit();
+        runtime().block_on(sessions::measure())
+    } else if is_in_namespace() {
         process::raise_descriptor_limit();
         // The namespace's own. Closed connections must not use up its ports.
         fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "1000").unwrap();
@@ -26,6 +32,7 @@ fn main() -> ExitCode {
         runtime().block_on(async {
             (!is_wanted("neighbours") || neighbours::measure().await)
                 & (!is_wanted("growth") || growth::measure().await)
+                & (!is_wanted("memory") || memory::measure().await)
                 & (!is_wanted("soak") || soak::measure().await)
         })
     } else {

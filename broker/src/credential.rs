@@ -1,6 +1,7 @@
 //! The only module that reads a static secret's value.
 
 mod foreign;
+mod form;
 mod placeholder;
 mod places;
 
@@ -15,6 +16,7 @@ use serde::{Deserialize, Deserializer, de::Error as _};
 
 pub use self::{
     foreign::{Cookie, OwnCredentials},
+    form::FormCheck,
     placeholder::{basic_pair, restore_masks},
     places::is_credential_header,
 };

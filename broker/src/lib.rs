@@ -47,7 +47,8 @@ pub use connections::{
     AgentIdentity, Begun, Headers, Redeemed, ServiceAccountKey, client_basic, pkce_challenge,
 };
 pub use credential::{
-    Cookie, Credential, OwnCredentials, SecretValue, basic_pair, is_credential_header, restore_masks,
+    Cookie, Credential, FormCheck, OwnCredentials, SecretValue, basic_pair, is_credential_header,
+    restore_masks,
 };
 pub use direct::{DirectBody, DirectRead};
 pub use fault::Fault;

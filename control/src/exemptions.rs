@@ -15,7 +15,7 @@ const RECORDS_READ: usize = 300;
 /// A rule with `inspect: false` that would end a failure, and would allow no host, method or path more.
 pub struct Exemption {
     pub rule: Rule,
-    /// One of [`Denial::CAUSED_BY_INSPECTION`].
+    /// One of [`Denial::MAY_COME_OF_INSPECTION`].
     pub code: &'static str,
     pub count: u64,
     pub last_at: Timestamp,
@@ -26,6 +26,7 @@ struct Failure {
     host: String,
     port: u16,
     time: Timestamp,
+    reason: Option<String>,
 }
 
 impl Control {
@@ -34,7 +35,7 @@ impl Control {
     pub async fn wanted_exemptions(&self, admin: &Admin) -> Result<Vec<Exemption>> {
         let org = self.current_org(admin).await?;
         let mut wanted = Vec::<Exemption>::new();
-        for code in Denial::CAUSED_BY_INSPECTION {
+        for code in Denial::MAY_COME_OF_INSPECTION {
             let search = Search {
                 code: Some(code.into()),
                 since: Some(now() - RECENT),
@@ -42,8 +43,9 @@ impl Control {
                 ..Search::default()
             };
             let records = self.trail.search(&org.id, &search).await?.records;
-            for Failure { host, port, time } in
-                records.into_iter().filter_map(|record| Failure::deserialize(record).ok())
+            let failures = records.into_iter().filter_map(|record| Failure::deserialize(record).ok());
+            for Failure { host, port, time, .. } in
+                failures.filter(|failure| Denial::comes_of_inspection(code, failure.reason.as_deref()))
             {
                 let target = Host::of_record(&host).map(|host| Target { host, port });
                 let rule = target.filter(|target| !org.has_secret_at(target)).and_then(|target| {

@@ -117,7 +117,7 @@ impl Control {
 
 impl NewSecret {
     /// For the secret called `name`.
-    pub(crate) fn binding(&self, name: &str) -> Result<Binding> {
+    pub fn binding(&self, name: &str) -> Result<Binding> {
         if !(1..=MOST_HOSTS).contains(&self.hosts.len()) {
             return Err(Error::in_field(
                 "hosts",

@@ -77,6 +77,14 @@ impl Decoder {
     /// The next piece, or `None` when more input is needed.
     pub fn next_piece(&mut self) -> Result<Option<Bytes>, Denial> {
         while self.has_more || !self.input.is_empty() {
+            // gzip takes zeros after a stream for padding, as a tape's last block has.
+            let is_after_gzip = self.stream.is_none() && self.coding == Coding::Gzip && self.taken > 0;
+            if is_after_gzip && let zeros @ 1.. = self.input.iter().take_while(|byte| **byte == 0).count() {
+                self.input.advance(zeros);
+                self.taken += zeros as u64;
+                self.settled = self.taken;
+                continue;
+            }
             let stream = match &mut self.stream {
                 Some(stream) => stream,
                 between => between.insert(Stream::new(self.coding, &self.input).ok_or(DAMAGED)?),

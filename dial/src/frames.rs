@@ -74,6 +74,10 @@ impl SmallFrames {
         self.change(|counts| *counts = [0; COSTS]).ok();
     }
 
+    pub(crate) fn are_charged(&self) -> bool {
+        self.0.lock().reservation.bytes() > 0
+    }
+
     /// It is not known which frame a body has given out, so the cheapest is taken to have gone.
     fn note_taken(&self) {
         let take = |counts: &mut [usize; COSTS]| {

@@ -80,6 +80,7 @@ pub struct Lease {
     link: Option<Link>,
     upload: Option<watch::Receiver<()>>,
     is_answered: bool,
+    is_finished: bool,
 }
 
 impl Upstream<'_> {
@@ -251,7 +252,17 @@ impl Pool {
         request: Request<Body>,
     ) -> (impl Future<Output = Sent> + use<>, Lease) {
         let upload = request.body().progress();
-        (link.send(request), Lease { pool: self.clone(), key, link: Some(link), upload, is_answered: false })
+        (
+            link.send(request),
+            Lease {
+                pool: self.clone(),
+                key,
+                link: Some(link),
+                upload,
+                is_answered: false,
+                is_finished: false,
+            },
+        )
     }
 
     fn forget(&self, key: &Key, link: &Link) {
@@ -301,6 +312,7 @@ impl Lease {
 
     /// The reply has been read to its end, so the connection can serve another request.
     pub fn finish(mut self) {
+        self.is_finished = true;
         let is_uploading = self.is_uploading();
         if let Some(link) = self.link.take_if(|link| !link.is_shared() && !is_uploading) {
             self.pool.keep(self.key.clone(), link, 0);
@@ -310,9 +322,12 @@ impl Lease {
 
 impl Drop for Lease {
     /// A shared connection takes no more requests once one has gone unanswered, since it may be dead without a
-    /// sign, or once an upload is left on it, which ends only with the connection if the origin never reads.
+    /// sign, or once an upload is left on it, which ends only with the connection if the origin never reads. Nor does
+    /// it once frames for abandoned replies have added up, since they are counted until all its streams have ended.
     fn drop(&mut self) {
-        let is_suspect = !self.is_answered || self.is_uploading();
+        let has_lost_count =
+            || self.link.as_ref().and_then(Link::small_frames).is_some_and(|frames| frames.are_charged());
+        let is_suspect = !self.is_answered || self.is_uploading() || !self.is_finished && has_lost_count();
         if let Some(link) = self.link.as_ref().filter(|link| link.is_shared() && is_suspect) {
             self.pool.forget(&self.key, link);
         }

@@ -62,9 +62,9 @@ impl Tls {
                 was_asked_for_certificate,
             }),
             Err(error) => Err(match certificate_fault(&error) {
-                Some(fault) => Denial::UpstreamFailed(fault),
+                Some(fault) => fault,
                 None if was_asked_for_certificate => WANTS_CERTIFICATE,
-                None => Denial::UpstreamFailed("did not complete a TLS handshake"),
+                None => Denial::NO_HANDSHAKE,
             }),
         }
     }
@@ -82,15 +82,13 @@ impl ResolvesClientCert for NoCertificate {
 }
 
 /// In our own words: the library's would tell a sandbox which names the certificate holds.
-fn certificate_fault(error: &io::Error) -> Option<&'static str> {
+fn certificate_fault(error: &io::Error) -> Option<Denial> {
     use CertificateError::{
         Expired, ExpiredContext, NotValidForName, NotValidForNameContext, Other, UnknownIssuer,
     };
     let rustls::Error::InvalidCertificate(fault) = error.get_ref()?.downcast_ref()? else { return None };
-    Some(match fault {
-        UnknownIssuer => {
-            "has a certificate from an unknown issuer; the operator can trust one in network.extra_ca_files"
-        }
+    Some(Denial::UpstreamFailed(match fault {
+        UnknownIssuer => return Some(Denial::UNKNOWN_ISSUER),
         Expired | ExpiredContext { .. } => "has a certificate that has expired",
         NotValidForName | NotValidForNameContext { .. } => "has a certificate for another name",
         // `openssl req -x509` makes such a one, and no root can make it pass.
@@ -98,7 +96,7 @@ fn certificate_fault(error: &io::Error) -> Option<&'static str> {
             "shows an authority's certificate as its own; it needs one that is issued with CA:FALSE"
         }
         _ => "has a certificate that does not verify",
-    })
+    }))
 }
 
 pub enum Transport {

@@ -110,8 +110,23 @@ impl Denial {
          upgrade or override",
     );
 
-    /// The codes that a rule with `inspect: false` puts an end to.
-    pub const CAUSED_BY_INSPECTION: [&str; 2] = ["certificate_refused", "client_certificate_required"];
+    /// The codes that a rule with `inspect: false` may put an end to.
+    pub const MAY_COME_OF_INSPECTION: [&str; 3] =
+        ["certificate_refused", "client_certificate_required", "upstream_failed"];
+    pub const UNKNOWN_ISSUER: Self = Self::UpstreamFailed(
+        "has a certificate from an unknown issuer; the operator can trust one in network.extra_ca_files",
+    );
+    pub const NO_HANDSHAKE: Self = Self::UpstreamFailed("did not complete a TLS handshake");
+
+    /// Whether a record with this code and reason tells of a failure that the client may not have had on its own.
+    /// It may trust another root than the proxy does, or have older ciphers.
+    pub fn comes_of_inspection(code: &str, reason: Option<&str>) -> bool {
+        let is_of_tls = |reason| {
+            [Self::UNKNOWN_ISSUER, Self::NO_HANDSHAKE].iter().any(|denial| denial.to_string() == reason)
+        };
+        Self::MAY_COME_OF_INSPECTION.contains(&code)
+            && (code != "upstream_failed" || reason.is_some_and(is_of_tls))
+    }
 
     /// Shared by replies, audit records and metrics. Renaming one breaks users' alerts.
     pub fn code(&self) -> &'static str {

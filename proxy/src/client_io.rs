@@ -9,14 +9,33 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-use crate::{door::Door, wire::Io};
+use crate::{door::Door, resets::Resets, wire::Io};
 
 /// One byte less than a size of hyper's buffer, which a full read would double.
 const LARGEST_READ: u64 = (32 << 10) - 1;
 
 pub(crate) struct ClientIo {
     pub io: Box<dyn Io>,
-    pub door: Arc<Door>,
+    door: Arc<Door>,
+    resets: Option<Resets>,
+}
+
+impl ClientIo {
+    pub fn new(io: Box<dyn Io>, door: Arc<Door>) -> Self {
+        Self { io, resets: door.is_http2().then(Resets::default), door }
+    }
+
+    /// Records the streams that the first `written` bytes of `bufs` have refused.
+    fn note_written(&mut self, bufs: &[io::IoSlice<'_>], mut written: usize) {
+        let Some(resets) = &mut self.resets else { return };
+        for buf in bufs {
+            let sent = buf.get(..written).unwrap_or(buf);
+            written -= sent.len();
+            for _ in 0..resets.count(sent) {
+                self.door.refuse_unreadable(Resets::denial());
+            }
+        }
+    }
 }
 
 impl AsyncRead for ClientIo {
@@ -43,7 +62,9 @@ impl AsyncWrite for ClientIo {
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         ready!(Pin::new(&mut self.io).poll_flush(cx))?;
-        Pin::new(&mut self.io).poll_write_vectored(cx, bufs)
+        let written = ready!(Pin::new(&mut self.io).poll_write_vectored(cx, bufs))?;
+        self.note_written(bufs, written);
+        Poll::Ready(Ok(written))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -23,7 +23,7 @@ use crate::{
     costs,
     download::Reply,
     forward::{self, Destination, Forwarded},
-    head::{LARGEST_HEAD, TOO_LARGE, TOO_MANY_HEADERS},
+    head::{LARGEST_HEAD, TOO_LARGE, TOO_MANY_HEADERS, unreadable_url},
     passage::{Attempt, Passage},
     reply,
     tunnel::{self, Tunnel},
@@ -277,6 +277,7 @@ impl Door {
             self.refuse_unreadable(match error.is_parse_too_large() {
                 true if self.read_since_head.load(Relaxed) < LARGEST_HEAD => TOO_MANY_HEADERS,
                 true => TOO_LARGE,
+                false if error.to_string() == "invalid URI" => unreadable_url(),
                 false if self.is_in_tunnel() => Denial::BadRequest(
                     "its head cannot be read; a protocol other than HTTP needs a rule with `inspect: false`"
                         .into(),
@@ -288,7 +289,7 @@ impl Door {
         error.is_parse() || error.is_timeout()
     }
 
-    fn refuse_unreadable(&self, denial: Denial) -> Denial {
+    pub fn refuse_unreadable(&self, denial: Denial) -> Denial {
         self.state.lock().requests += 1;
         let target = self.inside.as_ref().map(|(target, _)| target.clone());
         self.visit().refuse(&Attempt::unreadable(target), denial.into())

@@ -43,7 +43,7 @@ pub(crate) async fn serve(door: Arc<Door>, io: Box<dyn Io>, wire: Wire) -> Optio
         let door = door.clone();
         move |request| Box::pin(door.clone().answer(door.receive(request)))
     });
-    let io = ClientIo { io, door: door.clone() };
+    let io = ClientIo::new(io, door.clone());
 
     if door.is_http2() {
         let io = FrameCounting::new(io, PREFACE_BYTES, door.small_frames.clone());

@@ -14,6 +14,7 @@ use lockkeeper_policy::{BufferUse, Denial, Reservation, Size, Target};
 use crate::{
     answer, costs, direct,
     download::Reply,
+    go_ahead::GoAhead,
     guard::Guard,
     headers, inject,
     passage::{Attempt, Passage},
@@ -87,11 +88,10 @@ pub(crate) async fn forward(
         }
     };
     streams::end_with(&passage.flow);
-    let body =
-        prepare_body(&passage, &head, body, upload_room).await.map_err(|denial| passage.refuse(denial))?;
-
     let is_head = head.method == Method::HEAD;
-    let request = Request::from_parts(head, body);
+    let request =
+        attach_body(&passage, head, body, upload_room).await.map_err(|denial| passage.refuse(denial))?;
+
     let (response, lease) = send(&mut passage, request, protocol, head_start, is_in_tunnel).await?;
     match response.status() {
         StatusCode::SWITCHING_PROTOCOLS => {
@@ -151,21 +151,26 @@ async fn prepare_head(
     Ok((guard, upload_room))
 }
 
-async fn prepare_body(
+async fn attach_body(
     passage: &Passage,
-    head: &request::Parts,
+    head: request::Parts,
     body: CountedBody,
     room: Reservation,
-) -> Result<Body, Denial> {
+) -> Result<Request<Body>, Denial> {
     let is_replayable = head.method.is_idempotent()
         && head.version < Version::HTTP_2
         && body.size_hint().upper().is_some_and(|size| size <= REPLAYABLE_BODY.0);
-    let search = unreplaced::search_head(&passage.flow, head);
-    Ok(match Upload::new(body, &passage.flow, Some(room), search) {
-        None => Body::whole(Bytes::new()),
-        Some(upload) if is_replayable => Body::whole(Box::pin(upload.into_whole(REPLAYABLE_BODY)).await?),
-        Some(upload) => Body::stream(upload),
-    })
+    unreplaced::search_head(&passage.flow, &head);
+    let mut request = Request::from_parts(head, Body::whole(Bytes::new()));
+    let Some(mut upload) = Upload::new(body, &passage.flow, Some(room)) else { return Ok(request) };
+    upload.look_inside(request.headers());
+    if is_replayable {
+        *request.body_mut() = Body::whole(Box::pin(upload.into_whole(REPLAYABLE_BODY)).await?);
+    } else {
+        upload.wait_for(GoAhead::for_request(&mut request));
+        *request.body_mut() = Body::stream(upload);
+    }
+    Ok(request)
 }
 
 async fn send(

@@ -36,6 +36,7 @@ const PACKED_PART: Denial = Denial::UpstreamFailed(
 pub(crate) struct Guard {
     pub scrubber: Scrubber,
     ranges: Option<RangeRequest>,
+    may_get_part: bool,
 }
 
 /// What a reply's head says of its body.
@@ -49,7 +50,7 @@ pub(crate) enum Shape {
 impl Guard {
     /// For a request that was made here, and asks for no range.
     pub fn new(scrubber: Scrubber) -> Self {
-        Self { scrubber, ranges: None }
+        Self { scrubber, ranges: None, may_get_part: true }
     }
 
     /// Changes the request so that its reply can be searched.
@@ -61,7 +62,8 @@ impl Guard {
                 *value = IDENTITY;
             }
         }
-        Self { ranges: RangeRequest::widen(head, || scrubber.reach() as u64), scrubber }
+        let ranges = RangeRequest::widen(head, || scrubber.reach() as u64);
+        Self { scrubber, ranges, may_get_part: ranges::may_get_part(head) }
     }
 
     /// Scrubs the head, and refuses a reply whose body could not be scrubbed.
@@ -87,6 +89,8 @@ impl Guard {
             _ => return Err(UNDECODABLE),
         };
         let trim = match head.status {
+            // The reply to an upload may say which part has arrived.
+            StatusCode::OK if !self.may_get_part => None,
             StatusCode::OK | StatusCode::PARTIAL_CONTENT => ranges::narrow(self.ranges.as_ref(), head)?,
             _ => None,
         };

@@ -96,7 +96,7 @@ fn went_wrong(record: &Map<String, Value>) -> bool {
     // The client has itself given up a body that ended early, and whatever was open when the proxy stopped.
     let is_cut = matches!(text("end"), "cut" | "origin_failed")
         && !matches!(text("code"), "bad_request" | "unavailable");
-    let has_hint = record.contains_key("unreplaced") || Denial::CAUSED_BY_INSPECTION.contains(&text("code"));
+    let has_hint = record.contains_key("unreplaced") || Denial::comes_of_inspection(text("code"), None);
     is_cut || has_hint && record.contains_key("end")
 }
 

@@ -55,7 +55,7 @@ impl Head {
         }
         Ok(Some(Self {
             method: request.method.unwrap_or_default().parse().map_err(|error| malformed(&error))?,
-            uri: request.path.unwrap_or_default().parse().map_err(|error| malformed(&error))?,
+            uri: request.path.unwrap_or_default().parse().map_err(|_| unreadable_url())?,
             host: values("host").next().map(|value| String::from_utf8_lossy(value).into_owned()),
             proxy_authorization: values("proxy-authorization").next().map(<[u8]>::to_vec),
             handover: values(crate::handover::HEADER)
@@ -65,6 +65,13 @@ impl Head {
             length,
         }))
     }
+}
+
+/// curl sends these as they are typed, and the `http` crate cannot hold them.
+pub(crate) fn unreadable_url() -> Denial {
+    Denial::BadRequest(
+        "its URL cannot be read; write the characters \" < > and ` as %22, %3C, %3E and %60".into(),
+    )
 }
 
 /// Where a request at the proxy's own port wants to go.

@@ -21,6 +21,7 @@ mod front;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod gateway;
+mod go_ahead;
 mod guard;
 mod handover;
 mod head;
@@ -33,6 +34,7 @@ mod passage;
 mod pipes;
 mod relay;
 mod reply;
+mod resets;
 mod sign_in;
 mod sniff;
 mod streams;

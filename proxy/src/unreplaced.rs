@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use http::{HeaderMap, header::CONTENT_TYPE, request};
+use http::request;
 use lockkeeper_policy::{PLACEHOLDER_PREFIX, Placement};
 use memchr::memmem::Finder;
 
@@ -23,21 +23,23 @@ pub(crate) struct BodySearch {
     tail: Vec<u8>,
 }
 
-/// Call it once credentials have been set. Gives what is to search the body, if that could hold a credential.
-pub(crate) fn search_head(flow: &Flow, head: &request::Parts) -> Option<BodySearch> {
-    flow.session.terms().secrets().next()?;
+/// Call it once credentials have been set.
+pub(crate) fn search_head(flow: &Flow, head: &request::Parts) {
+    if flow.session.terms().secrets().next().is_none() {
+        return;
+    }
     let target = head.uri.path_and_query().map(|target| target.as_str().as_bytes());
     for text in head.headers.values().map(|value| value.as_bytes()).chain(target) {
         note(flow, text, false);
     }
-    BodySearch::for_type(&head.headers)
 }
 
 impl BodySearch {
-    fn for_type(fields: &HeaderMap) -> Option<Self> {
-        let kind = fields.get(CONTENT_TYPE)?.to_str().ok()?.split(';').next()?.trim().to_ascii_lowercase();
+    /// `kind` is a `Content-Type` in lower case. `None` if such a body holds no credentials.
+    pub fn for_type(kind: &str) -> Option<Self> {
+        let kind = kind.split(';').next()?.trim();
         let is_json = kind.ends_with("json");
-        let is_form = matches!(kind.as_str(), "application/x-www-form-urlencoded" | "multipart/form-data");
+        let is_form = matches!(kind, "application/x-www-form-urlencoded" | "multipart/form-data");
         (is_json || is_form).then_some(Self { is_json, searched: 0, tail: Vec::new() })
     }
 

@@ -10,16 +10,18 @@ use std::{
 use bytes::Bytes;
 use http::{
     HeaderMap,
-    header::{COOKIE, PROXY_AUTHORIZATION},
+    header::{CONTENT_TYPE, COOKIE, PROXY_AUTHORIZATION},
 };
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body, Frame, SizeHint};
-use lockkeeper_broker::is_credential_header;
+use lockkeeper_broker::{FormCheck, is_credential_header};
 use lockkeeper_dial::{BoxError, CountedBody};
 use lockkeeper_live::Direction;
 use lockkeeper_policy::{BufferUse, Denial, Reservation, Size};
 
-use crate::{costs, headers::fields_size, outbox::Outbox, passage::Flow, unreplaced::BodySearch};
+use crate::{
+    costs, go_ahead::GoAhead, headers::fields_size, outbox::Outbox, passage::Flow, unreplaced::BodySearch,
+};
 
 /// An error here aborts the request, so the origin never takes it for whole.
 pub(crate) struct Upload {
@@ -27,6 +29,8 @@ pub(crate) struct Upload {
     flow: Arc<Flow>,
     outbox: Arc<Outbox>,
     search: Option<BodySearch>,
+    form: Option<FormCheck>,
+    go_ahead: Option<GoAhead>,
 }
 
 /// A whole body, which counts against its session for as long as anything holds it.
@@ -34,22 +38,43 @@ struct Whole(Vec<u8>, Reservation);
 
 impl Upload {
     /// `reservation` is released once the body has been written. `None` if there is no body.
-    pub fn new(
-        body: CountedBody,
-        flow: &Arc<Flow>,
-        reservation: Option<Reservation>,
-        search: Option<BodySearch>,
-    ) -> Option<Self> {
+    pub fn new(body: CountedBody, flow: &Arc<Flow>, reservation: Option<Reservation>) -> Option<Self> {
         if body.is_end_stream() {
             return None;
         }
         flow.set_uploading(true);
-        Some(Self { body, flow: flow.clone(), outbox: Outbox::new(reservation), search })
+        Some(Self {
+            body,
+            flow: flow.clone(),
+            outbox: Outbox::new(reservation),
+            search: None,
+            form: None,
+            go_ahead: None,
+        })
+    }
+
+    /// Has a form or JSON searched for placeholders, and a form for strangers' credentials.
+    pub fn look_inside(&mut self, fields: &HeaderMap) {
+        if self.flow.session.terms().secrets().next().is_none() {
+            return;
+        }
+        let kinds = fields
+            .get_all(CONTENT_TYPE)
+            .iter()
+            .map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase());
+        let kinds = String::from_iter(kinds);
+        self.search = BodySearch::for_type(&kinds);
+        self.form = (self.flow.refuses_other_credentials() && kinds.contains("x-www-form-urlencoded"))
+            .then(FormCheck::default);
+    }
+
+    pub fn wait_for(&mut self, go_ahead: Option<GoAhead>) {
+        self.go_ahead = go_ahead;
     }
 
     /// For a request that is answered here, and so is wanted whole.
     pub async fn read_whole(body: CountedBody, flow: &Arc<Flow>, cap: Size) -> Result<Bytes, Denial> {
-        match Self::new(body, flow, None, None) {
+        match Self::new(body, flow, None) {
             Some(upload) => upload.into_whole(cap).await,
             None => Ok(Bytes::new()),
         }
@@ -61,7 +86,8 @@ impl Upload {
         let mut whole = Whole(Vec::new(), flow.session.buffers.count(0));
         let read = async {
             while let Some(frame) = self.frame().await {
-                let Ok(data) = frame.map_err(|_| Self::ended_early())?.into_data() else { continue };
+                let failure = |_| flow.check_cut().err().unwrap_or_else(Self::ended_early);
+                let Ok(data) = frame.map_err(failure)?.into_data() else { continue };
                 if (whole.0.len() + data.len()) as u64 > cap.0 {
                     return Err(Denial::BadRequest(format!("its body is larger than {cap}")));
                 }
@@ -90,6 +116,11 @@ impl Upload {
         Denial::BadRequest("its body ended early".into())
     }
 
+    fn check_form(&mut self, piece: &[u8], is_last: bool) -> Result<(), Denial> {
+        let checked = self.form.as_mut().map_or(Ok(()), |form| form.feed(piece, is_last));
+        checked.map_err(|denial| self.flow.cut(denial.into()))
+    }
+
     fn pass_trailers(&self, trailers: &mut HeaderMap) -> Result<(), Denial> {
         trailers.remove(PROXY_AUTHORIZATION);
         // Some servers read trailers as headers.
@@ -110,12 +141,19 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if let Some(go_ahead) = &mut self.go_ahead {
+            ready!(go_ahead.poll(cx));
+            self.go_ahead = None;
+        }
         ready!(self.outbox.poll_room(cx, costs::SMALL_OUTBOX * 2));
         ready!(self.flow.poll_in_step(cx));
         let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(cx)) else {
+            self.check_form(&[], true)?;
             return Poll::Ready(self.flow.check_cut().err().map(|denial| Err(denial.into())));
         };
         let mut frame = frame.map_err(|_| self.flow.cut(Self::ended_early().into()))?;
+        let is_last = frame.is_trailers() || self.body.is_end_stream();
+        self.check_form(frame.data_ref().map_or(&[], |data| data), is_last)?;
         if let Some(trailers) = frame.trailers_mut() {
             self.pass_trailers(trailers)?;
         }

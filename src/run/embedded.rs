@@ -59,6 +59,7 @@ impl Plan {
         let in_lists =
             policy.egress.allow_lists.iter().filter_map(|name| settings.lists.rules.get(name)).flatten();
         let written: Vec<_> = policy.egress.allow.iter().chain(in_lists).chain(&added).collect();
+        secrets::check_inspected(&secrets, &written)?;
         let is_open = policy.egress.mode == Mode::Open || options.learn.is_some();
         let for_secrets = secrets::rules_for(&secrets, &written, is_open);
         added.extend(for_secrets);

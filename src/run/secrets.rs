@@ -34,13 +34,35 @@ pub fn read(options: &Options) -> Result<Vec<(String, NewSecret)>> {
         secret.other_credentials = OtherCredentials::Allow;
     }
     for text in &options.secret_headers {
-        let advice = || bad_input("--secret-header: write ENV=HEADER, such as API_TOKEN=X-Team");
+        let advice = || {
+            bad_input(
+                "--secret-header: write ENV=HEADER, such as API_TOKEN=X-Team, with a header that the proxy does not set itself",
+            )
+        };
         let (name, header) = text.split_once('=').ok_or_else(advice)?;
         let secret = secrets.get_mut(name.trim()).ok_or_else(|| unknown("--secret-header"))?;
         secret.header = Some(header.trim().to_owned());
         secret.anywhere = false;
+        if could_be_value(header, name.trim()) || secret.binding(name.trim()).is_err() {
+            return Err(advice());
+        }
     }
     Ok(secrets.into_iter().collect())
+}
+
+/// A secret's host is always inspected, which is not what `inspect: false` for that very host has asked for.
+pub fn check_inspected(secrets: &[(String, NewSecret)], written: &[&Rule]) -> Result<()> {
+    for (name, secret) in secrets {
+        let is_its_own = |rule: &Rule| {
+            secret.hosts.iter().any(|own| own.host == rule.host && rule.allows_port(own.port.unwrap_or(443)))
+        };
+        if let Some(rule) = written.iter().find(|rule| rule.inspect == Some(false) && is_its_own(rule)) {
+            return Err(bad_input(format!(
+                "--secret {name}: a secret can only be set on a request that is inspected; leave out it or {rule}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// The rules that let the secrets' hosts be reached, and take nothing from the `written` ones.
@@ -80,8 +102,7 @@ fn read_one(text: &str) -> Result<(String, NewSecret)> {
 
     // Rules are printed and recorded, so a key must not be taken for one.
     let not_hosts = || problem(&format_args!("what follows the = is not a list of hosts; {ADVICE}"));
-    let is_value =
-        hosts.contains(value.trim()) && value.trim().len() >= 8 || holds_known_key(hosts.as_bytes());
+    let is_value = could_be_value(hosts, name);
     let rules = read_rules(hosts, ListKind::Secret).map_err(|problems| match problems.0.first() {
         Some(first) if !is_value && hosts.contains(['*', '{']) => problem(&first.message),
         _ => not_hosts(),
@@ -103,6 +124,12 @@ fn read_one(text: &str) -> Result<(String, NewSecret)> {
         other_credentials: OtherCredentials::Refuse,
     };
     Ok((name.into(), secret))
+}
+
+/// Whether `text` holds the value of the variable `name`, or a key in a well-known form.
+fn could_be_value(text: &str, name: &str) -> bool {
+    let value = env::var(name).unwrap_or_default();
+    value.trim().len() >= 8 && text.contains(value.trim()) || holds_known_key(text.as_bytes())
 }
 
 /// No machine on a local network has so long a name, and no public name ends in so long a label.

@@ -113,7 +113,8 @@ fn wanted(refusals: &[Refusal]) -> Wanted {
         }
         targets.into_iter().take(MOST_LINES)
     };
-    let is_for_inspection = |refusal: &Refusal| Denial::CAUSED_BY_INSPECTION.contains(&refusal.code.as_str());
+    let is_for_inspection =
+        |refusal: &Refusal| Denial::comes_of_inspection(&refusal.code, refusal.reason.as_deref());
     Wanted {
         unlisted: targets(is_for_want_of_a_rule).collect(),
         inspected: targets(is_for_inspection).map(|(_, target)| target).collect(),

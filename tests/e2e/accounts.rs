@@ -44,6 +44,7 @@ async fn a_strangers_credential_is_refused_in_each_standard_place_and_raises_an_
             ("/", ("x-api-key", "sk-of-a-stranger")),
             ("/", ("authorization", "Bearer sk-of-a-stranger")),
             ("/", ("authorization", "Basic dGhlbTp0aGVpcnM=")),
+            ("/", ("authorization", "Bearer of-a-stranger x:lockkeeper-placeholder-api")),
             ("/", ("private-token", "glpat-of-a-stranger")),
             ("/", ("cookie", "session=of-a-stranger")),
             ("/?key=of-a-stranger", ("accept", "*/*")),
@@ -78,6 +79,7 @@ async fn what_only_sounds_like_a_credential_passes_and_a_fixed_place_is_overwrit
         ("/", ("accept", "*/*")),
         ("/", ("idempotency-key", "8e03978e-40d5-43e8")),
         ("/?pageToken=CiAKGjBpNDd2&projectKey=OPS", ("accept", "*/*")),
+        ("/?include_credentials=true&grid_key=a7", ("x-ms-session-token", "0:1#2")),
         ("/", ("x-api-key", "sk-of-a-stranger")),
     ] {
         http.fetch(get_with(path, &[header])).await.assert_ok();
@@ -116,6 +118,28 @@ async fn a_credential_in_a_trailer_leaves_the_request_unfinished() {
 
     assert_eq!(reply.outcome(), FOREIGN);
     assert!(origin.take().iter().all(|seen| !seen.is_whole && seen.trailers.is_empty()));
+}
+
+#[tokio::test]
+async fn a_credential_in_a_form_never_reaches_the_origin_in_a_whole_request() {
+    let (origin, world) = (Origin::start().await, World::open(json!({})).await);
+    let sandbox = holding(&world, &origin, anywhere()).await;
+    for (way, method) in
+        [(Way::Intercepted, "POST"), (Way::Intercepted, "PUT"), (Way::InterceptedHttp2, "POST")]
+    {
+        for body in [
+            full("text=private&access_token=theirs"),
+            chunked(["text=private&access_", "token=theirs"].map(Vec::from)),
+        ] {
+            let form =
+                Request::builder().method(method).header("content-type", "application/x-www-form-urlencoded");
+
+            let reply = sandbox.fetch(way, &origin.at("a.test"), form.body(body).unwrap()).await;
+
+            assert_eq!(reply.outcome(), FOREIGN, "{way:?} {method}");
+        }
+    }
+    assert!(origin.take().iter().all(|seen| !seen.is_whole));
 }
 
 #[tokio::test]

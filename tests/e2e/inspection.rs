@@ -265,6 +265,60 @@ async fn a_request_that_awaits_its_reply_is_bound_by_duration_and_not_by_idle() 
 }
 
 #[tokio::test]
+async fn a_client_that_expects_100_continue_gets_it_only_from_the_origin() {
+    let origin = Origin::scripted(async |mut socket: Socket| {
+        if socket.read_head().await.starts_with("POST /welcome") {
+            socket.send("HTTP/1.1 100 Continue\r\n\r\n").await;
+            assert_eq!(socket.read(4).await, b"data");
+            socket.send("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\nok").await;
+        } else {
+            socket.send("HTTP/1.1 413 Too Large\r\nConnection: close\r\nContent-Length: 0\r\n\r\n").await;
+        }
+        socket.read_to_end().await;
+    });
+    let origin = origin.await;
+    let (_world, sandbox, host) = inspecting(&origin).await;
+    for (path, first_status) in [("/welcome", 100), ("/full", 413)] {
+        let mut socket = sandbox.try_socket(Way::Intercepted, &host).await.unwrap();
+        let head = format!(
+            "POST {path} HTTP/1.1\r\nHost: {host}\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n"
+        );
+
+        assert_eq!(socket.ask(head).await.status, first_status);
+
+        if first_status == 100 {
+            socket.ask("data").await.assert_ok();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_url_that_cannot_be_read_leaves_a_record_that_says_what_to_write() {
+    let origin = Origin::start().await;
+    let (world, _, host) = inspecting(&origin).await;
+    let path = "/search?q=stars:>100";
+    // GET and https from the static table, and then the path and the authority.
+    let fields =
+        [&[0x82, 0x87, 4, path.len() as u8], path.as_bytes(), &[1, host.len() as u8], host.as_bytes()]
+            .concat();
+    let frames =
+        [&[0, 0, 0, 4, 0, 0, 0, 0, 0, 0, 0, fields.len() as u8, 1, 5, 0, 0, 0, 1], &fields[..]].concat();
+    for (way, request) in [
+        (Way::Intercepted, format!("GET {path} HTTP/1.1\r\nHost: {host}\r\n\r\n").into()),
+        (Way::InterceptedHttp2, [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", &frames[..]].concat()),
+    ] {
+        let sandbox = world.sandbox().await;
+        let mut socket = sandbox.try_socket(way, &host).await.unwrap();
+
+        socket.send(request).await;
+
+        let [record] = world.traffic(&sandbox).await;
+        assert!(record["code"] == "bad_request" && text(&record["reason"]).contains("%3E"), "{record:#}");
+    }
+    assert_eq!(origin.connections(), 0);
+}
+
+#[tokio::test]
 async fn a_retried_request_keeps_its_letter_case() {
     let (heads, mut heard) = mpsc::unbounded_channel();
     // It answers one request, and closes when it has read the next.

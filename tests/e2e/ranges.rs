@@ -118,6 +118,9 @@ async fn a_part_that_lacks_its_margins_is_refused_with_the_cause() {
     for (asked, head, cause) in [
         (Some("bytes=5000-5003"), "Content-Range: bytes 5000-5003/9999", "too little around the range"),
         (Some("bytes=0-3"), "Content-Range: bytes 0-3/9999", "too little around the range"),
+        (Some("bytes=0-3"), "Content-Range: 0-3/9999", "too little around the range"),
+        (Some("bytes=0-3"), "Content-Range: octets 0-3/9999", "ask with a Range header"),
+        (Some("0-3"), "Content-Range: 0-3/9999", "ask with a Range header"),
         (None, "Content-Range: bytes 0-3/9999", "ask with a Range header"),
         (Some("0-3"), "Content-Range: bytes 0-3/9999", "ask with a Range header"),
         (Some("bytes=0-3"), "Content-Type: multipart/byteranges; boundary=b", "ask with a Range header"),
@@ -147,15 +150,25 @@ async fn a_part_that_lacks_its_margins_is_refused_with_the_cause() {
 }
 
 #[tokio::test]
-async fn a_page_of_items_is_no_byte_range() {
-    let origin = origin_saying(
-        "HTTP/1.1 206 Partial Content\r\nContent-Range: items 0-1/9\r\nContent-Length: 5\r\n\r\n[1,2]",
-    )
-    .await;
-    let (world, request) = (World::open(json!({})).await, get_with("/", &[("range", "items=0-1")]));
+async fn a_page_of_items_and_the_reply_to_an_upload_are_no_byte_ranges() {
+    let world = World::open(json!({})).await;
+    for (request, status, stated) in [
+        (get_with("/", &[("range", "items=0-1")]), 206, "items 0-1/9"),
+        (get_with("/", &[("range", "0-1")]), 206, "0-1/9"),
+        (get_with("/", &[]), 200, "0-1/*"),
+        (Request::put("/").body(full("")).unwrap(), 200, "bytes 0-4/100"),
+    ] {
+        let origin = origin_saying(format!(
+            "HTTP/1.1 {status} OK\r\nContent-Range: {stated}\r\nContent-Length: 5\r\n\r\n[1,2]"
+        ))
+        .await;
 
-    let reply =
-        world.sandbox_with_secret(&origin).await.fetch(Way::Intercepted, &origin.at("a.test"), request).await;
+        let reply = world
+            .sandbox_with_secret(&origin)
+            .await
+            .fetch(Way::Intercepted, &origin.at("a.test"), request)
+            .await;
 
-    assert_eq!((reply.outcome().as_str(), reply.text().as_str()), ("206", "[1,2]"));
+        assert_eq!((reply.status, reply.text().as_str()), (status, "[1,2]"), "{stated}");
+    }
 }

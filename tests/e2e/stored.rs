@@ -70,7 +70,8 @@ async fn the_stored_bytes_arrive_with_their_encoding() {
             (Way::Intercepted, 500_000, true),
             (Way::InterceptedHttp2, 500_000, false),
         ] {
-            let packed = pack(coding, &noise(length));
+            let padding = vec![0; if coding == "gzip" { 512 } else { 0 }];
+            let packed = [pack(coding, &noise(length)), padding].concat();
 
             let (reply, record) = fetch(&world, way, coding, packed.clone(), is_sized).await;
 

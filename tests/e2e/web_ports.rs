@@ -123,7 +123,7 @@ async fn a_dead_ipv6_address_beside_a_working_ipv4_one_is_raced() {
     world.allow(json!(["a.test"])).await;
     world.dns.answer("a.test", Answer::of(&["::1", "127.0.0.1"]));
 
-    world.sandbox().await.get(Way::EndToEnd, "a.test:443", "/").await.assert_ok();
+    world.sandbox().await.get(Way::Intercepted, "a.test:443", "/").await.assert_ok();
 }
 
 /// No settings. The namespace's DNS and roots stand in for the internet's.
@@ -134,13 +134,12 @@ async fn first_start() -> (Dns, Origin, Launch) {
     std::fs::write(launch.path("resolv.conf"), "nameserver 127.0.0.1\n").unwrap();
     let with_our_dns = "mount --bind resolv.conf /etc/resolv.conf && exec \"$0\" \"$@\"";
     launch.through = ["unshare", "--mount", "sh", "-c", with_our_dns].map(String::from).into();
-    (launch.settings, launch.env) = (Value::Null, vec![("SSL_CERT_FILE", "origins.pem".into())]);
+    (launch.settings, launch.env) = (Value::Null, vec![("SSL_CERT_FILE", launch.path("origins.pem").display().to_string())]);
     (dns, origin, launch)
 }
 
-/// Types three lines into a shell, which must reach example.org, be refused example.net, and list both.
+/// Types lines into a shell, which must reach example.org, be refused example.net, and list both.
 async fn follow(launch: &Launch, lines: Vec<&str>) -> String {
-    assert_eq!(lines.len(), 3, "{lines:?}");
     let script = format!("PATH=$(dirname \"$0\"):$PATH\n{}", lines.join("\n"));
     let through = [launch.through.clone(), vec!["sh".into(), "-c".into(), script]].concat();
     let ran = run(Launch { through, ..launch.clone() }.command(), "").await;
@@ -148,7 +147,7 @@ async fn follow(launch: &Launch, lines: Vec<&str>) -> String {
     for parts in [
         &["HTTP/2 200"][..],
         &["403 Forbidden (host_not_allowed: example.net is not on the allowlist)"],
-        &["tunnel", "allow", "example.org:443"],
+        &["request", "allow", "example.org:443"],
         &["tunnel", "deny", "example.net:443"],
     ] {
         assert!(said.lines().any(|line| parts.iter().all(|part| line.contains(part))), "{parts:?} in {said}");
@@ -161,9 +160,10 @@ async fn follow(launch: &Launch, lines: Vec<&str>) -> String {
 async fn the_readmes_first_commands_work_as_written() {
     in_namespace!();
     let (dns, origin, launch) = first_start().await;
-    let is_example = |line: &&str| line.contains("lockkeeper run --") || *line == "lockkeeper audit list";
+    let example =
+        include_str!("../../README.md").split("```").find(|block| block.contains("lockkeeper run --"));
 
-    let said = follow(&launch, include_str!("../../README.md").lines().filter(is_example).collect()).await;
+    let said = follow(&launch, example.unwrap().lines().skip(1).collect()).await;
 
     let sent = Vec::from_iter(origin.take().iter().map(|seen| seen.header("x-key").map(str::to_owned)));
     assert_eq!(sent, [None, Some("my-real-key".to_owned())]);

@@ -91,7 +91,7 @@ impl OwnCredentials<'_> {
         for [name, value] in query.split('&').filter(is_kept).flat_map(|pair| pair.split(';')).map(decoded) {
             let is_place = is_credential_parameter(&name)
                 || self.at_host.iter().any(|credential| credential.has_parameter(&name));
-            if is_place && !self.is_blank(&value) {
+            if is_place && !self.is_blank(&value) && !is_switch(&value) {
                 return Err(foreign("parameter", &name));
             }
         }
@@ -118,7 +118,9 @@ impl OwnCredentials<'_> {
             }
             _ => text,
         };
-        self.is_blank(text) || self.is_own_pair(text)
+        // An origin that parts the value at a space, a comma or a quote could find a key in what stands for a user.
+        let is_in_a_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"._@+-:".contains(byte);
+        self.is_blank(text) || text.iter().all(is_in_a_name) && self.is_own_pair(text)
     }
 
     /// Of `user:password`. An API may take either half for the key, and ignore the other.
@@ -148,12 +150,17 @@ impl Credential {
     }
 }
 
-fn foreign(kind: &str, name: &[u8]) -> Denial {
+pub(super) fn foreign(kind: &str, name: &[u8]) -> Denial {
     let shown = name.iter().take(LONGEST_NAME).map(|byte| match byte {
         b'!'..=b'~' if *byte != b';' => char::from(*byte),
         _ => '?',
     });
     Denial::ForeignCredential(format!("the {kind} {}", String::from_iter(shown)))
+}
+
+/// As in `include_credentials=true`.
+fn is_switch(value: &[u8]) -> bool {
+    ["0", "1", "false", "true"].iter().any(|switch| value.eq_ignore_ascii_case(switch.as_bytes()))
 }
 
 /// Too short and plain to be a key.
@@ -220,6 +227,9 @@ mod tests {
             "theirs",
             "Bearer theirs",
             "Bearer theirs @",
+            "Bearer theirs x:@",
+            "Token token=\"theirs\", x:@",
+            "theirs,:@",
             "Bearer theirs, Bearer @",
             "Bearer @,theirs",
             "Bearer @x",

@@ -7,6 +7,7 @@ use http::{
     HeaderName,
     header::{COOKIE, SEC_WEBSOCKET_PROTOCOL},
 };
+use lockkeeper_policy::holds_known_key;
 
 /// A name that ends in one of these is a credential's.
 const ENDINGS: [&str; 14] = [
@@ -28,7 +29,7 @@ const ENDINGS: [&str; 14] = [
 /// So is a header's that ends in one of these, but for [`NOT_CREDENTIALS`]. A vendor's name often stands before them.
 const VAGUE_ENDINGS: [&str; 2] = ["key", "token"];
 /// Before a vague ending in a header's name, these say that it stands for no account.
-const NOT_CREDENTIALS: [&str; 31] = [
+const NOT_CREDENTIALS: &[&str] = &[
     "affinity",
     "cache",
     "consistency",
@@ -46,12 +47,14 @@ const NOT_CREDENTIALS: [&str; 31] = [
     "idempotent",
     "lock",
     "message",
+    "mssession",
     "next",
     "object",
     "ordering",
     "page",
     "pagination",
     "partition",
+    "request",
     "requestverification",
     "routing",
     "secwebsocket",
@@ -65,20 +68,17 @@ const NOT_CREDENTIALS: [&str; 31] = [
 const METADATA: [&str; 4] = ["xamzmeta", "xgoogmeta", "xmsmeta", "xobjectmeta"];
 /// Most parameters with a vague ending are cursors and ids, such as `pageToken` and `projectKey`. Those that have
 /// nothing or one of these before it are credentials.
-const CREDENTIAL_KINDS: [&str; 24] = [
+const CREDENTIAL_KINDS: &[&str] = &[
     "access",
     "account",
     "admin",
     "api",
-    "app",
     "application",
     "auth",
     "bearer",
     "consumer",
     "deploy",
     "developer",
-    "id",
-    "job",
     "license",
     "master",
     "personal",
@@ -86,11 +86,17 @@ const CREDENTIAL_KINDS: [&str; 24] = [
     "refresh",
     "secret",
     "security",
+    "sentry",
     "service",
     "session",
     "subscription",
     "user",
 ];
+/// Whole names of parameters. Other words end in the same letters, as `grid_key` does.
+const SHORT_NAMES: [&str; 7] = ["appid", "appkey", "apptoken", "clientkey", "idtoken", "jobtoken", "sig"];
+/// A form's other fields are its data, whatever they are called.
+const FORM_FIELDS: [&str; 7] =
+    ["accesstoken", "apikey", "apitoken", "authtoken", "clientsecret", "oauthtoken", "privatetoken"];
 /// A browser can set no header on a WebSocket, so APIs take a subprotocol that has a key after one of these.
 const SUBPROTOCOL_MARKS: [&str; 2] = ["api-key.", "bearer."];
 
@@ -128,9 +134,16 @@ pub fn is_credential_header(name: &HeaderName) -> bool {
 pub(super) fn is_credential_parameter(name: &[u8]) -> bool {
     let name = letters(name);
     match before_vague_ending(&name) {
+        _ if SHORT_NAMES.contains(&name.as_str()) => true,
         Some(before) => before.is_empty() || CREDENTIAL_KINDS.iter().any(|kind| before.ends_with(kind)),
-        None => name == "sig" || ENDINGS.iter().any(|ending| name.ends_with(ending)),
+        None => ENDINGS.iter().any(|ending| name.ends_with(ending)),
     }
+}
+
+/// Both have been percent-decoded. Many forms have a `token` that is no credential, and Slack's is one.
+pub(super) fn is_credential_field(name: &[u8], value: &[u8]) -> bool {
+    let name = letters(name);
+    FORM_FIELDS.contains(&name.as_str()) || VAGUE_ENDINGS.contains(&name.as_str()) && holds_known_key(value)
 }
 
 pub(super) fn keys_in_subprotocols(value: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -183,14 +196,14 @@ mod tests {
     #[test]
     fn parameters_that_name_an_account_are_told_from_cursors_and_ids() {
         for name in "key KEY api_key apiKey api-key key[] token access_token private_token oauth_token client_secret sig \
-                     Signature X-Amz-Signature X-Amz-Credential AWSAccessKeyId password subscription-key auth"
+                     Signature X-Amz-Signature X-Amz-Credential AWSAccessKeyId password subscription-key auth appid id_token sentry_key"
             .split(' ')
         {
             assert!(is_credential_parameter(name.as_bytes()), "{name}");
         }
         for name in
             "pageToken page_token nextToken continuation-token syncToken $skiptoken projectKey startkey \
-                     max-keys key-marker author keyword idempotency_key ClientToken design q"
+                     max-keys key-marker author keyword idempotency_key ClientToken design q grid_key"
                 .split(' ')
         {
             assert!(!is_credential_parameter(name.as_bytes()), "{name}");

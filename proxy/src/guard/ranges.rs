@@ -108,18 +108,30 @@ impl RangeRequest {
     }
 }
 
+/// Whether the reply to this request could be part of a file.
+pub(super) fn may_get_part(head: &request::Parts) -> bool {
+    head.method == Method::GET || RANGE_HEADERS.iter().any(|name| head.headers.contains_key(name))
+}
+
 /// Makes the head of a 200 or 206 speak of what was `asked` for. `None` if the body needs no trimming.
 pub(super) fn narrow(
     asked: Option<&RangeRequest>,
     head: &mut response::Parts,
 ) -> Result<Option<Trim>, Denial> {
-    let stated = head.headers.get(CONTENT_RANGE).map(HeaderValue::as_bytes);
-    let in_bytes = stated.and_then(|stated| strip_unit(str::from_utf8(stated).ok()?));
-    let Some((sent, total)) = in_bytes.and_then(read_content_range) else {
-        // APIs page through their items with units of their own, and each page is a whole document.
-        let is_other_unit = stated.is_some() && in_bytes.is_none();
-        return if head.status == StatusCode::OK || is_other_unit { Ok(None) } else { Err(UNASKED) };
+    let Some(stated) = head.headers.get(CONTENT_RANGE) else {
+        return if head.status == StatusCode::OK { Ok(None) } else { Err(UNASKED) };
     };
+    let stated = stated.to_str().map_err(|_| UNASKED)?;
+    let in_bytes = strip_unit(stated);
+    let read = read_content_range(in_bytes.unwrap_or(stated.trim()));
+    if asked.is_none() && in_bytes.is_none() {
+        // APIs page through their items with units of their own, or with none. A page has more bytes than items.
+        let length = head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+        if read.as_ref().is_none_or(|(sent, _)| Some(sent.end - sent.start) != length) {
+            return Ok(None);
+        }
+    }
+    let (sent, total) = read.ok_or(UNASKED)?;
     let is_whole = sent.start == 0 && Some(sent.end) == total;
     let asked = match asked {
         Some(asked) if !is_whole || head.status == StatusCode::PARTIAL_CONTENT => asked,

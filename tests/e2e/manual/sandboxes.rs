@@ -16,7 +16,7 @@ async fn a_platform_opens_narrows_and_ends_sessions() {
     assert_says(&reader.types(&(org + &usage)).await, &["acme", "siem"]);
     assert_says(&reader.types(&open).await, &["sandbox_token", "LLM_API_KEY"]);
     for _ in 0..2 {
-        assert_says(&reader.types(&example).await, &["tunnel allow example.org", "session_ended"]);
+        assert_says(&reader.types(&example).await, &["request allow example.org", "session_ended"]);
         assert_eq!(reader.arrivals("authorization"), ["HEAD / -"]);
     }
     reader.types(&filled(&(narrow + &bind), &[("ses_…", NEWEST_SESSION)])).await;

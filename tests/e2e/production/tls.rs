@@ -92,6 +92,9 @@ async fn curl_and_a_joined_command_reach_the_proxy_under_tls() {
     fs::write(launch.path("session.json"), lockkeeper(&launch, "session create --agent a --json").await.ok())
         .unwrap();
 
+    let home = tempfile::tempdir().unwrap();
+    launch.env.extend([("HOME", home.path().display().to_string())]);
+
     for start in ["session exec -- curl --proxy-cacert origins.pem", "run --session session.json -- curl"] {
         assert_eq!(lockkeeper(&launch, &format!("{start} -sS https://{host}/")).await.ok(), "ok");
     }

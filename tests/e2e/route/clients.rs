@@ -28,12 +28,9 @@ impl Client {
             env::join_paths(folders.into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap())))
                 .unwrap();
         let mut row = format!("| {} |", self.name);
-        for (is_transparent, looks_inside) in [(false, false), (false, true), (true, false), (true, true)] {
-            if looks_inside && self.port == 22 {
-                row += " – |";
-                continue;
-            }
-            let rule = format!("{{host: \"{ORIGIN}:{}\", inspect: {looks_inside}}}", self.port);
+        for (is_transparent, is_exempt) in [(false, false), (false, true), (true, false), (true, true)] {
+            let host = if self.port == 22 { format!("{ORIGIN}:22") } else { ORIGIN.into() };
+            let rule = if is_exempt { format!("{{host: \"{host}\", inspect: false}}") } else { host };
             let java = "JAVA_TOOL_OPTIONS=$(echo $JAVA_TOOL_OPTIONS | grep -o -e '-Djavax.*')";
             let prelude = if is_transparent { format!("{NO_PROXY}; {java}") } else { ":".into() };
             let script = format!("set -e; cd $(mktemp -d); {prelude}\n{}", self.script);
@@ -47,7 +44,7 @@ impl Client {
 
             let said = run(command, "").await.ok();
 
-            let way = format!("transparent: {is_transparent}, looking inside: {looks_inside}");
+            let way = format!("transparent: {is_transparent}, exempt: {is_exempt}");
             assert!(
                 said.trim_end().ends_with("installed") && origin.connections() > connections,
                 "{way}: {said}"
@@ -60,7 +57,7 @@ impl Client {
                 records.iter().all(|record| (record["transparent"] == true) == is_transparent),
                 "{way}: {records:#?}"
             );
-            let sees_requests = looks_inside || self.port == 80;
+            let sees_requests = self.port == 80 || self.port == 443 && !is_exempt;
             assert_eq!(
                 records.iter().any(|record| record["kind"] == "request"),
                 sees_requests,

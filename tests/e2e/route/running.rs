@@ -296,7 +296,7 @@ async fn many_first_runs_share_one_new_data_folder_which_a_server_then_opens() {
     lockkeeper(&caller.launch, "audit export -o served.jsonl").await.ok();
     lockkeeper(&caller.launch, "audit verify served.jsonl --extends unserved.jsonl").await.ok();
     caller.run(&["--allow", ORIGIN], &script).await.ok();
-    assert_eq!(caller.records("--kind tunnel").await.len(), 7);
+    assert_eq!(caller.records("--kind request").await.len(), 7);
     assert_eq!(caller.records("--kind org_created").await.len(), 1);
 }
 
@@ -325,6 +325,7 @@ async fn bad_flags_are_named_before_anything_runs() {
     let mut caller = Caller::of(&Launch::new(env!("CARGO_BIN_EXE_lockkeeper"), dns.address));
     caller.launch.env.push(("TOKEN", SECRET.into()));
     fs::write(caller.path("off.yaml"), "egress: {mode: off, allow: [a.test]}").unwrap();
+    fs::write(caller.path("unseen.yaml"), "{host: a.test, inspect: false}\nb.test").unwrap();
     fs::write(caller.path("lists.yaml"), "egress: {mode: allowlist, allow_lists: [gone]}").unwrap();
     for (flags, cause) in [
         ("--allow a.test/path", "this has a path"),
@@ -334,6 +335,9 @@ async fn bad_flags_are_named_before_anything_runs() {
         ("--secret ABSENT=a.test", "no such variable"),
         ("--secret https_proxy=a.test", "choose another name"),
         ("--secret TOKEN=a.test --env TOKEN", "placeholder"),
+        ("--secret TOKEN=a.test --secret-header TOKEN=Host", "ENV=HEADER"),
+        ("--secret TOKEN=a.test --other-credentials OTHER", "variable of a --secret"),
+        ("--secret TOKEN=a.test --policy unseen.yaml", "inspected"),
         ("--mount /no/such/folder", "/no/such/folder"),
         ("--policy absent.yaml", "absent.yaml"),
         ("--policy off.yaml --allow b.test", "mode is off"),

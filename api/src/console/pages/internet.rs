@@ -232,7 +232,8 @@ fn failed(exemptions: &[Exemption]) -> Markup {
         let host = rule.host.to_string();
         let why = match *cause {
             "certificate_refused" => "The client did not trust Lockkeeper's certificate",
-            _ => "The host asks for the client's own certificate",
+            "client_certificate_required" => "The host asks for the client's own certificate",
+            _ => "Lockkeeper could not set up TLS with the host",
         };
         [
             link(&address("/audit", [("host", host.as_str()), ("code", cause)]), &host),
