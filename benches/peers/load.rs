@@ -7,7 +7,7 @@ use lockkeeper_testkit::{
     Reply, Sandbox, Socket,
     figures::median,
     process::{cpu_seconds, resident_kib},
-    tls_connector,
+    x25519_connector,
 };
 use tokio::{io::AsyncReadExt, time::sleep};
 
@@ -118,7 +118,7 @@ impl Workload {
     async fn run(self, peer: &Peer, clients: usize, connections: usize, requests: usize) {
         let fields = format!("Host: {ORIGIN}\r\nUser-Agent: bench\r\nAccept: */*\r\n");
         let client = async |sandbox: &Sandbox| {
-            let connector = tls_connector(sandbox.ca_pem(), "http/1.1");
+            let connector = x25519_connector(sandbox.ca_pem(), "http/1.1");
             let mut exchange = match self {
                 Self::Plain => {
                     Exchange::new(sandbox.head(&format!("GET http://{ORIGIN}/small"), &fields), SMALL_BYTES)

@@ -90,3 +90,24 @@ async fn a_draft_is_replayed_on_past_traffic(engine: Engine) {
     assert_has(&check, json!({"decision": "allow", "rule": format!("allow {dropped}")}));
     assert_eq!(world.admin.get("/v1/policy").await.header("etag"), Some("\"1\""));
 }
+
+#[tokio::test]
+async fn replay_and_the_report_go_by_the_most_specific_host() {
+    let (world, origin) = (World::start().await, Origin::start().await);
+    let (wide, narrow) = (origin.at("*.a.test"), origin.at("x.a.test"));
+    world.allow(json!([wide])).await;
+    let sandbox = world.sandbox().await;
+    sandbox.fetch(Way::Plain, &narrow, Request::post("/").body(full("data")).unwrap()).await.assert_ok();
+    world.traffic::<1>(&sandbox).await;
+    let draft =
+        json!({"egress": {"mode": "allowlist", "allow": [wide, {"host": narrow, "download_only": true}]}});
+
+    let replay = world.admin.post("/v1/policy/replay", draft).await.ok();
+
+    assert_has(&replay["newly_refused"][0], json!({"host": "x.a.test", "code": "request_not_allowed"}));
+    for (beside, is_download_only) in [(&wide, true), (&narrow, false)] {
+        world.allow(json!([beside, {"host": narrow, "download_only": true}])).await;
+        let report = world.admin.get("/v1/report").await.ok();
+        assert_eq!(report["network"]["download_only"]["count"] == 1, is_download_only, "beside {beside}");
+    }
+}

@@ -134,7 +134,8 @@ async fn first_start() -> (Dns, Origin, Launch) {
     std::fs::write(launch.path("resolv.conf"), "nameserver 127.0.0.1\n").unwrap();
     let with_our_dns = "mount --bind resolv.conf /etc/resolv.conf && exec \"$0\" \"$@\"";
     launch.through = ["unshare", "--mount", "sh", "-c", with_our_dns].map(String::from).into();
-    (launch.settings, launch.env) = (Value::Null, vec![("SSL_CERT_FILE", launch.path("origins.pem").display().to_string())]);
+    (launch.settings, launch.env) =
+        (Value::Null, vec![("SSL_CERT_FILE", launch.path("origins.pem").display().to_string())]);
     (dns, origin, launch)
 }
 

@@ -34,7 +34,7 @@ pub use cable::Cable;
 pub use dns::{Answer, Dns};
 pub use namespace::{PUBLIC_RANGE, assert_local, enter_namespace, is_in_namespace};
 pub use origin::{Body, Origin, Seen, channel, full};
-pub use pki::{Pki, tls_connector};
+pub use pki::{Pki, tls_connector, x25519_connector};
 pub use reply::Reply;
 pub use sandbox::{Http, Sandbox, Way};
 pub use server::{Api, Launch, OPERATOR_KEY, Server, new_postgres_database};

@@ -5,8 +5,9 @@ use std::sync::{Arc, LazyLock};
 use lockkeeper_certs::provider;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use rustls::{
-    ClientConfig, RootCertStore, ServerConfig,
+    ClientConfig, NamedGroup, RootCertStore, ServerConfig,
     client::Resumption,
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use tokio_rustls::TlsConnector;
@@ -77,9 +78,20 @@ impl Pki {
 
 /// A client that trusts `root_pem` and nothing else, and never resumes a session.
 pub fn tls_connector(root_pem: &str, protocol: &str) -> TlsConnector {
+    connector_with(provider(), root_pem, protocol)
+}
+
+/// The same, with the one key exchange that every peer of the benchmarks has.
+pub fn x25519_connector(root_pem: &str, protocol: &str) -> TlsConnector {
+    let mut provider = CryptoProvider::clone(&provider());
+    provider.kx_groups.retain(|group| group.name() == NamedGroup::X25519);
+    connector_with(Arc::new(provider), root_pem, protocol)
+}
+
+fn connector_with(provider: Arc<CryptoProvider>, root_pem: &str, protocol: &str) -> TlsConnector {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(root_pem.as_bytes()).unwrap()).unwrap();
-    let mut config = ClientConfig::builder_with_provider(provider())
+    let mut config = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_root_certificates(roots)
