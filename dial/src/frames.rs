@@ -35,6 +35,7 @@ pub struct SmallFrames(Mutex<Waiting>);
 struct Waiting {
     /// How many there are of each cost, the least first.
     counts: [usize; COSTS],
+    open_bodies: usize,
     reservation: Reservation,
 }
 
@@ -66,12 +67,20 @@ struct FrameHeads {
 
 impl SmallFrames {
     pub fn new(budget: &Arc<BufferBudget>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Waiting { counts: [0; COSTS], reservation: budget.count(0) })))
+        Arc::new(Self(Mutex::new(Waiting {
+            counts: [0; COSTS],
+            open_bodies: 0,
+            reservation: budget.count(0),
+        })))
     }
 
     /// No body is open, so the frames that came for dropped ones have gone too.
     pub fn clear(&self) {
         self.change(|counts| *counts = [0; COSTS]).ok();
+    }
+
+    pub fn has_open_body(&self) -> bool {
+        self.0.lock().open_bodies > 0
     }
 
     pub(crate) fn are_charged(&self) -> bool {
@@ -89,7 +98,7 @@ impl SmallFrames {
     }
 
     fn change(&self, change: impl FnOnce(&mut [usize; COSTS])) -> Result<(), Denial> {
-        let Waiting { counts, reservation } = &mut *self.0.lock();
+        let Waiting { counts, reservation, .. } = &mut *self.0.lock();
         change(counts);
         let cost: usize =
             counts.iter().enumerate().map(|(doublings, count)| count * (LEAST_COST << doublings)).sum();
@@ -107,6 +116,9 @@ impl<T> FrameCounting<T> {
 impl CountedBody {
     /// `frames` are those of its connection, if that speaks HTTP/2.
     pub fn new(body: Incoming, frames: Option<Arc<SmallFrames>>) -> Self {
+        if let Some(frames) = &frames {
+            frames.0.lock().open_bodies += 1;
+        }
         Self { body, frames }
     }
 }
@@ -139,13 +151,15 @@ impl Body for CountedBody {
 
 impl Drop for CountedBody {
     fn drop(&mut self) {
-        let waiting = self.frames.as_ref().map_or(0, |frames| frames.0.lock().counts.iter().sum());
+        let Some(frames) = self.frames.clone() else { return };
+        let waiting: usize = frames.0.lock().counts.iter().sum();
         let mut cx = Context::from_waker(Waker::noop());
         for _ in 0..waiting {
             if !matches!(Pin::new(&mut *self).poll_frame(&mut cx), Poll::Ready(Some(Ok(_)))) {
                 break;
             }
         }
+        frames.0.lock().open_bodies -= 1;
     }
 }
 

@@ -102,10 +102,10 @@ pub(crate) fn scrub_head(
     guard: Option<&mut Guard>,
 ) -> Result<Shape, Denial> {
     let Some(guard) = guard else { return Ok(Shape::Plain) };
-    passage.flow.update(&mut guard.scrubber);
+    passage.flow.secrets.update(&mut guard.scrubber);
     let shape = guard.check_head(head, has_body);
     passage.flow.note_scrubbing(&guard.scrubber);
-    if passage.flow.refuses_other_credentials() {
+    if passage.flow.secrets.refuse_others() {
         cookies::learn(&passage.visit, &passage.flow.target.host, &head.headers);
     }
     shape

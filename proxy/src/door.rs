@@ -5,18 +5,18 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            AtomicBool, AtomicUsize,
+            AtomicBool,
             Ordering::{Relaxed, SeqCst},
         },
     },
     task::Poll,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use http::{Method, Request, Response, Version, header::PROXY_AUTHORIZATION, request};
 use hyper::body::{Body as _, Incoming};
 use lockkeeper_dial::{CountedBody, HeadStart, Protocol, SmallFrames, TURNED_AWAY};
-use lockkeeper_policy::{BufferUse, Denial, End, Reservation, TOOLS_HOST, Target, Timer};
+use lockkeeper_policy::{BufferUse, Denial, End, TOOLS_HOST, Target, Timer};
 use parking_lot::Mutex;
 
 use crate::{
@@ -25,6 +25,7 @@ use crate::{
     forward::{self, Destination, Forwarded},
     head::{LARGEST_HEAD, TOO_LARGE, TOO_MANY_HEADERS, unreadable_url},
     passage::{Attempt, Passage},
+    read_meter::ReadMeter,
     reply,
     tunnel::{self, Tunnel},
     upgrade::Upgraded,
@@ -32,8 +33,6 @@ use crate::{
     wire::Wire,
 };
 
-/// Node and others judge a certificate after the handshake, and hang up at once if they do not trust it.
-const DISTRUST_SHOWS_WITHIN: Duration = Duration::from_secs(3);
 /// An MCP client cancels by hanging up, and may send its request again within a second.
 const TOOLS_LOOK_EVERY: Duration = Duration::from_millis(200);
 
@@ -42,8 +41,7 @@ pub(crate) struct Door {
     inside: Option<(Target, Protocol)>,
     /// Its latest request was for the MCP endpoint.
     asks_tools: AtomicBool,
-    has_read: AtomicBool,
-    read_since_head: AtomicUsize,
+    read: ReadMeter,
     /// Of an HTTP/2 connection.
     pub small_frames: Option<Arc<SmallFrames>>,
     state: Mutex<State>,
@@ -58,8 +56,6 @@ struct State {
     requests: u64,
     /// What the connection becomes once the present reply is written.
     sequel: Option<Sequel>,
-    /// For the server's read buffer, once that has grown. It does not shrink again.
-    read_buffer: Option<Reservation>,
 }
 
 pub(crate) enum SignedIn {
@@ -92,20 +88,11 @@ impl Door {
     }
 
     fn new(visit: Arc<Visit>, signed_in: SignedIn) -> Self {
-        let state = State {
-            visit,
-            signed_in,
-            tunnel: None,
-            head_start: None,
-            requests: 0,
-            sequel: None,
-            read_buffer: None,
-        };
+        let state = State { visit, signed_in, tunnel: None, head_start: None, requests: 0, sequel: None };
         Self {
             inside: None,
             asks_tools: false.into(),
-            has_read: false.into(),
-            read_since_head: 0.into(),
+            read: ReadMeter::default(),
             small_frames: None,
             state: Mutex::new(state),
         }
@@ -129,30 +116,22 @@ impl Door {
 
     /// The server has read `count` more bytes. An error has been recorded, and closes the connection.
     pub fn note_read(&self, count: usize) -> Result<(), Denial> {
-        if count > 0
-            && !self.has_read.swap(true, Relaxed)
-            && let Some((target, Protocol { tls: true, .. })) = &self.inside
-        {
+        if let Some(target) = self.tls_target().filter(|_| count > 0 && !self.read.has_read()) {
             let visit = self.visit();
-            visit.proxy.trusted_at.insert((visit.session().id.clone(), target.host.clone()), Instant::now());
+            visit.proxy.trust.note_spoken(&visit.session().id, &target.host);
         }
-        let before = self.read_since_head.fetch_add(count, Relaxed);
-        if before + count <= costs::USUAL_HEAD || before > LARGEST_HEAD {
-            return Ok(());
-        }
-        let size = (before + count).min(LARGEST_HEAD).next_power_of_two() as u64;
-        let visit = self.visit();
-        let grown = {
-            let mut state = self.state.lock();
-            let buffer = state.read_buffer.get_or_insert_with(|| visit.session().buffers.count(0));
-            buffer.resize(size.max(buffer.bytes()), BufferUse::Refusal)
-        };
-        grown.map_err(|denial| self.refuse_unreadable(denial))
+        let counted = self.read.note_read(count, || self.visit().session().buffers.clone());
+        counted.map_err(|denial| self.refuse_unreadable(denial))
+    }
+
+    /// Where the connection goes, if it is inside TLS that we have opened.
+    fn tls_target(&self) -> Option<&Target> {
+        self.inside.as_ref().filter(|(_, protocol)| protocol.tls).map(|(target, _)| target)
     }
 
     /// Call it as soon as a request has been read.
     pub fn receive(&self, request: Request<Incoming>) -> Request<CountedBody> {
-        self.read_since_head.store(0, Relaxed);
+        self.read.note_head();
         request.map(|body| CountedBody::new(body, self.small_frames.clone()))
     }
 
@@ -173,8 +152,9 @@ impl Door {
         Ok(if self.is_http2() && is_head { response.map(|_| Reply::Own(None)) } else { response })
     }
 
-    /// After REFUSED_STREAM the client sends the request again by itself (RFC 9113, section 8.7).
+    /// A refusal counts against the session until it has been read. With no room even for that, the stream is reset.
     fn refuse_stream(&self, denial: &Denial) -> Result<Response<Reply>, h2::Error> {
+        // The client then sends the request again by itself (RFC 9113, section 8.7).
         if *denial == TURNED_AWAY {
             return Err(h2::Reason::REFUSED_STREAM.into());
         }
@@ -245,16 +225,10 @@ impl Door {
         Ok(visit)
     }
 
-    /// Each holds the count of small frames, and so do this door and the connection.
-    fn open_bodies(&self) -> usize {
-        self.small_frames.as_ref().map_or(0, |frames| Arc::strong_count(frames).saturating_sub(2))
-    }
-
     /// Call it after the connection has been polled, so that what it has written no longer counts.
     pub fn release_written(&self, wire: &Wire) {
-        let visit = self.visit();
-        visit.release_written(|| wire.is_blocked());
-        if let Some(frames) = self.small_frames.as_ref().filter(|_| self.open_bodies() == 0) {
+        self.visit().release_written(|| wire.is_blocked());
+        if let Some(frames) = self.small_frames.as_ref().filter(|frames| !frames.has_open_body()) {
             frames.clear();
         }
     }
@@ -274,16 +248,7 @@ impl Door {
     pub fn ended_whole(&self, outcome: hyper::Result<()>) -> bool {
         let Err(error) = outcome else { return true };
         if error.is_parse() {
-            self.refuse_unreadable(match error.is_parse_too_large() {
-                true if self.read_since_head.load(Relaxed) < LARGEST_HEAD => TOO_MANY_HEADERS,
-                true => TOO_LARGE,
-                false if error.to_string() == "invalid URI" => unreadable_url(),
-                false if self.is_in_tunnel() => Denial::BadRequest(
-                    "its head cannot be read; a protocol other than HTTP needs a rule with `inspect: false`"
-                        .into(),
-                ),
-                false => Denial::BadRequest("its head cannot be read".into()),
-            });
+            self.refuse_unreadable(self.why_unreadable(&error));
         }
         // A timeout is that of a kept connection which has waited long enough for another request.
         error.is_parse() || error.is_timeout()
@@ -295,15 +260,27 @@ impl Door {
         self.visit().refuse(&Attempt::unreadable(target), denial.into())
     }
 
-    /// A client that opens connections ahead of need leaves some unused too, but it speaks on another.
+    /// hyper has one error for a long head and for many headers, and tells a bad URL only by its words.
+    fn why_unreadable(&self, error: &hyper::Error) -> Denial {
+        if error.is_parse_too_large() {
+            if self.read.since_head() < LARGEST_HEAD { TOO_MANY_HEADERS } else { TOO_LARGE }
+        } else if error.to_string() == "invalid URI" {
+            unreadable_url()
+        } else if self.is_in_tunnel() {
+            Denial::BadRequest(
+                "its head cannot be read; a protocol other than HTTP needs a rule with `inspect: false`"
+                    .into(),
+            )
+        } else {
+            Denial::BadRequest("its head cannot be read".into())
+        }
+    }
+
     fn has_shown_distrust(&self, tunnel: &Passage) -> bool {
-        let Passage { visit, flow, .. } = tunnel;
-        let trusted_at = || visit.proxy.trusted_at.get(&(flow.session.id.clone(), flow.target.host.clone()));
-        matches!(self.inside, Some((_, Protocol { tls: true, .. })))
-            && !self.has_read.load(Relaxed)
-            && !visit.proxy.draining.load(SeqCst)
-            && flow.started.elapsed() < DISTRUST_SHOWS_WITHIN
-            && trusted_at().is_none_or(|at| at < flow.started)
+        let proxy = &tunnel.visit.proxy;
+        let has_hung_up_silently =
+            self.tls_target().is_some() && !self.read.has_read() && !proxy.draining.load(SeqCst);
+        has_hung_up_silently && proxy.trust.is_distrust(&tunnel.flow)
     }
 
     /// A tunnel needs a record of its own if it carried no request, was cut between two, or was

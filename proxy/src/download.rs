@@ -117,7 +117,7 @@ impl Download {
             return Poll::Ready(Ok(if is_last { Step::Last(data) } else { Step::More(data) }));
         };
 
-        passage.flow.update(&mut filter.scrubber);
+        passage.flow.secrets.update(&mut filter.scrubber);
         let began = Instant::now();
         let step = filter.step();
         self.pace.worked_since(began);

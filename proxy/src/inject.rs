@@ -30,7 +30,7 @@ pub(crate) async fn inject(
     }
     let mut at_host = Vec::with_capacity(flow.secrets.len());
     let mut to_set: Vec<Arc<Credential>> = Vec::new();
-    for secret in &flow.secrets {
+    for secret in flow.secrets.iter() {
         let fit = if tls { secret.binding.fit(&flow.target, request) } else { Fit::No };
         if fit == Fit::Ambiguous {
             return Err(Denial::AMBIGUOUS);
@@ -45,7 +45,7 @@ pub(crate) async fn inject(
     }
 
     restore_masks(&mut head.headers, &to_set);
-    if flow.refuses_other_credentials() {
+    if flow.secrets.refuse_others() {
         let spec = flow.session.spec();
         let is_placeholder = |text: &[u8]| {
             let name = text.strip_prefix(PLACEHOLDER_PREFIX.as_bytes());

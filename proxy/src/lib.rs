@@ -3,7 +3,8 @@
 //! A connection comes in at `front`, signs in and becomes a `Visit`. Each request or tunnel on it is
 //! admitted as a `Passage`, which counts its bytes and leaves its record. A `tunnel` is relayed
 //! unseen, or is served as HTTP by `exchange`, whose `door` hands each request to `forward`. That sends it
-//! to its origin, unless it is for the MCP endpoint (`tools`) or is a connector's read (`direct`).
+//! to its origin, unless it is for the MCP endpoint (`tools`) or is a connector's read (`direct`). At a secret's
+//! host the request passes `inject`, and its reply passes `guard`. `answer` and `download` bring the reply back.
 //!
 //! A client that knows of no proxy asks the DNS `stub`, and its `transparent` connection becomes a tunnel too.
 //! Under `run --session`, a `gateway` passes each connection to the server, which takes it in `handover`.
@@ -32,6 +33,7 @@ mod outbox;
 mod pace;
 mod passage;
 mod pipes;
+mod read_meter;
 mod relay;
 mod reply;
 mod resets;
@@ -41,6 +43,7 @@ mod streams;
 mod stub;
 mod tools;
 mod transparent;
+mod trust;
 mod tunnel;
 mod unreplaced;
 mod upgrade;
@@ -55,7 +58,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use lockkeeper_audit::{Repeats, Trail};
@@ -63,7 +66,6 @@ use lockkeeper_broker::Broker;
 use lockkeeper_live::{Live, Lobby};
 use lockkeeper_policy::{Host, SessionId, Span, StubRange};
 use prometheus_client::registry::Registry;
-use quick_cache::sync::Cache;
 use tokio::{
     net::{TcpListener, UdpSocket},
     sync::Mutex,
@@ -75,7 +77,7 @@ pub use gateway::Gateway;
 pub use handover::Refusal;
 pub use tools::Tools;
 
-use crate::{front::Way, metrics::Metrics, pipes::Pipes, sign_in::FailedSignIns};
+use crate::{front::Way, metrics::Metrics, pipes::Pipes, sign_in::FailedSignIns, trust::Trust};
 
 /// Where sandboxes come in.
 pub struct Sockets {
@@ -124,8 +126,7 @@ pub struct Proxy {
     pipes: Arc<Pipes>,
     failed_sign_ins: FailedSignIns,
     recent_refusals: Repeats<(SessionId, Host)>,
-    /// When a client of each session last showed, by sending bytes, that it trusts our certificate for that host.
-    trusted_at: Cache<(SessionId, Host), Instant>,
+    trust: Trust,
     /// Held, and paced, for a search of the trail.
     searching: Mutex<Interval>,
     metrics: Metrics,
@@ -148,7 +149,7 @@ impl Proxy {
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Arc::new(Self {
             recent_refusals: Repeats::within(stub::SAME_LOOKUP),
-            trusted_at: Cache::new(4096),
+            trust: Trust::new(),
             searching: Mutex::new(pace),
             metrics: Metrics::new(registry, live.clone()),
             live,

@@ -2,6 +2,7 @@
 
 mod flow;
 mod record;
+mod secrets;
 
 use std::sync::Arc;
 

@@ -64,7 +64,7 @@ impl Upload {
             .map(|kind| String::from_utf8_lossy(kind.as_bytes()).to_ascii_lowercase());
         let kinds = String::from_iter(kinds);
         self.search = BodySearch::for_type(&kinds);
-        self.form = (self.flow.refuses_other_credentials() && kinds.contains("x-www-form-urlencoded"))
+        self.form = (self.flow.secrets.refuse_others() && kinds.contains("x-www-form-urlencoded"))
             .then(FormCheck::default);
     }
 
@@ -124,7 +124,7 @@ impl Upload {
     fn pass_trailers(&self, trailers: &mut HeaderMap) -> Result<(), Denial> {
         trailers.remove(PROXY_AUTHORIZATION);
         // Some servers read trailers as headers.
-        if self.flow.refuses_other_credentials()
+        if self.flow.secrets.refuse_others()
             && trailers.keys().any(|name| name == COOKIE || is_credential_header(name))
         {
             return Err(self.flow.cut(Denial::ForeignCredential("a trailer".into()).into()));

@@ -36,7 +36,7 @@ impl FrameScrubber {
 
     /// Gives what can be passed on. Frames that cannot be read cut the flow.
     pub fn feed(&mut self, bytes: &[u8], flow: &Flow) -> Bytes {
-        flow.update(&mut self.scrubber);
+        flow.secrets.update(&mut self.scrubber);
         let began = Instant::now();
         let scrubbed = self.scrub(bytes);
         self.pace.worked_since(began);

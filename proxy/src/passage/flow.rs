@@ -4,34 +4,32 @@ use std::{
     net::IpAddr,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     task::{Context, Poll},
     time::Instant,
 };
 
 use jiff::Timestamp;
-use lockkeeper_broker::{Broker, Credential, DirectRead, Scrubber};
-use lockkeeper_live::{Direction, SecretRow, Session, Terms};
+use lockkeeper_broker::{Broker, DirectRead, Scrubber};
+use lockkeeper_live::{Direction, Session, Terms};
 use lockkeeper_policy::{
-    Allowed, Ask, Denial, Limits, OtherCredentials, Refused, Request, Size, TOOLS_HOST, Target, net_upload,
+    Allowed, Ask, Denial, Limits, Refused, Request, Size, TOOLS_HOST, Target, net_upload,
 };
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
+use super::secrets::BoundSecrets;
+
 /// An open flow is recorded each time that it has uploaded this much more.
 pub(super) const NOTED_EVERY: u64 = 16 << 20;
-
-const NEWLY_BOUND: Denial =
-    Denial::RequestNotAllowed("a secret has been bound to this host since this began; connect again");
 
 pub(crate) struct Flow {
     pub session: Arc<Session>,
     pub target: Target,
     /// `None` for a tunnel.
     pub request: Option<Box<Request>>,
-    /// The granted secrets that are bound to the target.
-    pub secrets: Box<[Arc<SecretRow>]>,
+    pub secrets: BoundSecrets,
     /// The target is the API of a connector that the session has been granted.
     pub is_for_connector: bool,
     pub started: Instant,
@@ -43,8 +41,6 @@ pub(crate) struct Flow {
     /// It is a request, and no byte of its reply's body has come.
     is_unanswered: AtomicBool,
     is_uploading: AtomicBool,
-    /// How many of the notes' `later_secrets` no scrubber has been told of.
-    untold_secrets: AtomicUsize,
     cut: OnceLock<Box<Refused>>,
     on_cut: Notify,
     notes: Mutex<Notes>,
@@ -67,8 +63,6 @@ pub(crate) struct Notes {
     pub was_asked_for_certificate: bool,
     /// It is a tunnel whose bytes are passed on unseen, or are about to be.
     pub is_unseen: bool,
-    /// The values that its secrets have been given since it began.
-    later_secrets: Vec<(i64, Arc<Credential>)>,
     pub direct: Option<Arc<DirectRead>>,
     pub(super) echoed: Vec<String>,
     pub(super) was_guessed_at: bool,
@@ -91,12 +85,11 @@ impl Flow {
     ) -> Self {
         let flow = Self {
             session,
-            secrets: terms.secrets_for(&target).cloned().collect(),
+            secrets: BoundSecrets::new(terms, &target),
             is_for_connector: broker.serves(terms, &target),
             target,
             is_unanswered: request.is_some().into(),
             is_uploading: false.into(),
-            untold_secrets: 0.into(),
             request: request.map(Box::new),
             started: now,
             time: Timestamp::now(),
@@ -117,12 +110,6 @@ impl Flow {
 
     pub fn is_for_tools(&self) -> bool {
         self.target.host.as_str() == TOOLS_HOST
-    }
-
-    /// Whether a credential that is not the session's must not pass.
-    pub fn refuses_other_credentials(&self) -> bool {
-        !self.secrets.is_empty()
-            && self.secrets.iter().all(|secret| secret.binding.other_credentials == OtherCredentials::Refuse)
     }
 
     /// Whether the sandbox has sent all of its request, and it is the origin that is silent.
@@ -173,42 +160,9 @@ impl Flow {
             self.check_room(direction, 0)?;
         }
         if self.is_request() || self.notes().is_unseen {
-            self.review_secrets(terms, broker)?;
+            self.secrets.review(terms, &self.target, broker)?;
         }
         Ok(())
-    }
-
-    /// What comes back on it must be searched for every secret that is bound to its target now.
-    fn review_secrets(&self, terms: &Terms, broker: &Broker) -> Result<(), Denial> {
-        let bound = || terms.secrets_for(&self.target).filter(|secret| secret.value.is_some());
-        let in_use = || self.secrets.iter().filter(|secret| secret.value.is_some());
-        if let Some(withdrawn) = in_use().find(|secret| bound().all(|now| now.name != secret.name)) {
-            return Err(Denial::CredentialUnavailable(withdrawn.name.clone()));
-        }
-        for secret in bound() {
-            let Some(before) = in_use().find(|before| before.name == secret.name) else {
-                return Err(NEWLY_BOUND);
-            };
-            let mut notes = self.notes();
-            if before.number != secret.number
-                && notes.later_secrets.iter().all(|(number, _)| *number != secret.number)
-            {
-                notes.later_secrets.push((secret.number, broker.credential(secret)?));
-                self.untold_secrets.fetch_add(1, Relaxed);
-            }
-        }
-        Ok(())
-    }
-
-    /// Has `scrubber` look for the values that the secrets have been given since it was last told.
-    pub fn update(&self, scrubber: &mut Scrubber) {
-        if self.untold_secrets.load(Relaxed) > 0 {
-            let notes = self.notes();
-            for (_, credential) in notes.later_secrets.iter().rev().take(self.untold_secrets.swap(0, Relaxed))
-            {
-                scrubber.watch(credential.clone());
-            }
-        }
     }
 
     /// Refuses a session that has nothing left in either direction.

@@ -7,6 +7,7 @@ use super::*;
 on_both_engines!(
     an_unreadable_row_stops_no_other_organisation_and_no_restart,
     the_owner_of_an_unreadable_row_fails_closed_until_it_is_set_again,
+    an_authority_that_has_failed_to_open_is_tried_again,
     a_replica_that_cannot_follow_the_log_lets_another_lead,
 );
 
@@ -98,6 +99,24 @@ async fn the_owner_of_an_unreadable_row_fails_closed_until_it_is_set_again(engin
 
     world.put_secret("api", json!({"hosts": [host]})).await;
     granted.get(Way::Intercepted, &host, "/").await.assert_ok();
+}
+
+async fn an_authority_that_has_failed_to_open_is_tried_again(engine: Engine) {
+    let (origin, mut world) = (Origin::start().await, World::on(engine).await);
+    let host = origin.at("a.test");
+    world.open_with(json!({})).await;
+    world.stop().await;
+    let sound = "CREATE TABLE sound AS SELECT id, sealed FROM authorities";
+    execute(&world, &format!("{sound}; UPDATE authorities SET sealed = substr(sealed, 1, 40)")).await;
+    world.start_again().await;
+    let sandbox = world.sandbox_with_secret(&origin).await;
+    assert_eq!(sandbox.get(Way::Intercepted, &host, "/").await.status, 0);
+
+    execute(&world, "UPDATE authorities SET sealed = (SELECT sealed FROM sound WHERE id = authorities.id)")
+        .await;
+    world.open_with(json!({"calls": 5})).await;
+
+    sandbox.get(Way::Intercepted, &host, "/").await.assert_ok();
 }
 
 async fn a_replica_that_cannot_follow_the_log_lets_another_lead(engine: Engine) {

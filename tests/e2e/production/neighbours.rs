@@ -69,7 +69,7 @@ async fn clients_that_have_not_signed_in_hold_only_a_small_share_of_the_descript
     assert_closes(eventually("a small share", async || (open() <= before + share + 4).then_some(()))).await;
 }
 
-/// How many tunnels it can open, and those tunnels.
+/// All the tunnels that it can open.
 async fn take_all(org: &Org, host: &str) -> Vec<Socket> {
     org.open_with(json!({"connections": 9000})).await;
     let (sandbox, mut held) = (org.sandbox().await, Vec::new());

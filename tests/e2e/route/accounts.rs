@@ -108,7 +108,7 @@ async fn a_value_that_is_typed_in_place_of_a_host_is_not_printed() {
 }
 
 #[tokio::test]
-#[ignore = "needs namespaces, curl and pip"]
+#[ignore = "needs namespaces and curl"]
 async fn a_resumed_download_and_a_stored_archive_arrive_whole() {
     in_namespace!();
     let ((caller, _dns), archive) = (caller().await, pack("gzip", &pattern(300_000)));
