@@ -11,9 +11,11 @@ pub(crate) mod copy;
 pub(crate) mod disarm;
 pub(crate) mod folder;
 pub(crate) mod index;
+mod objects;
 pub(crate) mod programs;
 mod refs;
 mod state;
+mod user;
 
 use std::{
     env,
@@ -27,8 +29,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+use self::user::UserSettings;
 use crate::{
-    Cell,
+    Cell, files,
     layout::{Layout, Trace},
 };
 
@@ -36,6 +39,7 @@ use crate::{
 pub(crate) struct Git {
     program: PathBuf,
     env: Vec<(OsString, OsString)>,
+    pub user: UserSettings,
 }
 
 impl Git {
@@ -52,12 +56,20 @@ impl Git {
         };
         let folders = ["/usr/local/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(listed);
         let program = folders.map(|folder| folder.join("git")).find(is_trusted)?;
-        Some(Self { program, env: cell.git_env.iter().filter(|(name, _)| name != "PATH").cloned().collect() })
+        let env = cell.git_env.iter().filter(|(name, _)| name != "PATH").cloned().collect();
+        let git = Self { program, env, user: UserSettings::default() };
+        Some(Self { user: UserSettings::read(&git), ..git })
     }
 
     /// Fails if this git cannot read the repository, and so could carry no work out to it.
     pub fn check(&self, folder: &Path) -> Result<()> {
         self.at(folder).args(["rev-parse", "--git-dir"]).run().map(drop)
+    }
+
+    /// The name that a plain file's bytes have as an object of the repository `folder`.
+    fn object_of(&self, folder: &Path, file: &Path) -> Option<Vec<u8>> {
+        let call = self.at(folder).args(["hash-object", "--no-filters", "--stdin"]);
+        Some(call.run_with(&files::read(file)?).ok()?.trim_ascii_end().into())
     }
 
     /// The caller's home, which git writes as `~`.

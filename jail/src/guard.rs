@@ -22,7 +22,7 @@ use self::{
     search::Found,
 };
 use crate::{
-    Cell,
+    Cell, HOME,
     files::{self, exists, is_folder},
     git::{
         Git, carry,
@@ -52,6 +52,8 @@ pub(crate) struct Guard {
     copies: Vec<RepositoryCopy>,
     held: Vec<HeldFolder>,
     placeholders: Vec<Placeholder>,
+    /// The empty files that stand in for files which git's settings include.
+    blanks: BTreeSet<PathBuf>,
     /// The files and folders that are read-only since something runs them, and which file each was at the start.
     guarded: BTreeMap<PathBuf, Option<Identity>>,
     /// The settings that were there at the start, guarded or not, and whether each led to anything.
@@ -70,6 +72,7 @@ impl Guard {
             copies: Vec::new(),
             held: Vec::new(),
             placeholders: Vec::new(),
+            blanks: BTreeSet::new(),
             guarded: BTreeMap::new(),
             settings: BTreeMap::new(),
             unreadable: BTreeSet::new(),
@@ -101,8 +104,24 @@ impl Guard {
         }
         self.cover(found, layout)?;
         if let Some(git) = &self.git {
+            if let Some(settings) = git.user.for_command() {
+                layout.nodes.entry(Path::new(HOME).join(".gitconfig")).or_insert(Node::OwnFile(settings));
+            }
             for (path, kind) in programs::named_by_settings(git, None) {
                 self.protect(&path, Some(kind), layout)?;
+            }
+        }
+        self.ignore_blanks()
+    }
+
+    /// Keeps `git add -A` from committing a placeholder.
+    fn ignore_blanks(&self) -> Result<()> {
+        for blank in &self.blanks {
+            let mut checkouts = self.known.checkouts.iter();
+            let Some((root, folder)) = checkouts.rfind(|(root, _)| blank.starts_with(root)) else { continue };
+            let common = fs::canonicalize(common_of(folder)).unwrap_or_default();
+            if let Some(copy) = self.copies.iter().find(|copy| copy.real == common) {
+                copy.ignore(blank.strip_prefix(root)?)?;
             }
         }
         Ok(())
@@ -255,8 +274,11 @@ impl Guard {
                 folder,
                 "from an earlier run that was cut short. Look for repositories and settings that it made",
             );
-            if let Some(unloaded) = carry::unload(copy, git, &mut disarmer, &mut self.report) {
-                unloaded.publish(git, &mut disarmer, &BTreeSet::new(), &mut self.report);
+            if let Some(unloaded) = carry::unload(copy, &mut disarmer, &mut self.report) {
+                let root = folder.parent().filter(|_| folder.ends_with(".git")).unwrap_or(folder);
+                let named = programs::named_by_settings(git, Some((folder, root)));
+                let guarded = named.iter().map(|(path, _)| files::normalised(path)).collect();
+                unloaded.publish(git, &mut disarmer, &guarded, &mut self.report);
             }
         }
     }
@@ -276,6 +298,11 @@ impl Guard {
         }
         let Some(real) = self.make_read_only(path, if_missing, layout)? else { return Ok(()) };
         self.guarded.insert(real.clone(), identity_of(&real));
+        if if_missing == Some(Kind::File)
+            && real.metadata().is_ok_and(|facts| facts.is_file() && facts.len() == 0)
+        {
+            self.blanks.insert(real.clone());
+        }
         let inner = files::children(&real)
             .into_iter()
             .flat_map(|path| files::children(&path).into_iter().chain([path]));

@@ -45,6 +45,8 @@ pub(crate) enum Node {
     },
     Link(PathBuf),
     File(Rc<[u8]>),
+    /// A file that the command may change, in one of the jail's own folders.
+    OwnFile(Vec<u8>),
     Unreadable,
     /// A folder that holds only the nodes below it.
     Empty {

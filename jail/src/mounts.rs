@@ -89,6 +89,7 @@ fn make(path: &Path, node: &Node, spare: &Path) -> io::Result<()> {
         }
         Node::Link(target) => symlink(target, place),
         Node::File(bytes) => fs::write(spare, bytes).and_then(|()| bind(spare, &place, READ_ONLY)),
+        Node::OwnFile(bytes) => fs::write(place, bytes),
         Node::Unreadable => {
             fs::File::options().write(true).create_new(true).mode(0o0).open(spare)?;
             bind(spare, &place, READ_ONLY)

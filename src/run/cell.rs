@@ -85,6 +85,8 @@ impl Draft {
             env: passed
                 .chain(tool_variables(home.as_deref()))
                 .chain([("HOME".into(), HOME.into())])
+                // Each folder that is shown is a mount, at whose edge git would stop looking for `.git`.
+                .chain([("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into())])
                 .collect(),
             working_dir: env::current_dir().context("cannot find the working directory")?.into(),
             callers_home: home.map(Into::into),

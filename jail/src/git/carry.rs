@@ -1,12 +1,11 @@
 //! Carries the command's work out of a copy, once nothing runs in the jail any more.
 //!
-//! It takes two steps. `unload` brings what git does not act on by itself. `publish` brings the refs and the index,
-//! and comes after the guard has disarmed what is new, since an index can lead git to a new repository.
+//! It takes two steps. `unload` brings what git does not act on by itself. `publish` brings the settings, the refs
+//! and the index. It comes after the guard has disarmed what is new, since a remote or an index can lead git there.
 
 use std::{
     collections::BTreeSet,
     fs::{self, Permissions},
-    io,
     os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -19,7 +18,7 @@ use super::{
     disarm::Disarmer,
     folder::{OWN_FOLDERS, checkout_of_linked, is_gits, modules_of},
     index::{self, Entries},
-    records, refs, state,
+    objects, records, refs, state,
 };
 use crate::{
     files::{self, children, exists, is_folder, name_of, path_of},
@@ -46,7 +45,7 @@ const SCRAPS: [&str; 12] = [
     "objects",
 ];
 
-/// A copy whose objects and settings have been carried out.
+/// A copy whose objects have been carried out.
 pub(crate) struct Unloaded {
     copy: RepositoryCopy,
     changed: BTreeSet<PathBuf>,
@@ -54,7 +53,7 @@ pub(crate) struct Unloaded {
 
 /// One worktree's part of git's folder, as it was, as the command left it, and as it is outside.
 pub(super) struct Worktree<'a> {
-    git: &'a Git,
+    pub git: &'a Git,
     pub copy: &'a RepositoryCopy,
     base: PathBuf,
     pub inside: PathBuf,
@@ -64,13 +63,13 @@ pub(super) struct Worktree<'a> {
 }
 
 /// `None` if there is nothing more to do.
-pub(crate) fn unload(
-    copy: RepositoryCopy,
-    git: &Git,
-    disarmer: &mut Disarmer,
-    report: &mut Report,
-) -> Option<Unloaded> {
-    match try_unload(&copy, git, disarmer, report) {
+pub(crate) fn unload(copy: RepositoryCopy, disarmer: &mut Disarmer, report: &mut Report) -> Option<Unloaded> {
+    // Without these it is another repository, and all of the user's refs would look deleted.
+    if !["HEAD", objects::ALTERNATES].iter().all(|name| exists(&copy.inside().join(name))) {
+        leave_out_whole(copy, disarmer, report);
+        return None;
+    }
+    match try_unload(&copy, disarmer, report) {
         Ok(changed) => Some(Unloaded { copy, changed }),
         Err(error) => {
             leave_for_next_run(&copy, &error, report);
@@ -89,9 +88,11 @@ impl Unloaded {
         report: &mut Report,
     ) {
         let Self { copy, changed } = self;
-        let published = worktrees(git, &copy, &changed)
-            .iter()
-            .try_for_each(|worktree| worktree.publish(disarmer, guarded, report));
+        let worktrees = worktrees(git, &copy, &changed);
+        let published =
+            worktrees.iter().try_for_each(|worktree| worktree.carry_settings(disarmer, report)).and_then(
+                |()| worktrees.iter().try_for_each(|worktree| worktree.publish(disarmer, guarded, report)),
+            );
         if let Err(error) = published {
             return leave_for_next_run(&copy, &error, report);
         }
@@ -109,6 +110,21 @@ impl Unloaded {
     }
 }
 
+/// The repository stays as it was. What the command has made in its place is kept beside it.
+fn leave_out_whole(copy: RepositoryCopy, disarmer: &mut Disarmer, report: &mut Report) {
+    let real = copy.real.clone();
+    if files::below(&copy.inside()).is_ok_and(|left| left.is_empty()) {
+        report.add(Heading::LeftOut, &real, "the command removed it");
+        copy.discard().ok();
+        return;
+    }
+    report.add(Heading::Failed, &real, "the command removed or replaced it, and yours stays as it was");
+    if let Ok(kept) = copy.keep() {
+        disarmer.folder(&kept.join("inside"), report);
+        report.add(Heading::Kept, &kept.join("inside"), "the command's repository");
+    }
+}
+
 fn leave_for_next_run(copy: &RepositoryCopy, error: &anyhow::Error, report: &mut Report) {
     report.add(Heading::Failed, &copy.real, &format!("{error:#}"));
     report.add(Heading::Kept, &copy.store, "each run here tries again to carry it out, until you remove it");
@@ -116,17 +132,12 @@ fn leave_for_next_run(copy: &RepositoryCopy, error: &anyhow::Error, report: &mut
 
 fn try_unload(
     copy: &RepositoryCopy,
-    git: &Git,
     disarmer: &mut Disarmer,
     report: &mut Report,
 ) -> Result<BTreeSet<PathBuf>> {
     let base = copy.base();
     let inside = copy.inside();
-    if !exists(&inside.join("HEAD")) {
-        report.add(Heading::LeftOut, &copy.real, "the command removed it, or its HEAD");
-        return Ok(BTreeSet::new());
-    }
-    move_objects(copy)?;
+    objects::carry(copy)?;
     let is_new = |linked: &PathBuf| {
         is_folder(linked) && is_gits(linked) && !exists(&base.join("worktrees").join(name_of(linked)))
     };
@@ -151,42 +162,7 @@ fn try_unload(
             files::copy(&base.join(&path), &inside.join(&path))?;
         }
     }
-    for worktree in worktrees(git, copy, &changed) {
-        worktree.carry_settings(disarmer, report)?;
-    }
     Ok(changed)
-}
-
-/// Never over an object that is there. A pack's index comes last, since git finds the pack by it.
-fn move_objects(copy: &RepositoryCopy) -> io::Result<()> {
-    let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let is_object = |path: &Path| match path.to_str().and_then(|path| path.split_once('/')) {
-        Some(("pack", name)) => {
-            name.strip_prefix("pack-").and_then(|name| name.split_once('.')).is_some_and(|(id, ending)| {
-                is_hex(id) && ["pack", "idx", "rev", "promisor", "mtimes"].contains(&ending)
-            })
-        }
-        Some((first, rest)) => first.len() == 2 && is_hex(first) && rest.split('/').all(is_hex),
-        None => false,
-    };
-    for store in ["objects", "lfs/objects"] {
-        let from = copy.inside().join(store);
-        if from.parent().is_some_and(Path::is_symlink) {
-            continue;
-        }
-        let found =
-            files::below(&from)?.into_iter().filter(|(path, facts)| facts.is_file() && is_object(path));
-        let mut paths: Vec<_> = found.map(|(path, _)| path).collect();
-        paths.sort_by_key(|path| path.extension().is_some_and(|ending| ending == "idx"));
-        for path in paths {
-            fs::set_permissions(from.join(&path), Permissions::from_mode(0o444))?;
-            match files::move_new(&from.join(&path), &copy.real.join(store).join(&path)) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                moved => moved?,
-            }
-        }
-    }
-    Ok(())
 }
 
 /// The main worktree, and then the linked ones, as far as the command has changed them.
@@ -311,7 +287,7 @@ impl Worktree<'_> {
         Ok(())
     }
 
-    /// Gives the guarded files that were staged. The command needs no file to stage one, and a checkout then writes it.
+    /// Gives the guarded files whose entries have changed.
     fn carry_index(
         &self,
         checkout: Option<&Path>,
@@ -329,6 +305,7 @@ impl Worktree<'_> {
             );
             return Ok(Vec::new());
         };
+        let inside = index::hold_back(self, &base, inside, checkout.unwrap_or(&self.real), guarded, report)?;
         let changes = base.changes(&inside);
         if changes.is_empty() {
             return Ok(Vec::new());
@@ -338,6 +315,8 @@ impl Worktree<'_> {
             let is_safe = disarmer.checkout(&checkout.unwrap_or(&self.real).join(path), report);
             ensure!(is_safe, "the index has a new submodule that cannot be checked");
         }
+        // An index may name an object that was never there, as it may with no jail.
+        objects::check(self, &inside.objects_at(&changes)).ok();
         index::carry(self, &base, &inside, report)?;
         let staged = changes.into_iter().map(path_of);
         Ok(staged
@@ -356,6 +335,7 @@ impl Worktree<'_> {
             "--no-ext-diff",
             "--no-renames",
             "--full-history",
+            "--root",
             "-c",
             "--format=",
             "--name-only",

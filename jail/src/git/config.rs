@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Git, records, split_once};
+use super::{Git, records, refs::REPLACEMENTS, split_once};
 use crate::{
     files::{self, is_folder},
     report::{Heading, Report},
@@ -138,7 +138,13 @@ pub(super) fn carry(
         let url = key.strip_suffix("pushurl").map_or_else(|| key.clone(), |stem| format!("{stem}url"));
         let is_url = URLS.contains(&pattern_of(key).as_str());
         let redirects = is_url && !values.is_empty() && before.contains_key(&url);
-        if redirects || !is_data(key, values, &now, around) {
+        let is_replacing =
+            pattern_of(key) == "remote.*.fetch" && values.iter().any(|spec| fetches_replacements(spec));
+        if redirects
+            || is_replacing
+            || turns_pushes(git, key, &before, &written, around)
+            || !is_data(key, values, &now, around)
+        {
             report.add(Heading::LeftOut, real, key);
         } else if now.get(key) != before.get(key) {
             report.add(Heading::LeftOut, real, &format!("{key}, which was changed outside too"));
@@ -151,6 +157,45 @@ pub(super) fn carry(
         }
     }
     Ok(())
+}
+
+/// Whether the change to `key` would send the user's next push from one of their branches to another remote.
+fn turns_pushes(git: &Git, key: &str, before: &Settings, written: &Settings, around: &Surroundings) -> bool {
+    // A branch's upstream is two settings, which go together.
+    let upstream = key.strip_suffix(".merge").map(|stem| format!("{stem}.remote"));
+    let key = upstream.as_deref().unwrap_or(key);
+    let pattern = pattern_of(key);
+    let Some(remote) = written.get(key).and_then(|values| values.last()) else { return false };
+    if !REMOTES.contains(&pattern.as_str()) || written.get(key) == before.get(key) {
+        return false;
+    }
+    if let Some((branch, _)) = key.strip_prefix("branch.").and_then(|rest| rest.rsplit_once('.'))
+        && git
+            .at(around.folder)
+            .args(["show-ref", "--verify", &format!("refs/heads/{branch}")])
+            .run()
+            .is_err()
+    {
+        return false;
+    }
+    let urls = |settings: &Settings, name: &str| {
+        ["url", "pushurl"].map(|ending| settings.get(&format!("remote.{name}.{ending}")).cloned())
+    };
+    let is_first_remote = !before.keys().any(|key| pattern_of(key) == "remote.*.url");
+    match before.get(key).and_then(|values| values.last()) {
+        // A remote that was only renamed leads where it did.
+        Some(old) => urls(before, old) != urls(written, remote),
+        None if pattern == "branch.*.remote" => {
+            !is_first_remote && remote != "." && !before.contains_key(&format!("remote.{remote}.url"))
+        }
+        None => true,
+    }
+}
+
+fn fetches_replacements(refspec: &str) -> bool {
+    let Some((_, target)) = refspec.rsplit_once(':') else { return false };
+    target.starts_with(REPLACEMENTS)
+        || target.split_once('*').is_some_and(|(start, _)| REPLACEMENTS.starts_with(start))
 }
 
 /// Parts a new repository's settings into those that it may keep, and the keys of the others.

@@ -4,6 +4,7 @@
 //!
 //! ```text
 //! .git/lockkeeper-run-ID/base/      as the run found it
+//! .git/lockkeeper-run-ID/spares/    hard links to the objects that it had
 //! .git/lockkeeper-run-ID/inside/    what the command sees at .git
 //! ```
 
@@ -14,7 +15,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::folder::{OWN_FOLDERS, checkout_of_linked};
+use super::{
+    folder::{OWN_FOLDERS, checkout_of_linked},
+    objects,
+};
 use crate::{
     files::{self, children, exists, is_folder, name_of},
     layout::{Layout, Node},
@@ -22,8 +26,6 @@ use crate::{
 
 const OURS: &str = "lockkeeper-";
 const IN_USE: &str = "lockkeeper-run-";
-/// Where the command finds the repository's own objects, which it borrows and cannot change.
-pub(super) const BORROWED: &str = "lockkeeper-objects";
 /// Marks a worktree in the base that the command was not given. `git gc` must write to its folder, but nothing leaves it.
 pub(super) const NOT_GIVEN: &str = "lockkeeper-not-given";
 /// Loose refs are copied before `packed-refs`, so a ref that is being packed is found in one of the two.
@@ -76,6 +78,24 @@ impl RepositoryCopy {
         children(real).into_iter().filter(|path| is_folder(path)).filter_map(claim).collect()
     }
 
+    /// Has git inside ignore `short` in each checkout. The base gets the line too, so that it is never carried out.
+    pub fn ignore(&self, short: &Path) -> io::Result<()> {
+        let mut line = b"\n/".to_vec();
+        for byte in short.as_os_str().as_bytes() {
+            match byte {
+                b'\n' => line.push(b'?'),
+                b'\\' | b'*' | b'?' | b'[' | b' ' => line.extend([b'\\', *byte]),
+                _ => line.push(*byte),
+            }
+        }
+        line.push(b'\n');
+        for file in [self.base(), self.inside()].map(|folder| folder.join("info/exclude")) {
+            let text = [fs::read(&file).unwrap_or_default(), line.clone()].concat();
+            files::Lock::take(&file)?.write(&text)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn base(&self) -> PathBuf {
         self.store.join("base")
     }
@@ -87,7 +107,9 @@ impl RepositoryCopy {
     /// Leaves it for the user, under a name that no later run takes up.
     pub(super) fn keep(self) -> io::Result<PathBuf> {
         let kept = self.real.join(format!("{OURS}kept-{}", self.id));
-        fs::rename(&self.store, &kept).map(|()| kept)
+        fs::rename(&self.store, &kept)?;
+        fs::remove_dir_all(kept.join(objects::SPARES)).ok();
+        Ok(kept)
     }
 
     pub fn discard(self) -> io::Result<()> {
@@ -97,22 +119,18 @@ impl RepositoryCopy {
     fn show(&self, layout: &mut Layout) {
         let real = &self.real;
         layout.cover(real, Node::Replaced { by: self.inside(), is_writable: true });
-        layout
-            .nodes
-            .insert(real.join(BORROWED), Node::Replaced { by: real.join("objects"), is_writable: false });
-        let mut show = |path, is_writable| {
-            layout.nodes.entry(path).or_insert(Node::Shown { is_writable });
-        };
-        // Git LFS has no way to borrow, and its objects are only ever read as data.
-        if is_folder(&real.join("lfs")) && is_folder(&real.join("lfs/objects")) {
-            show(real.join("lfs/objects"), true);
+        for (store, borrowed) in objects::STORES {
+            if objects::has_store(real, store) {
+                let node = Node::Replaced { by: real.join(store), is_writable: false };
+                layout.nodes.insert(real.join(borrowed), node);
+            }
         }
         for path in children(real).into_iter().filter(|path| is_folder(path)) {
             let name = name_of(&path);
             if !OWN_FOLDERS.contains(&name) && !name.starts_with(OURS) {
                 // Some people keep a bare repository's worktrees in it.
                 let is_checkout = exists(&path.join(".git"));
-                show(path, is_checkout);
+                layout.nodes.entry(path).or_insert(Node::Shown { is_writable: is_checkout });
             }
         }
     }
@@ -163,10 +181,7 @@ fn fill(real: &Path, store: &Path, layout: &Layout) -> io::Result<()> {
             }
         }
     }
-    fs::write(
-        inside.join("objects/info/alternates"),
-        [real.join(BORROWED).as_os_str().as_bytes(), b"\n"].concat(),
-    )
+    objects::lend(real, &inside, &store.join(objects::SPARES))
 }
 
 /// Git never changes a ref or the index in place, so a second name for one is as good as a copy.

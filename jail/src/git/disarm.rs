@@ -4,7 +4,6 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     io::ErrorKind,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
@@ -13,10 +12,10 @@ use anyhow::{Result, ensure};
 use super::{
     Git,
     config::{self, Surroundings},
-    copy::{BORROWED, RepositoryCopy},
+    copy::RepositoryCopy,
     folder::{OWN_FOLDERS, checkout_of_linked, common_of, is_gits, modules_of, named_by},
     index::Entries,
-    programs, state,
+    objects, programs, state,
 };
 use crate::{
     files::{self, children, exists, is_folder, name_of},
@@ -78,7 +77,11 @@ impl<'a> Disarmer<'a> {
 
     /// Deals with one of git's folders that is not called `.git`.
     pub fn folder(&mut self, folder: &Path, report: &mut Report) {
-        if let Err(error) = self.try_folder(folder, folder, report) {
+        let disarmed = self.try_folder(folder, folder, report).and_then(|()| match self.git {
+            Some(git) if !self.known.folders.contains(folder) => self.check_programs(git, folder, folder),
+            _ => Ok(()),
+        });
+        if let Err(error) = disarmed {
             let head = folder.join("HEAD");
             set_aside_whole(&head, &head, &error, report);
         }
@@ -221,16 +224,20 @@ impl<'a> Disarmer<'a> {
             .filter(|(_, known)| fs::canonicalize(common_of(known)).is_ok_and(|known| known == common));
         for (path, _) in programs::named_by_settings(git, Some((folder, root))) {
             let Ok(short) = path.strip_prefix(root) else { continue };
-            if !exists(&path) || path.starts_with(folder) || path.starts_with(&common) {
+            let plain = files::normalised(&path);
+            if !exists(&path) || plain.starts_with(folder) || plain.starts_with(&common) {
                 continue;
             }
             let mut written: Vec<_> =
                 files::below(&path)?.into_keys().map(|below| short.join(below)).collect();
             written.extend((!is_folder(&path)).then(|| short.into()));
-            let is_copy = |original: &Path| {
-                written.iter().all(|path| files::is_same(&root.join(path), &original.join(path)))
-            };
-            let is_users = written.is_empty() || originals.clone().any(|(original, _)| is_copy(original));
+            let is_users = written.iter().all(|short| {
+                let file = root.join(short);
+                let mut originals = originals.clone().peekable();
+                originals.peek().is_some()
+                    && (originals.any(|(original, _)| files::is_same(&file, &original.join(short)))
+                        || was_committed(git, &common, &file, short))
+            });
             ensure!(is_users, "git would run the command's own {}", short.display());
         }
         Ok(())
@@ -257,6 +264,7 @@ impl<'a> Disarmer<'a> {
                 .ancestors()
                 .nth(2)
                 .is_some_and(|common| self.seen_folders.contains(common) || is_gits(common));
+        objects::remove_lent_links(folder)?;
         for short in armed_files(folder, is_linked)? {
             set_aside(&short, "")?;
         }
@@ -291,7 +299,16 @@ impl<'a> Disarmer<'a> {
                 kept.iter().try_for_each(|(key, values)| config::set(git, &file, key, values))?;
             }
         }
-        repair_alternates(folder)?;
+        // During a push, a relative `core.hooksPath` starts from git's folder.
+        let named = self.git.map(|git| programs::named_by_settings(git, Some((folder, folder))));
+        for (path, _) in named.unwrap_or_default() {
+            let path = files::normalised(&path);
+            let Some(top) = path.ancestors().find(|above| above.parent() == Some(folder)) else { continue };
+            if path.exists() && is_folder(top) && !OWN_FOLDERS.contains(&name_of(top)) {
+                set_aside(top.strip_prefix(folder)?, "")?;
+            }
+        }
+        objects::make_independent(folder, &self.known.folders)?;
         self.seen_folders.insert(place.into());
         let linked = children(&folder.join("worktrees")).into_iter().filter(|linked| is_folder(linked));
         for inner in modules_of(folder).into_iter().chain(linked) {
@@ -326,17 +343,12 @@ fn armed_files(folder: &Path, is_linked: bool) -> Result<Vec<PathBuf>> {
     Ok(armed)
 }
 
-/// A local clone of a guarded repository borrows its objects, by a path that exists only inside.
-fn repair_alternates(folder: &Path) -> std::io::Result<()> {
-    let file = folder.join("objects/info/alternates");
-    let Some(text) = files::read(&file) else { return Ok(()) };
-    let repaired = files::lines(&text).flat_map(|line| {
-        let path = files::path_of(line.trim_ascii_end());
-        let path = if path.ends_with(BORROWED) { path.with_file_name("objects") } else { path.into() };
-        [path.as_os_str().as_bytes(), b"\n"].concat()
-    });
-    let repaired: Vec<_> = repaired.collect();
-    if repaired == text { Ok(()) } else { files::Lock::take(&file)?.write(&repaired) }
+/// Whether the history of `repository` has this version of `short`. The command's refs are not among its refs yet.
+fn was_committed(git: &Git, repository: &Path, file: &Path, short: &Path) -> bool {
+    let Some(object) = git.object_of(repository, file) else { return false };
+    let flags = ["rev-list", "--objects", "--full-history", "--branches", "--tags", "--remotes", "--"];
+    let listed = git.at(repository).args(flags).args([short]).run().unwrap_or_default();
+    files::lines(&listed).any(|line| line.starts_with(&object))
 }
 
 /// Without its `.git` or its `HEAD`, git does not take a folder for a repository. It is false if that stays.

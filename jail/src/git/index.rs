@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -46,11 +47,78 @@ impl Entries {
         listed.map(|(path, _)| path_of(path))
     }
 
+    /// The objects of the files at `paths`, one in each line.
+    pub fn objects_at(&self, paths: &BTreeSet<&[u8]>) -> Vec<u8> {
+        let staged = paths.iter().filter_map(|path| self.0.get(*path)).flatten();
+        let objects = staged.filter(|facts| !is_submodule(facts)).filter_map(|facts| object_in(facts));
+        objects.flat_map(|object| [object, b"\n"].concat()).collect()
+    }
+
     /// The paths at which the two differ.
     pub fn changes<'a>(&'a self, other: &'a Self) -> BTreeSet<&'a [u8]> {
         let paths = self.0.keys().chain(other.0.keys());
         paths.filter(|path| self.0.get(*path) != other.0.get(*path)).map(Vec::as_slice).collect()
     }
+}
+
+/// Gives `inside` with the base's entry for each guarded file of which the command has staged a version of its own.
+///
+/// It needs no file to stage one, and `git checkout .` outside would write it. A version that the checkout or `HEAD`
+/// has stays, or the user's next commit would undo that change.
+pub(super) fn hold_back(
+    worktree: &Worktree,
+    base: &Entries,
+    inside: Entries,
+    checkout: &Path,
+    guarded: &[&Path],
+    report: &mut Report,
+) -> Result<Entries> {
+    let mut script = Vec::new();
+    for path in base.changes(&inside) {
+        let short = path_of(path);
+        let Some(stages) = inside.0.get(path) else { continue };
+        // A link in the place of a folder decides what is below it.
+        let is_above =
+            |guarded: &Path| guarded.starts_with(short) && !stages.iter().all(|facts| is_submodule(facts));
+        if !guarded.iter().any(|guarded| short.starts_with(guarded) || is_above(guarded)) {
+            continue;
+        }
+        let known = [committed_version(worktree, short), present_version(worktree, &checkout.join(short))];
+        let is_known = |facts: &Vec<u8>| {
+            known
+                .iter()
+                .flatten()
+                .any(|version| facts.get(2..).is_some_and(|facts| facts.starts_with(version)))
+        };
+        let Some(object) = stages.iter().find(|facts| !is_known(facts)).and_then(|facts| object_in(facts))
+        else {
+            continue;
+        };
+        script.extend([b"0 ", object, b"\t", path, b"\0"].concat());
+        for (_, facts) in base.0.get(path).into_iter().flatten().filter_map(|facts| split_once(facts, b' ')) {
+            script.extend([facts, b"\t", path, b"\0"].concat());
+        }
+        report.add(Heading::LeftOut, &checkout.join(short), "the version that the command staged");
+    }
+    if script.is_empty() {
+        return Ok(inside);
+    }
+    worktree.at_inside().args(["update-index", "-z", "--index-info"]).run_with(&script)?;
+    Entries::read(worktree.at_inside())
+}
+
+/// The `MODE OBJECT` that the command's `HEAD` has at `short`.
+fn committed_version(worktree: &Worktree, short: &Path) -> Option<Vec<u8>> {
+    let listed =
+        worktree.at_inside().args(["ls-tree", "--full-tree", "-z", "HEAD", "--"]).args([short]).run().ok()?;
+    let (facts, _) = split_once(&listed, b'\t')?;
+    Some([split_once(facts, b' ')?.0, b" ", object_in(facts)?].concat())
+}
+
+/// The `MODE OBJECT` of a plain file.
+fn present_version(worktree: &Worktree, file: &Path) -> Option<Vec<u8>> {
+    let mode = if file.metadata().ok()?.mode() & 0o100 == 0 { b"100644 " } else { b"100755 " };
+    Some([mode.as_slice(), &worktree.git.object_of(&worktree.real, file)?].concat())
 }
 
 /// Takes the whole file if the user has staged nothing meanwhile, since that keeps git's record of what is unchanged.
@@ -94,7 +162,7 @@ pub(super) fn carry(
             continue;
         }
         let staged = now.0.get(path).and_then(|stages| stages.first());
-        if let Some(object) = staged.and_then(|facts| facts.split(|byte| *byte == b' ').nth(2)) {
+        if let Some(object) = staged.and_then(|facts| object_in(facts)) {
             removals.extend([b"0 ", object, b"\t", path, b"\0"].concat());
         }
         for (tag, facts) in
@@ -118,6 +186,10 @@ pub(super) fn carry(
 
 fn list(call: Call) -> Result<Vec<u8>> {
     call.args(["-c", "sparse.expectFilesOutsideOfPatterns=true", "ls-files", "--stage", "-t", "-z"]).run()
+}
+
+fn object_in(facts: &[u8]) -> Option<&[u8]> {
+    facts.split(|byte| *byte == b' ').nth(2)
 }
 
 /// Git looks only at a mode's type, so `160644` is a submodule too.

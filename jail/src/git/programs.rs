@@ -10,6 +10,30 @@ use super::{Git, config, folder::common_of};
 use crate::files;
 
 const MOST_INCLUDES: usize = 100;
+/// The last parts of the keys whose values are commands.
+const COMMANDS: [&str; 20] = [
+    "askpass",
+    "clean",
+    "cmd",
+    "command",
+    "difffilter",
+    "driver",
+    "editor",
+    "external",
+    "fsmonitor",
+    "gitproxy",
+    "helper",
+    "pager",
+    "process",
+    "program",
+    "receivepack",
+    "smudge",
+    "sshcommand",
+    "textconv",
+    "uploadpack",
+    "defaultkeycommand",
+];
+const INTERPRETERS: [&str; 8] = ["bash", "node", "perl", "python", "python3", "ruby", "sh", "zsh"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
@@ -19,7 +43,7 @@ pub(crate) enum Kind {
 
 /// Paths that need not exist. `repository` is git's folder and its checkout; with none, only the user's settings count.
 pub(crate) fn named_by_settings(git: &Git, repository: Option<(&Path, &Path)>) -> BTreeSet<(PathBuf, Kind)> {
-    let mut waiting = users_settings(git);
+    let mut waiting = Vec::from_iter(git.user.files.iter().cloned());
     let mut named = BTreeSet::new();
     let mut hook_folders = Vec::new();
     let root = repository.map_or(Path::new("/"), |(_, root)| root);
@@ -49,6 +73,10 @@ pub(crate) fn named_by_settings(git: &Git, repository: Option<(&Path, &Path)>) -
                     let existing =
                         words(value).map(|word| resolve(git, root, word)).filter(|path| path.is_file());
                     named.extend(existing.map(|path| (path, Kind::File)));
+                    // An empty folder keeps its place: nothing can run one, and git does not list it.
+                    let program = program_of(&key, value).map(|word| resolve(git, root, word));
+                    let missing = program.filter(|path| !path.is_file() && files::children(path).is_empty());
+                    named.extend(missing.map(|path| (path, Kind::Folder)));
                 }
             }
         }
@@ -64,16 +92,21 @@ pub(crate) fn named_by_settings(git: &Git, repository: Option<(&Path, &Path)>) -
     named
 }
 
-fn users_settings(git: &Git) -> Vec<PathBuf> {
-    let in_home = |path| git.home().map(|home| home.join(path));
-    let settings = git.variable("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| in_home(".config"));
-    let files = [
-        Some(git.variable("GIT_CONFIG_SYSTEM").unwrap_or("/etc/gitconfig".as_ref()).into()),
-        git.variable("GIT_CONFIG_GLOBAL").map(PathBuf::from),
-        in_home(".gitconfig"),
-        settings.map(|folder| folder.join("git/config")),
-    ];
-    files.into_iter().flatten().filter(|file| file.is_absolute()).collect()
+/// The path of the program or script that a setting runs, unless that is looked for on `PATH`.
+fn program_of<'a>(key: &str, value: &'a str) -> Option<&'a str> {
+    let (section, _) = key.split_once('.')?;
+    let (_, name) = key.rsplit_once('.')?;
+    if !COMMANDS.contains(&name) && !["alias", "pager"].contains(&section) {
+        return None;
+    }
+    let mut words = words(value);
+    let first = words.next()?;
+    let program = if INTERPRETERS.contains(&files::name_of(first.as_ref())) {
+        words.next().filter(|script| !script.starts_with('-'))
+    } else {
+        Some(first).filter(|program| program.contains('/'))
+    };
+    program.filter(|path| !path.contains(['$', '%', '*']))
 }
 
 fn words(command: &str) -> impl Iterator<Item = &str> {

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Call, carry::Worktree, records, split_once};
+use super::{Call, carry::Worktree, objects, records, split_once};
 use crate::{
     files::{self, Lock, path_of},
     report::{Heading, Report},
@@ -17,6 +17,8 @@ use crate::{
 
 const HEAD: &[u8] = b"HEAD";
 const STASH: &str = "refs/stash";
+/// A ref here makes git read one object in the place of another, a tracked hook for example.
+pub(super) const REPLACEMENTS: &str = "refs/replace/";
 const REASON: &str = "lockkeeper run";
 /// Each worktree has its own of these.
 const OWN: [&str; 3] = ["refs/bisect", "refs/rewritten", "refs/worktree"];
@@ -31,6 +33,9 @@ enum Value {
 
 type Refs = BTreeMap<Vec<u8>, Value>;
 
+/// The object and the message of each entry, the newest first.
+type Stash = Vec<(Vec<u8>, Vec<u8>)>;
+
 pub(super) struct Carried {
     /// Whether the checkout is on the branch on which the command left it.
     pub has_head: bool,
@@ -39,15 +44,37 @@ pub(super) struct Carried {
 }
 
 pub(super) fn carry(worktree: &Worktree, report: &mut Report) -> Result<Carried> {
-    let base = read(worktree, Worktree::at_base)?;
-    let inside = read(worktree, Worktree::at_inside)?;
+    let read_copy = |at| {
+        // Git lists no refs if one has lost its commit, as when a branch was deleted and pruned outside.
+        read(worktree, at).or_else(|_| {
+            objects::restore(worktree.copy)?;
+            read(worktree, at)
+        })
+    };
+    let base = read_copy(Worktree::at_base)?;
+    let inside = read_copy(Worktree::at_inside)?;
     let now = read(worktree, Worktree::at_real)?;
+    let stashed_before = stash_of(&base, worktree.at_base())?;
+    let stashed = stash_of(&inside, worktree.at_inside())?;
+    let new_entries = stashed.iter().filter(|entry| !stashed_before.contains(entry));
+    let new_refs = inside.iter().filter(|(name, value)| base.get(*name) != Some(value));
+    let tips: Vec<_> = new_entries
+        .map(|(object, _)| String::from_utf8_lossy(object).into_owned())
+        .chain(new_refs.filter_map(|(_, value)| value.object().map(String::from)))
+        .collect();
+    // Only the refs that the repository has now are sure to have all their history.
+    objects::check(worktree, range(&tips, &now).as_bytes())?;
+
     let names: BTreeSet<_> = base.keys().chain(inside.keys()).map(Vec::as_slice).collect();
     let mut moves = Vec::new();
     let mut refused = Vec::new();
     for name in names {
         let wanted = inside.get(name);
         if wanted == base.get(name) || wanted == now.get(name) || name == STASH.as_bytes() {
+            continue;
+        }
+        if name.starts_with(REPLACEMENTS.as_bytes()) {
+            report.add(Heading::LeftOut, &worktree.real, &String::from_utf8_lossy(name));
             continue;
         }
         // Git lists no ref that it cannot read, such as one that a power cut has left empty.
@@ -89,26 +116,33 @@ pub(super) fn carry(worktree: &Worktree, report: &mut Report) -> Result<Carried>
     for (name, why) in &refused {
         rescue(worktree, name, inside.get(*name), why, report)?;
     }
-    let mut range = String::new();
-    if [&base, &inside].iter().any(|refs| refs.contains_key(STASH.as_bytes())) {
-        carry_stash(worktree, [&base, &inside, &now])?;
+    if stashed != stashed_before {
+        carry_stash(worktree, &stashed_before, &stashed, &stash_of(&now, worktree.at_real())?)?;
     }
-    for (name, value) in &inside {
-        if let Value::Object(object) = value
-            && base.get(name) != Some(value)
-            && !name.starts_with(b"refs/remotes/")
-        {
-            range += &format!("{object}\n");
+    Ok(Carried { has_head: !refused.iter().any(|(name, _)| *name == HEAD), range: range(&tips, &base) })
+}
+
+/// Whether git may be left to write to the ref `name`.
+pub(super) fn is_plain_ref(name: &[u8]) -> bool {
+    name.starts_with(b"refs/") && !name.starts_with(REPLACEMENTS.as_bytes())
+}
+
+impl Value {
+    fn object(&self) -> Option<&str> {
+        match self {
+            Self::Object(object) => Some(object),
+            Self::Symbolic(_) => None,
         }
     }
-    if !range.is_empty() {
-        for value in base.values() {
-            if let Value::Object(object) = value {
-                range += &format!("^{object}\n");
-            }
-        }
+}
+
+/// What `tips` lead to and `known` do not, as lines for git's `--stdin`.
+fn range(tips: &[String], known: &Refs) -> String {
+    if tips.is_empty() {
+        return String::new();
     }
-    Ok(Carried { has_head: !refused.iter().any(|(name, _)| *name == HEAD), range })
+    let ends = known.values().filter_map(Value::object).map(|object| format!("^{object}\n"));
+    tips.iter().map(|tip| format!("{tip}\n")).chain(ends).collect()
 }
 
 fn read<'a>(worktree: &Worktree<'a>, at: fn(&Worktree<'a>) -> Call) -> Result<Refs> {
@@ -161,7 +195,7 @@ fn update(worktree: &Worktree, names: &[&[u8]], inside: &Refs, now: &Refs) -> Re
         let (verb, new) = match inside.get(*name) {
             Some(Value::Symbolic(target)) => {
                 // Git would write the next commit's id to any file that this named.
-                anyhow::ensure!(target.starts_with(b"refs/"), "it points to no ref");
+                anyhow::ensure!(is_plain_ref(target), "it points to no ordinary ref");
                 let call = worktree.at_real().args(["symbolic-ref", "-m", REASON]);
                 call.args([OsStr::from_bytes(name), OsStr::from_bytes(target)]).run()?;
                 continue;
@@ -224,20 +258,19 @@ fn logs_after(worktree: &Worktree) -> Vec<(Vec<u8>, Vec<u8>)> {
     logs
 }
 
-/// The stash is a list, held in a reflog. Entries that the command dropped go, and those that it added go on top.
-fn carry_stash(worktree: &Worktree, [base, inside, now]: [&Refs; 3]) -> Result<()> {
-    let list = |refs: &Refs, call: Call| -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
-        if !refs.contains_key(STASH.as_bytes()) {
-            return Ok(Vec::new());
-        }
-        let listed =
-            call.args(["log", "--no-show-signature", "-g", "-z", "--format=%H %gs", STASH, "--"]).run()?;
-        let entries = records(&listed).filter_map(|record| split_once(record, b' '));
-        Ok(entries.map(|(object, message)| (object.into(), message.into())).collect())
-    };
-    let before = list(base, worktree.at_base())?;
-    let wanted = list(inside, worktree.at_inside())?;
-    let present = list(now, worktree.at_real())?;
+/// The stash is a list, held in a reflog.
+fn stash_of(refs: &Refs, call: Call) -> Result<Stash> {
+    if !refs.contains_key(STASH.as_bytes()) {
+        return Ok(Vec::new());
+    }
+    let listed =
+        call.args(["log", "--no-show-signature", "-g", "-z", "--format=%H %gs", STASH, "--"]).run()?;
+    let entries = records(&listed).filter_map(|record| split_once(record, b' '));
+    Ok(entries.map(|(object, message)| (object.into(), message.into())).collect())
+}
+
+/// Entries that the command dropped go, and those that it added go on top.
+fn carry_stash(worktree: &Worktree, before: &Stash, wanted: &Stash, present: &Stash) -> Result<()> {
     let is_dropped = |entry| before.contains(entry) && !wanted.contains(entry);
     if !present.is_empty() && present.iter().all(is_dropped) {
         worktree.at_real().args(["update-ref", "-d", STASH]).run()?;

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::Result;
 
-use super::carry::Worktree;
+use super::{carry::Worktree, refs::is_plain_ref};
 use crate::{
     files::{self, Lock, name_of},
     report::{Heading, Report},
@@ -27,8 +27,10 @@ const PLAIN: [&str; 10] = [
 ];
 /// Each line stands alone, so both sides' changes can be had.
 const LISTS: [&str; 2] = ["info/exclude", "shallow"];
-/// In one of [`FOLDERS`]. It leaves out `strategy`, which names a program.
-const PROGRESS: [&str; 49] = [
+/// Git's own ways to merge. Any other name is that of a program.
+const STRATEGIES: [&str; 6] = ["octopus", "ort", "ours", "recursive", "resolve", "subtree"];
+/// In one of [`FOLDERS`].
+const PROGRESS: [&str; 50] = [
     "abort-safety",
     "allow_rerere_autoupdate",
     "amend",
@@ -75,6 +77,7 @@ const PROGRESS: [&str; 49] = [
     "signoff",
     "squash-onto",
     "stopped-sha",
+    "strategy_opts",
     "threeway",
     "utf8",
     "verbose",
@@ -144,11 +147,16 @@ pub(super) fn harmless(name: &str, bytes: &[u8], users: &[u8]) -> Option<Vec<u8>
     };
     match name {
         "git-rebase-todo" | "todo" => keep(is_step),
-        "head-name" => keep(|line| line.starts_with("refs/") || line == "detached HEAD"),
+        "head-name" => keep(|line| is_plain_ref(line.as_bytes()) || line == "detached HEAD"),
         "update-refs" | "refs-to-delete" => {
-            keep(|line| line.starts_with("refs/") || line.bytes().all(|byte| byte.is_ascii_hexdigit()))
+            keep(|line| is_plain_ref(line.as_bytes()) || line.bytes().all(|byte| byte.is_ascii_hexdigit()))
         }
-        "opts" => keep(|line| !line.to_ascii_lowercase().contains("strategy")),
+        "strategy" => keep(|line| STRATEGIES.contains(&line)).filter(|kept| kept == bytes),
+        "opts" => keep(|line| match line.split_once(" = ") {
+            Some(("strategy", name)) => STRATEGIES.contains(&name),
+            Some(("strategy-option", _)) => true,
+            _ => !line.to_ascii_lowercase().contains("strategy"),
+        }),
         // It holds flags for `git apply`, such as `--unsafe-paths`.
         "apply-opt" => keep(str::is_empty),
         _ if PROGRESS.contains(&name) || name.bytes().all(|byte| byte.is_ascii_digit()) => Some(bytes.into()),
@@ -159,7 +167,7 @@ pub(super) fn harmless(name: &str, bytes: &[u8], users: &[u8]) -> Option<Vec<u8>
 fn is_step(line: &str) -> bool {
     let mut words = line.split_ascii_whitespace();
     match words.next() {
-        Some("update-ref" | "u") => words.next().is_some_and(|name| name.starts_with("refs/")),
+        Some("update-ref" | "u") => words.next().is_some_and(|name| is_plain_ref(name.as_bytes())),
         Some(word) => STEPS.contains(&word) || word.starts_with('#'),
         None => true,
     }

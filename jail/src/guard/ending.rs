@@ -47,10 +47,8 @@ impl Guard {
         let report = &mut self.report;
         let mut disarmer = Disarmer::new(self.git.as_ref(), layout, &self.known);
         let mut unloaded = Vec::new();
-        if let Some(git) = &self.git {
-            for copy in self.copies.drain(..) {
-                unloaded.extend(carry::unload(copy, git, &mut disarmer, report));
-            }
+        for copy in self.copies.drain(..) {
+            unloaded.extend(carry::unload(copy, &mut disarmer, report));
         }
 
         let mut found = Found::default();
