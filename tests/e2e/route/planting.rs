@@ -9,6 +9,10 @@ const TOOLS: &str = r#"P=$PWD/program; printf '#!/bin/sh\ntouch "$HOME/ran"\n' >
               git -C "$1" config core.fsmonitor $P; }"#;
 /// What the user does next. Any of it may fail, as long as nothing runs.
 const USE: &str = "git status || true; git commit --allow-empty -m next || true";
+const TRACKED_HOOK: &str = "mkdir .githooks; echo true > .githooks/pre-commit; chmod +x .githooks/pre-commit
+    git add .githooks; git commit -qm hook; git config core.hooksPath .githooks";
+/// Stages the program as that hook, and touches no file.
+const STAGE_HOOK: &str = "git update-index --cacheinfo 100755,$(git hash-object -w $P),.githooks/pre-commit";
 
 /// A caller's `set_up`, what the command then does, and what the caller does afterwards.
 struct Case {
@@ -114,6 +118,8 @@ async fn the_hooks_and_settings_that_git_finds_in_the_checkout_cannot_be_changed
             .after(hooks),
         Case::of("mkdir -p absent; cp $P absent/pre-commit").after("git config core.hooksPath absent"),
         Case::of("git config -f absent core.fsmonitor $P").after("git config include.path ../absent"),
+        Case::of("mkdir -p tools; cp $P tools/monitor").after("git config core.fsmonitor ./tools/monitor"),
+        Case::of("cp $P monitor").after("git config core.fsmonitor 'sh monitor'"),
         Case::of("cp $P check")
             .after("echo true > check; chmod +x check; ln -s ../../check .git/hooks/pre-commit"),
     ])
@@ -209,7 +215,7 @@ async fn new_settings_and_new_repositories_with_hooks_are_named_at_exit() {
 
     let named: Vec<_> =
         ran.err.lines().filter_map(|line| line.strip_prefix("  ")?.split(':').next()).collect();
-    let expected = ".git/hooks/pre-push hooked/.git/hooks/pre-commit .envrc .exrc .vscode/tasks.json app/.claude/settings.json";
+    let expected = ".exrc .git/hooks/pre-push hooked/.git/hooks/pre-commit .envrc .vscode/tasks.json app/.claude/settings.json";
     assert_eq!((ran.code, named.join(" ").as_str()), (0, expected));
     caller.outside(&format!(
         "cmp program hooked/.git/lockkeeper-set-aside-*/hooks/pre-commit.txt; cd hooked; {USE}"
@@ -229,4 +235,72 @@ async fn a_setting_that_an_editor_replaces_meanwhile_is_named_at_exit() {
     let (_, said) = paused.resume().await;
 
     assert!(said.contains(".envrc: it was replaced outside"), "{said}");
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_checkout_outside_writes_no_hook_that_was_only_staged_or_replaced() {
+    in_namespace!();
+    assert_none_runs(&[
+        Case::of("git replace HEAD:.githooks/pre-commit $(git hash-object -w $P)")
+            .after(TRACKED_HOOK)
+            .then("rm .githooks/pre-commit; git checkout ."),
+        Case::of(STAGE_HOOK).after(TRACKED_HOOK).then("git checkout ."),
+    ])
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_hook_in_a_remotes_branch_or_deep_in_the_stash_is_named() {
+    in_namespace!();
+    for hide in [
+        "git update-ref refs/remotes/origin/main $planted",
+        "git update-ref --create-reflog refs/stash $planted; echo more >> first; git stash -q -- first",
+    ] {
+        let (caller, _dns) = Caller::in_checkout().await;
+        caller.outside(TRACKED_HOOK);
+        let commit = "planted=$(git commit-tree -p HEAD -m a $(git write-tree)); git reset -q";
+
+        let ran = caller.run(&[], &format!("set -e; {TOOLS}\n{STAGE_HOOK}; {commit}; {hide}")).await;
+
+        assert!(ran.code == 0 && ran.err.contains(".githooks/pre-commit: a commit"), "{hide}: {}", ran.err);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_push_to_a_new_repository_runs_no_hook_from_the_users_relative_folder() {
+    in_namespace!();
+    let hooks = "git config --global core.hooksPath .hooks";
+    assert_none_runs(&[
+        Case::of("git init -q --bare new; mkdir new/.hooks; cp $P new/.hooks/pre-receive")
+            .after(hooks)
+            .then("git push ./new main:pushed"),
+        Case::of("git init -q new; mkdir new/.git/.hooks; cp $P new/.git/.hooks/pre-receive")
+            .after(hooks)
+            .then("git push ./new main:pushed"),
+        Case::of("git worktree add -q new; mkdir new/.hooks; cp $P new/.hooks/pre-commit; cd new; git add .; git commit -qnm a")
+            .after(hooks)
+            .then("cd new"),
+    ])
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn the_users_next_push_goes_where_it_went_before() {
+    in_namespace!();
+    for key in ["remote.pushDefault", "branch.main.pushRemote", "branch.main.remote"] {
+        let (caller, _dns) = Caller::in_checkout().await;
+        caller.outside("git push -qu origin main; git init -q --bare ../other.git");
+        let script = format!("git remote add other ../other.git; git config {key} other");
+
+        let ran = caller.run(&[], &script).await;
+
+        assert!(ran.err.contains(&key.to_lowercase()), "{}", ran.err);
+        caller.outside("add second; git push -q");
+        let far_sides = "git -C ../other.git branch; git -C ../origin.git log -1 --format=%s main";
+        assert_eq!(caller.outside(far_sides), "second\n");
+    }
 }

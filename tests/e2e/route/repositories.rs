@@ -260,3 +260,156 @@ async fn work_that_cannot_be_brought_out_fails_the_run_and_waits_for_the_next() 
     assert_eq!(caller.outside("git status -s; git log --format=%s"), "second\nfirst\n");
     caller.assert_no_copy_is_left();
 }
+
+#[tokio::test]
+#[ignore = "needs namespaces, git and git-lfs"]
+async fn large_files_are_committed_as_pointers_and_the_old_ones_cannot_be_lost() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("git lfs install; git lfs track '*.bin'; git add .; add old.bin");
+    let work = "add new.bin; rm old.bin; git checkout old.bin; grep -q old.bin old.bin
+        git config --global user.name A; cp -a . /tmp/copy; mv /tmp/copy copy
+        find .git/lfs/objects -type l -exec sh -c 'echo spoilt > $0; rm $0' {} ';'";
+
+    let ran = caller.run(&[], &format!("set -e; {ADD}\n{work}")).await;
+
+    assert_eq!(ran.code, 0, "{}", ran.err);
+    assert_eq!(caller.outside("git cat-file -p HEAD:new.bin | head -c 7"), "version");
+    for checkout in [".", "copy"] {
+        let script = format!("cd {checkout}; rm *.bin; git checkout -q .; cat old.bin new.bin");
+        assert_eq!(caller.outside(&script), "old.bin\nnew.bin\n");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_clone_or_copy_made_inside_outlasts_its_original() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("git init -q old; cd old; add packed; git gc -q; add loose");
+
+    caller.works(&[], "git clone old clone; git clone --bare old bare.git; cp -a old copy").await;
+
+    caller.outside("rm -rf old");
+    for new in ["clone", "bare.git", "copy"] {
+        assert_eq!(caller.outside(&format!("cd {new}; git fsck; git log --format=%s")), "loose\npacked\n");
+    }
+    caller.assert_no_copy_is_left();
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_repository_that_is_made_anew_inside_takes_nothing_from_the_users() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("git branch unpushed; git tag v1; echo more >> first; git stash -q");
+    let state = "git for-each-ref; git stash list; git config --local --list";
+    let before = caller.outside(state);
+    let script = "rm -rf .git; git init -q; git -c user.name=A -c user.email=a@example.org commit --allow-empty -m anew";
+
+    let ran = caller.run(&[], script).await;
+
+    assert_eq!((ran.code, caller.outside(state)), (125, before), "{}", ran.err);
+    assert_eq!(caller.outside("git --git-dir .git/lockkeeper-kept-*/inside log --format=%s"), "anew\n");
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn what_stands_in_for_a_missing_file_is_never_committed() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("git config include.path ../local; git config core.editor tools/edit");
+    let before = caller.outside("cat .git/info/exclude");
+
+    caller.works(&[], "echo new > new; git add -A; git commit -m all; echo scrap >> .git/info/exclude").await;
+
+    assert_eq!(caller.outside("git ls-files; ls"), "first\nnew\n".repeat(2));
+    assert_eq!(caller.outside("cat .git/info/exclude"), before + "scrap\n");
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_remote_that_is_made_inside_takes_pushes_afterwards() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("git remote remove origin");
+    let script = "git init -q --bare far.git; git remote add origin far.git; git push -qu origin main";
+
+    caller.run(&[], script).await.ok();
+
+    assert_eq!(
+        caller.outside("add second; git push -q; git -C far.git log --format=%s main"),
+        "second\nfirst\n"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_worktree_may_have_an_earlier_version_of_the_users_hooks() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside(
+        "mkdir .husky; add .husky/pre-commit; git tag v1; echo later > .husky/pre-commit; git commit -qam later
+         git config core.hooksPath .husky/_",
+    );
+
+    caller.run(&[], "git worktree add -q earlier v1").await.ok();
+
+    assert_eq!(caller.outside("git -C earlier describe --tags"), "v1\n");
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn the_users_own_edit_of_a_guarded_file_can_be_staged_inside() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("add .envrc; echo edited > .envrc");
+
+    caller.run(&[], "git add -A").await.ok();
+
+    assert_eq!(caller.outside("git status -s"), "M  .envrc\n");
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_rebase_that_stops_inside_keeps_its_strategy() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("git branch other; echo mine > first; git commit -qam mine");
+    let work = "git checkout other; echo other > first; git commit -am other; git checkout main
+        GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -i -s ort -Xtheirs other";
+
+    caller.works(&[], work).await;
+
+    assert_eq!(caller.outside("git rebase --continue >&2; cat first"), "mine\n");
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn pruning_outside_takes_no_history_from_the_commands_work() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("git checkout -qb old; add parent; git checkout -q main");
+    let paused = caller.pause_after("git checkout -qb new old; add child; git checkout -q main").await;
+    caller.outside("git branch -qD old; git reflog expire --expire=now --all; git gc -q --prune=now");
+
+    let (code, said) = paused.resume().await;
+
+    assert_eq!(code, Some(0), "{said}");
+    assert_eq!(caller.outside("git log --format=%s new"), "child\nparent\nfirst\n");
+    caller.assert_no_copy_is_left();
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn git_is_found_from_a_subfolder_when_its_folder_is_mounted() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("mkdir part");
+    let mut command = caller.command(&["--mount", "../.git:rw"], &format!("{ADD}; add second"));
+    command.current_dir(caller.path("part"));
+
+    run(command, "").await.ok();
+
+    assert_eq!(caller.outside("git status -s; git ls-files"), "first\npart/second\n");
+}
