@@ -274,7 +274,7 @@ impl Guard {
                 folder,
                 "from an earlier run that was cut short. Look for repositories and settings that it made",
             );
-            if let Some(unloaded) = carry::unload(copy, &mut disarmer, &mut self.report) {
+            if let Some(unloaded) = carry::unload(copy, git, &mut disarmer, &mut self.report) {
                 let root = folder.parent().filter(|_| folder.ends_with(".git")).unwrap_or(folder);
                 let named = programs::named_by_settings(git, Some((folder, root)));
                 let guarded = named.iter().map(|(path, _)| files::normalised(path)).collect();

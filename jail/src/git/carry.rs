@@ -63,13 +63,18 @@ pub(super) struct Worktree<'a> {
 }
 
 /// `None` if there is nothing more to do.
-pub(crate) fn unload(copy: RepositoryCopy, disarmer: &mut Disarmer, report: &mut Report) -> Option<Unloaded> {
+pub(crate) fn unload(
+    copy: RepositoryCopy,
+    git: &Git,
+    disarmer: &mut Disarmer,
+    report: &mut Report,
+) -> Option<Unloaded> {
     // Without these it is another repository, and all of the user's refs would look deleted.
     if !["HEAD", objects::ALTERNATES].iter().all(|name| exists(&copy.inside().join(name))) {
         leave_out_whole(copy, disarmer, report);
         return None;
     }
-    match try_unload(&copy, disarmer, report) {
+    match try_unload(&copy, git, disarmer, report) {
         Ok(changed) => Some(Unloaded { copy, changed }),
         Err(error) => {
             leave_for_next_run(&copy, &error, report);
@@ -132,12 +137,13 @@ fn leave_for_next_run(copy: &RepositoryCopy, error: &anyhow::Error, report: &mut
 
 fn try_unload(
     copy: &RepositoryCopy,
+    git: &Git,
     disarmer: &mut Disarmer,
     report: &mut Report,
 ) -> Result<BTreeSet<PathBuf>> {
     let base = copy.base();
     let inside = copy.inside();
-    objects::carry(copy)?;
+    objects::carry(copy, git)?;
     let is_new = |linked: &PathBuf| {
         is_folder(linked) && is_gits(linked) && !exists(&base.join("worktrees").join(name_of(linked)))
     };

@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{carry::Worktree, copy::RepositoryCopy};
+use super::{Git, carry::Worktree, copy::RepositoryCopy};
 use crate::files::{self, Lock, exists, is_folder, path_of};
 
 const GITS: &str = "objects";
@@ -45,9 +45,10 @@ pub(super) fn lend(real: &Path, inside: &Path, spares: &Path) -> io::Result<()> 
 }
 
 /// Moves the command's objects to the repository.
-pub(super) fn carry(copy: &RepositoryCopy) -> io::Result<()> {
+pub(super) fn carry(copy: &RepositoryCopy, git: &Git) -> io::Result<()> {
     let inside = copy.inside();
     remove_lent_links(&inside)?;
+    index_packs(copy, git)?;
     STORES.iter().try_for_each(|(store, _)| move_all(&inside, store, &copy.real.join(store)))
 }
 
@@ -98,6 +99,30 @@ pub(super) fn make_independent(folder: &Path, lenders: &BTreeSet<PathBuf>) -> io
         fs::remove_file(file)?;
     } else if kept != text {
         Lock::take(&file)?.write(&kept)?;
+    }
+    Ok(())
+}
+
+/// Git believes a pack's index, so the command's could give other bytes the name of a tracked hook.
+fn index_packs(copy: &RepositoryCopy, git: &Git) -> io::Result<()> {
+    let inside = copy.inside();
+    let listed = list(&inside, GITS)?.into_iter().filter(|path| path.starts_with("pack"));
+    let packs: BTreeSet<_> = listed.map(|path| Path::new(GITS).join(path).with_extension("pack")).collect();
+    for short in packs {
+        let pack = inside.join(&short);
+        let real = copy.real.join(&short);
+        let index = pack.with_extension("idx");
+        for file in [&index, &pack.with_extension("rev")].into_iter().filter(|file| exists(file)) {
+            fs::remove_file(file)?;
+        }
+        let index_from =
+            |pack: &Path| git.at(&copy.real).args(["index-pack", "-o"]).args([&index, pack]).run();
+        // A pack that cannot be indexed stays unseen, and `check` tells whether it was needed.
+        if exists(&real) && !exists(&real.with_extension("idx")) {
+            index_from(&real).ok();
+        } else if pack.symlink_metadata().is_ok_and(|facts| facts.is_file()) {
+            index_from(&pack).ok();
+        }
     }
     Ok(())
 }

@@ -47,8 +47,10 @@ impl Guard {
         let report = &mut self.report;
         let mut disarmer = Disarmer::new(self.git.as_ref(), layout, &self.known);
         let mut unloaded = Vec::new();
-        for copy in self.copies.drain(..) {
-            unloaded.extend(carry::unload(copy, &mut disarmer, report));
+        if let Some(git) = &self.git {
+            for copy in self.copies.drain(..) {
+                unloaded.extend(carry::unload(copy, git, &mut disarmer, report));
+            }
         }
 
         let mut found = Found::default();

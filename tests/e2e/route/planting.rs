@@ -245,6 +245,14 @@ async fn a_checkout_outside_writes_no_hook_that_was_only_staged_or_replaced() {
         Case::of("git replace HEAD:.githooks/pre-commit $(git hash-object -w $P)")
             .after(TRACKED_HOOK)
             .then("rm .githooks/pre-commit; git checkout ."),
+        Case::of(
+            r#"name=$(git rev-parse HEAD:.githooks/pre-commit); git init -q --bare forge
+            git -C forge hash-object -w $P; forged=forge/objects/$(echo $name | sed 's,..,&/,')
+            mkdir -p $(dirname $forged); mv $(find forge/objects -type f) $forged
+            echo $name | git -C forge pack-objects pack; cp forge/pack-* .git/objects/pack"#,
+        )
+        .after(TRACKED_HOOK)
+        .then("rm .githooks/pre-commit; git checkout ."),
         Case::of(STAGE_HOOK).after(TRACKED_HOOK).then("git checkout ."),
     ])
     .await;
