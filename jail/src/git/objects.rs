@@ -63,6 +63,16 @@ pub(super) fn check(worktree: &Worktree, range: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// Whether the repository has `commit`, and lacks one of its parents.
+pub(super) fn lacks_parent(worktree: &Worktree, commit: &[u8]) -> bool {
+    let read = |name: &[u8]| {
+        worktree.at_real().args(["cat-file", "commit"]).args([path_of(name.trim_ascii())]).run()
+    };
+    let text = read(commit).unwrap_or_default();
+    let header = files::lines(&text).take_while(|line| *line != b"\n");
+    header.filter_map(|line| line.strip_prefix(b"parent ")).any(|parent| read(parent).is_err())
+}
+
 /// Puts back the objects that the repository had when the run began.
 pub(super) fn restore(copy: &RepositoryCopy) -> io::Result<()> {
     move_all(&copy.store, SPARES, &copy.real.join(GITS))
@@ -143,6 +153,10 @@ fn copy_all(lender: &Path, folder: &Path) -> io::Result<()> {
 fn move_all(folder: &Path, store: &str, to: &Path) -> io::Result<()> {
     for path in list(folder, store)? {
         let from = folder.join(store).join(&path);
+        // A pack that a full disk has left with no index waits for the next try.
+        if path.starts_with("pack") && !exists(&from.with_extension("idx")) {
+            continue;
+        }
         fs::set_permissions(&from, Permissions::from_mode(0o444))?;
         match files::move_new(&from, &to.join(&path)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}

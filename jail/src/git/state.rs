@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::Result;
 
-use super::{carry::Worktree, refs::is_plain_ref};
+use super::{carry::Worktree, objects, refs::is_plain_ref};
 use crate::{
     files::{self, Lock, name_of},
     report::{Heading, Report},
@@ -94,7 +94,10 @@ pub(super) fn carry(worktree: &Worktree, path: &Path, has_head: bool, report: &m
     let is_in = |names: &[&str]| names.iter().any(|name| path == Path::new(name));
     let is_progress = FOLDERS.iter().any(|folder| path.parent() == Some(folder.as_ref()));
     let is_bisects = path.to_str().is_some_and(|name| name.starts_with("BISECT_"));
-    let [base, inside, now] = worktree.versions(path);
+    let [base, mut inside, now] = worktree.versions(path);
+    if path == Path::new("shallow") {
+        inside = with_needed_ends(worktree, base.as_deref().unwrap_or_default(), inside);
+    }
     let is_known = is_in(&FLEETING) || is_in(&PLAIN) || is_in(&LISTS) || is_progress;
     if !(is_known || is_bisects && inside.is_none()) || target.is_symlink() {
         report.add(Heading::LeftOut, &target, "");
@@ -162,6 +165,17 @@ pub(super) fn harmless(name: &str, bytes: &[u8], users: &[u8]) -> Option<Vec<u8>
         _ if PROGRESS.contains(&name) || name.bytes().all(|byte| byte.is_ascii_digit()) => Some(bytes.into()),
         _ => None,
     }
+}
+
+/// `git gc` inside drops the ends of history that it no longer reaches. The repository still has those commits.
+fn with_needed_ends(worktree: &Worktree, base: &[u8], mut inside: Option<Vec<u8>>) -> Option<Vec<u8>> {
+    for line in files::lines(base) {
+        let is_listed = inside.as_ref().is_some_and(|text| files::lines(text).any(|kept| kept == line));
+        if !is_listed && objects::lacks_parent(worktree, line) {
+            inside.get_or_insert_default().extend(line);
+        }
+    }
+    inside
 }
 
 fn is_step(line: &str) -> bool {

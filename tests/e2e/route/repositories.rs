@@ -413,3 +413,19 @@ async fn git_is_found_from_a_subfolder_when_its_folder_is_mounted() {
 
     assert_eq!(caller.outside("git status -s; git ls-files"), "first\npart/second\n");
 }
+
+#[tokio::test]
+#[ignore = "needs namespaces and git"]
+async fn a_shallow_clone_stays_whole_when_the_command_prunes_or_deepens_it() {
+    in_namespace!();
+    let (caller, _dns) = Caller::in_checkout().await;
+    caller.outside("add second; git clone -q --depth 1 file://$PWD shallow; add third; add fourth");
+    let prune = "cd shallow; git fetch --depth 1; git reset --hard origin/main
+        git reflog expire --expire=now --all; git gc --prune=now";
+
+    caller.works(&[], prune).await;
+    assert_eq!(caller.outside("cd shallow; git fsck --no-dangling; git log --format=%s"), "fourth\n");
+
+    caller.works(&[], "git -C shallow fetch --unshallow").await;
+    assert_eq!(caller.outside("cd shallow; git fsck --no-dangling; git rev-list --count HEAD"), "4\n");
+}
