@@ -67,8 +67,8 @@ pub(crate) async fn read(
             passage.note_answered();
             passage.end(End::Complete);
             let outbox = Outbox::new(None);
-            outbox.keep(passage);
             let piece = (!body.is_empty()).then(|| outbox.piece(body));
+            outbox.keep(passage);
             Ok(Response::from_parts(head, Reply::Own(piece)).into())
         }
     }

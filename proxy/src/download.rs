@@ -9,7 +9,6 @@ use std::{
     time::Instant,
 };
 
-use bytes::Bytes;
 use http::HeaderMap;
 use hyper::body::{Body, Frame, SizeHint};
 use lockkeeper_dial::Lease;
@@ -91,12 +90,12 @@ impl Download {
             }
             ready!(passage.flow.poll_in_step(cx));
             ready!(self.pace.poll_turn(cx));
-            match ready!(self.poll_step(cx)).and_then(|step| self.pass(step)) {
-                Ok(data) if data.is_empty() => {}
-                Ok(data) => {
-                    self.remaining =
-                        self.remaining.map(|remaining| remaining.saturating_sub(data.len() as u64));
-                    return Poll::Ready(Some(Ok(Frame::data(self.outbox.piece(data)))));
+            match ready!(self.poll_step(cx)).map(|step| self.pass(step)) {
+                Ok(None) => {}
+                Ok(Some(piece)) => {
+                    let length = piece.as_ref().len() as u64;
+                    self.remaining = self.remaining.map(|remaining| remaining.saturating_sub(length));
+                    return Poll::Ready(Some(Ok(Frame::data(piece))));
                 }
                 Err(denial) => {
                     self.last = self.open.take().map(|(mut passage, _)| Err(passage.fail(denial)));
@@ -138,22 +137,23 @@ impl Download {
     }
 
     /// What is within the caps goes on, and the cut follows it.
-    fn pass(&mut self, step: Step) -> Result<Bytes, Denial> {
-        let Some((passage, lease)) = &mut self.open else { return Ok(Bytes::new()) };
+    fn pass(&mut self, step: Step) -> Option<Piece> {
+        let (passage, lease) = self.open.as_mut()?;
         let (mut data, is_last) = match step {
             Step::More(data) => (data, false),
             Step::Last(data) => (data, true),
-            Step::NeedsInput => return Ok(Bytes::new()),
+            Step::NeedsInput => return None,
         };
         passage.note_answered();
         data.truncate(passage.flow.charge(Direction::Down, data.len()));
+        let piece = (!data.is_empty()).then(|| self.outbox.piece(data));
         if !is_last {
             let is_bulk = !self.is_fast && !lease.is_http2() && passage.flow.moved(Direction::Down) >= BULK;
             if is_bulk && passage.reserve_more(costs::LARGE_READS, BufferUse::LargeReads).is_ok() {
                 lease.allow_large_reads();
                 self.is_fast = true;
             }
-            return Ok(data);
+            return piece;
         }
 
         let mut trailers = self.source.take_trailers();
@@ -169,7 +169,7 @@ impl Download {
             self.last = trailers.map(Ok);
             complete(passage, lease, Some(self.outbox.clone()));
         }
-        Ok(data)
+        piece
     }
 }
 

@@ -1,7 +1,7 @@
 //! The pieces of a body that hyper has been given and has not written yet.
 //!
 //! hyper takes pieces for as long as the peer's window is open, whether or not the peer reads. So a body gives it
-//! no more while its outbox is full, and a reply is complete only once its outbox has emptied.
+//! no more while its outbox is full, and a reply is complete only once its last piece is being written.
 
 use std::{
     sync::Arc,
@@ -16,8 +16,10 @@ use crate::passage::Passage;
 
 /// A piece keeps alive the buffer that it was read into, however short it is.
 const LEAST_PIECE: usize = 4 << 10;
+/// One write is likely to take a last piece of this size whole.
+const LAST_WRITE: usize = 64 << 10;
 
-/// It lasts until its body and all of its pieces have been dropped.
+/// Its reservation lasts until its body and all of its pieces have been dropped.
 pub(crate) struct Outbox {
     state: Mutex<State>,
     _reservation: Option<Reservation>,
@@ -26,6 +28,8 @@ pub(crate) struct Outbox {
 #[derive(Default)]
 struct State {
     unwritten: usize,
+    /// How many pieces there have been.
+    pieces: u64,
     waker: Option<Waker>,
     has_lost_a_piece: bool,
     passage: Option<Passage>,
@@ -35,6 +39,7 @@ pub(crate) struct Piece {
     bytes: Bytes,
     outbox: Arc<Outbox>,
     size: usize,
+    number: u64,
 }
 
 impl Outbox {
@@ -54,21 +59,29 @@ impl Outbox {
 
     pub fn piece(self: &Arc<Self>, bytes: Bytes) -> Piece {
         let size = bytes.len().max(LEAST_PIECE);
-        self.state.lock().unwritten += size;
-        Piece { bytes, outbox: self.clone(), size }
+        let mut state = self.state.lock();
+        state.unwritten += size;
+        state.pieces += 1;
+        Piece { bytes, outbox: self.clone(), size, number: state.pieces }
     }
 
-    /// Leaves the record of a reply that has ended until its last piece has been written, or has been lost.
+    /// Holds the passage of a reply that has given out its last piece, until all have been written or lost.
     pub fn keep(&self, passage: Passage) {
-        self.state.lock().passage = Some(passage);
+        let mut state = self.state.lock();
+        state.passage = Some(passage);
+        let finished = state.take_if_finished();
+        drop(state);
+        drop(finished);
     }
 }
 
-impl Drop for Outbox {
-    fn drop(&mut self) {
-        if let State { passage: Some(passage), has_lost_a_piece: true, .. } = self.state.get_mut() {
+impl State {
+    fn take_if_finished(&mut self) -> Option<Passage> {
+        let mut passage = self.passage.take_if(|_| self.unwritten == 0)?;
+        if self.has_lost_a_piece {
             passage.end(End::ClientClosed);
         }
+        Some(passage)
     }
 }
 
@@ -77,7 +90,14 @@ impl Buf for Piece {
         self.bytes.len()
     }
 
+    /// hyper asks for the bytes when it is about to write them. The record goes just before the last of them, so
+    /// that it stands in the trail before whatever the sandbox does once it has the reply.
     fn chunk(&self) -> &[u8] {
+        let mut state = self.outbox.state.lock();
+        let is_last_write = self.number == state.pieces && self.bytes.len() <= LAST_WRITE;
+        if let Some(passage) = state.passage.as_mut().filter(|_| is_last_write) {
+            passage.close();
+        }
         &self.bytes
     }
 
@@ -94,12 +114,13 @@ impl AsRef<[u8]> for Piece {
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        let waker = {
+        let (waker, finished) = {
             let mut state = self.outbox.state.lock();
             state.unwritten -= self.size;
             state.has_lost_a_piece |= !self.bytes.is_empty();
-            state.waker.take()
+            (state.waker.take(), state.take_if_finished())
         };
+        drop(finished);
         if let Some(waker) = waker {
             waker.wake();
         }

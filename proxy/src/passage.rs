@@ -16,7 +16,7 @@ pub(crate) use record::Attempt;
 use crate::{costs, visit::Visit};
 
 /// Holding one means that policy allowed it and that its record has room. The record is written
-/// when this is dropped, however that comes about.
+/// when this is closed or dropped, however that comes about.
 pub(crate) struct Passage {
     pub visit: Arc<Visit>,
     pub flow: Arc<Flow>,
@@ -24,7 +24,7 @@ pub(crate) struct Passage {
     /// Its reservation covers all that an HTTP/2 origin can send ahead with a wide window.
     pub has_wide_window: bool,
     reservation: Reservation,
-    /// `None` once it is known that no record is due.
+    /// `None` once the record is written, or it is known that none is due.
     slot: Option<Slot>,
     /// Every orderly exit overwrites it.
     end: End,
@@ -107,6 +107,15 @@ impl Passage {
         denial
     }
 
+    /// Writes the record, if that is still due. The seat and the memory are held until this is dropped.
+    pub fn close(&mut self) {
+        self.note_answered();
+        self.visit.flows.lock().retain(|flow| !Arc::ptr_eq(flow, &self.flow));
+        if let Some(slot) = self.slot.take() {
+            self.flow.record_end(&self.visit, &slot, self.end);
+        }
+    }
+
     /// For a tunnel whose requests each have a record of their own.
     pub fn leave_no_record(&mut self) {
         self.slot = None;
@@ -115,11 +124,7 @@ impl Passage {
 
 impl Drop for Passage {
     fn drop(&mut self) {
-        self.note_answered();
-        self.visit.flows.lock().retain(|flow| !Arc::ptr_eq(flow, &self.flow));
-        if let Some(slot) = &self.slot {
-            self.flow.record_end(&self.visit, slot, self.end);
-        }
+        self.close();
         // An upload may still hold the flow, and nothing may pass once the record is written.
         if Arc::strong_count(&self.flow) > 1 {
             self.flow.cut(Denial::RequestNotAllowed("the request is over").into());

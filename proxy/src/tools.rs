@@ -83,13 +83,14 @@ impl Answer {
         };
         let frame = frame.map_err(|_| FAILED).and_then(&mut pass).map_err(|denial| passage.fail(denial))?;
         passage.note_answered();
+        let frame = frame.map(|frame| frame.map_data(|data| self.outbox.piece(data)));
 
         // hyper stops asking once it has the announced length, so the end is looked for now.
         if let Some(mut passage) = self.passage.take_if(|_| frame.is_none() || self.body.is_end_stream()) {
             passage.end(End::Complete);
             self.outbox.keep(passage);
         }
-        Poll::Ready(frame.map(|frame| Ok(frame.map_data(|data| self.outbox.piece(data)))))
+        Poll::Ready(frame.map(Ok))
     }
 
     pub fn is_end_stream(&self) -> bool {
