@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod alert;
+pub mod approval;
 pub mod audit;
 pub mod authority;
 mod client;

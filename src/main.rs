@@ -9,6 +9,7 @@ mod firewall;
 mod keys;
 #[cfg(target_os = "linux")]
 mod run;
+mod run_socket;
 mod serve;
 mod wiring;
 
@@ -58,6 +59,9 @@ enum Command {
     Secret(cli::With<cli::secret::SecretCommand>),
     /// Set up Microsoft 365, Google and MCP servers, and the accounts that workers use there
     Connector(cli::With<cli::connector::ConnectorCommand>),
+    /// Read and answer the cards that wait for you, from a server or from `lockkeeper run`
+    #[command(alias = "approvals")]
+    Approval(cli::approval::ApprovalArgs),
     /// Search, export and verify the audit trail
     Audit(cli::With<cli::audit::AuditCommand>),
     /// Read and acknowledge alerts
@@ -142,6 +146,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Session(with) => return cli::session::run(&with.context, with.command),
         Command::Secret(with) => return cli::secret::run(&with.context, with.command),
         Command::Connector(with) => return cli::connector::run(&with.context, with.command),
+        Command::Approval(options) => cli::approval::run(options)?,
         Command::Audit(with) => return cli::audit::run(&with.context, with.command),
         Command::Alert(with) => cli::alert::run(&with.context, with.command)?,
         Command::Webhook(with) => return cli::webhook::run(&with.context, with.command),

@@ -2,6 +2,7 @@
 //!
 //! The sockets are served by a proxy in this process (`embedded`), or forwarded to a server's proxy (`remote`).
 
+mod approvals;
 mod embedded;
 mod env;
 mod learn;

@@ -257,6 +257,7 @@ async fn build(
         trail.clone(),
         credentials,
         handlers::all(&control),
+        control.deps.broker.held.clone(),
         lockkeeper_proxy::ProxyOptions {
             tls: listeners.proxy_tls.as_ref().map(ReloadingCert::config).transpose()?,
             ..wiring::proxy_options(settings, descriptors)

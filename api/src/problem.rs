@@ -86,7 +86,8 @@ impl From<Error> for Problem {
             Error::Suspended => (StatusCode::FORBIDDEN, "org_suspended"),
             Error::NotEntitled(_) => (StatusCode::FORBIDDEN, "not_entitled"),
             Error::Call(CallError::KeyReused) => (StatusCode::UNPROCESSABLE_ENTITY, "key_reused"),
-            Error::Review(ReviewError::NoEffect(_)) | Error::Call(CallError::BadState) => {
+            Error::Review(ReviewError::NoEffect(_))
+            | Error::Call(CallError::BadState | CallError::NotAboutHost) => {
                 (StatusCode::BAD_REQUEST, "invalid_input")
             }
             Error::Review(ReviewError::StaleDigest | ReviewError::StaleRevision(_))

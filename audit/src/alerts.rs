@@ -201,14 +201,16 @@ impl AlertBatch {
     }
 
     fn note_approval(&mut self, position: Position, record: &StoredRecord<'_>, text: &[u8]) {
-        let has_ended = |code: CallCode| record.is(Kind::Call) && record.code == Some(code.as_str());
+        let has_ended = |code: CallCode| {
+            (record.is(Kind::Call) || record.is(Kind::ApprovalEnded)) && record.code == Some(code.as_str())
+        };
         let by = record.by.as_ref().map(|by| by.kind);
         // A change that somebody else makes ends a call only while the call is waiting for approval.
         let is_withdrawn =
             by.is_some() && (has_ended(CallCode::SessionInactive) || has_ended(CallCode::ConnectorChanged));
         let (event, answer) = match record.call {
             None => return,
-            _ if record.is(Kind::CallAsked) => ("approval.asked", None),
+            _ if record.is(Kind::CallAsked) || record.is(Kind::ApprovalAsked) => ("approval.asked", None),
             _ if by == Some("person") && record.approved_by.is_some() => {
                 ("approval.decided", Some("approve"))
             }

@@ -45,6 +45,8 @@ pub(crate) struct StoredRecord<'a> {
     pub tool: Option<Cow<'a, str>>,
     pub call: Option<&'a str>,
     pub approved_by: Option<IgnoredAny>,
+    refs: Option<IgnoredAny>,
+    graphql: Option<IgnoredAny>,
     #[serde(borrow)]
     pub by: Option<StoredAuthor<'a>>,
     pub detail: Option<StoredDetail>,
@@ -94,6 +96,11 @@ impl StoredRecord<'_> {
 
     pub fn is_refusal(&self) -> bool {
         self.decision == Decision::Deny.as_str()
+    }
+
+    /// Whether the record says what its request did.
+    pub fn was_read(&self) -> bool {
+        self.refs.is_some() || self.graphql.is_some()
     }
 
     pub fn is_flow(&self) -> bool {

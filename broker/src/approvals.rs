@@ -1,21 +1,25 @@
-//! Shows a person the calls that wait for their approval, and applies their answer.
+//! Shows a person the cards that wait for them, and applies their answer. A card is about a tool call, or about a
+//! sandbox's traffic (`held.rs`).
 
 pub(crate) mod card;
 pub(crate) mod frozen;
 
 use std::sync::Arc;
 
-use lockkeeper_policy::{Author, CallCode, CallId, CallStatus, OrgId, SessionId};
+use lockkeeper_policy::{
+    ApprovalKind, Author, CallCode, CallId, CallStatus, HostAccess, HostAnswer, OrgId, SessionId,
+};
 use lockkeeper_state::ReplicaState;
 use lockkeeper_store::{CallRow, Numbered, Store};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use utoipa::ToSchema;
 
-use self::frozen::Frozen;
+use self::frozen::{Frozen, Work};
 use crate::{
-    CallFailure, CallStore, Calls, Card, FileReader, Files,
+    CallFailure, CallStore, Calls, Card, FileInfo, FileReader, Files, HeldTraffic,
     calls::{CallError, CallView, FIRST_WAIT, job::Job},
     now,
 };
@@ -28,18 +32,20 @@ pub struct Approver {
     pub author: Author,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Choice {
     Approve,
     Reject,
 }
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Approval {
     /// The call's.
     pub id: CallId,
     pub session: SessionId,
+    pub kind: ApprovalKind,
+    /// The tool of a call. For another kind of card, that kind.
     pub tool: String,
     pub status: CallStatus,
     /// Why it was not done, once that is so.
@@ -50,6 +56,12 @@ pub struct Approval {
     pub message: Option<String>,
     /// It was sent to an MCP server, which answered that it failed.
     pub is_error: bool,
+    /// What the person has allowed at a host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<HostAccess>,
+    /// The status with which the origin has answered a sandbox's request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin_status: Option<u16>,
     /// Send it back with the decision, to say that this is the card that was read.
     pub digest: String,
     pub card: Card,
@@ -63,6 +75,7 @@ pub struct Approvals {
     pub(crate) files: Arc<Files>,
     pub(crate) call_store: Arc<CallStore>,
     pub(crate) calls: Arc<Calls>,
+    pub(crate) held: Arc<HeldTraffic>,
 }
 
 impl Approvals {
@@ -98,34 +111,52 @@ impl Approvals {
         id: &str,
         handle: &str,
     ) -> Result<Option<FileReader>, CallError> {
-        let approval = self.approval(approver, id).await?;
-        let listed = approval.card.attachments.into_iter().find(|file| file.handle == handle);
-        let is_kept =
-            listed.is_some() && self.files.file(&approver.org, &approval.session, handle).await?.is_some();
-        Ok(listed.filter(|_| is_kept).map(|file| self.files.read_file(&approver.org, file)))
+        let row = self.call_of(approver, id).await?;
+        let (Frozen { card, work, .. }, _) = self.call_store.thaw(&row).await?;
+        let Some(listed) = card.attachments.into_iter().find(|file| file.handle == handle) else {
+            return Ok(None);
+        };
+        // A request's attachments are stretches of the one file that holds its body.
+        let (stored_as, range) = match work {
+            Work::Request(request) => {
+                let place = request.body.zip(request.attachments.get(handle));
+                let Some((body, range)) = place else { return Ok(None) };
+                (body.handle, range.clone())
+            }
+            _ => (listed.handle.clone(), 0..listed.size),
+        };
+        let is_kept = self.files.file(&approver.org, &row.session, &stored_as).await?.is_some();
+        Ok(is_kept.then(|| {
+            self.files.read_file(&approver.org, FileInfo { handle: stored_as, ..listed }).part(range)
+        }))
     }
 
-    /// Applies the person's answer. Approving sends the call. Repeating the same answer changes nothing, and returns
+    /// Applies the person's answer. Approving a call sends it. `access` is for a card about a host, and
+    /// means downloads if omitted. Repeating the same answer changes nothing, and returns
     /// the call's current state.
     pub async fn answer(
         self: &Arc<Self>,
         approver: &Approver,
         id: &str,
         choice: Choice,
+        access: Option<HostAccess>,
         digest: &str,
     ) -> Result<CallView, CallError> {
         let row = self.call_of(approver, id).await?;
         let (frozen, own_digest) = self.call_store.thaw(&row).await?;
         if digest != own_digest {
             return Err(CallError::StaleDigest);
+        } else if access.is_some() && frozen.work.kind() != ApprovalKind::Host {
+            return Err(CallError::NotAboutHost);
         }
         let approvals = self.clone();
         let approver = approver.clone();
         let id = row.id.clone();
         // This runs on its own task, because a disconnect between the claim and the send would leave the call
         // `unknown`.
-        let task =
-            self.tasks.spawn(async move { approvals.apply_answer(&approver, &id, choice, frozen).await });
+        let task = self
+            .tasks
+            .spawn(async move { approvals.apply_answer(&approver, &id, choice, access, frozen).await });
         match timeout(FIRST_WAIT, task).await {
             Ok(Ok(Ok(Some(view)))) => Ok(view),
             Ok(Ok(Err(error))) => Err(error),
@@ -142,6 +173,7 @@ impl Approvals {
         approver: &Approver,
         id: &CallId,
         choice: Choice,
+        access: Option<HostAccess>,
         frozen: Frozen,
     ) -> Result<Option<CallView>, CallError> {
         // Every change that any replica committed before the answer must apply to the call.
@@ -152,22 +184,39 @@ impl Approvals {
         let was_approved = row.progress.facts.approved_by.is_some();
         match choice {
             _ if status == CallStatus::PendingApproval => {}
+            // The person may take back an approval that has not been used, and may allow more at a host.
+            Choice::Reject if status == CallStatus::Approved => row.progress.facts.approved_by = None,
+            Choice::Approve
+                if let Work::Host(about) = &frozen.work
+                    && was_approved
+                    && access == Some(HostAccess::All) =>
+            {
+                let answer = HostAnswer { access, ..about.clone() };
+                let session = change.session(row.session.as_str()).await?;
+                if session.is_some_and(|session| session.spec.host_answers.contains(&answer)) {
+                    return Ok(None);
+                }
+                return Ok(Some(self.held.answer_host(change, row, answer, &approver.author).await?));
+            }
             Choice::Approve if was_approved => return Ok(None),
             Choice::Reject if row.progress.code == Some(CallCode::Rejected) => return Ok(None),
             _ => return Err(CallError::NotPending(status)),
         }
         // `due_at` is checked too, because restoring a backup moves it earlier than the card's expiry.
-        if frozen.card.expires_at <= now() || row.due_at.is_some_and(|due| due <= now()) {
+        let has_expired = status == CallStatus::PendingApproval && frozen.card.expires_at <= now();
+        if has_expired || row.due_at.is_some_and(|due| due <= now()) {
             self.call_store.end_call(change, row, CallFailure::expired(), None).await?;
             return Err(CallError::NotPending(CallStatus::Denied));
+        } else if let Work::Host(about) = frozen.work {
+            let access = (choice == Choice::Approve).then_some(access.unwrap_or(HostAccess::Downloads));
+            let answer = HostAnswer { access, ..about };
+            return Ok(Some(self.held.answer_host(change, row, answer, &approver.author).await?));
         } else if choice == Choice::Reject {
-            let rejected = CallFailure::new(
-                CallCode::Rejected,
-                "the person rejected this; do not make the call again unless they ask for it",
-            );
-            return Ok(Some(self.call_store.end_call(change, row, rejected, Some(&approver.author)).await?));
+            let by = Some(&approver.author);
+            return Ok(Some(self.call_store.end_call(change, row, CallFailure::rejected(), by).await?));
+        } else if let Work::Request(_) = frozen.work {
+            return Ok(Some(self.held.approve_request(change, row, &approver.author).await?));
         }
-
         // The rules must judge the sealed values, and not the unsealed copies in the row.
         let facts = &mut row.progress.facts;
         facts.tool = frozen.tool;
@@ -197,12 +246,19 @@ impl Approvals {
     }
 
     async fn approval_of(&self, row: CallRow) -> Result<Approval, CallError> {
-        let (Frozen { tool, card, .. }, digest) = self.call_store.thaw(&row).await?;
+        let (Frozen { tool, card, work, .. }, digest) = self.call_store.thaw(&row).await?;
         let view = self.call_store.read_view(&row).await?;
         let error = view.servers_error();
         // Show an expired call as denied already, since the reaper will end it within moments.
         let has_expired = view.status == CallStatus::PendingApproval && card.expires_at <= now();
+        let kind = work.kind();
+        let result = view.result.as_ref().filter(|_| kind != ApprovalKind::Call);
+        let result: Value =
+            result.and_then(|result| serde_json::from_str(result.get()).ok()).unwrap_or_default();
         Ok(Approval {
+            kind,
+            access: result.get("access").and_then(|access| access.as_str()?.parse().ok()),
+            origin_status: result.get("status").and_then(|status| status.as_u64()?.try_into().ok()),
             id: row.id,
             session: row.session,
             tool,
@@ -214,4 +270,11 @@ impl Approvals {
             card,
         })
     }
+}
+
+pub(crate) fn too_many_approvals(limit: u32) -> CallFailure {
+    let advice = format!(
+        "the session has {limit} cards waiting for approval, as many as limits.approvals allows; the person must answer some first"
+    );
+    CallFailure::new(CallCode::TooManyApprovals, advice)
 }

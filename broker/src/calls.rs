@@ -14,7 +14,7 @@ mod listing;
 mod mcp_call;
 mod outcome;
 pub(crate) mod reaper;
-mod record;
+pub(crate) mod record;
 pub(crate) mod resolve;
 mod stage;
 pub(crate) mod view;
@@ -74,6 +74,8 @@ pub enum CallError {
     BadState,
     #[error("this is not the digest of the card; read the card again")]
     StaleDigest,
+    #[error("access is chosen only on a card about a host; leave it out")]
+    NotAboutHost,
     #[error("the call is no longer waiting for approval: it is {0}")]
     NotPending(CallStatus),
     #[error(transparent)]

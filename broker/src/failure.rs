@@ -72,6 +72,17 @@ impl CallFailure {
         Self::new(CallCode::ApprovalExpired, "the person did not answer in time; nothing was sent")
     }
 
+    pub(crate) fn rejected() -> Self {
+        Self::new(
+            CallCode::Rejected,
+            "the person rejected this; do not make the call again unless they ask for it",
+        )
+    }
+
+    pub(crate) fn session_ended() -> Self {
+        Self::new(CallCode::SessionInactive, "the session has ended; open a new one")
+    }
+
     pub(crate) fn interrupted() -> Self {
         Self::new(
             CallCode::Interrupted,

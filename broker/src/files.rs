@@ -21,7 +21,7 @@ use crate::{
 const CHUNK: usize = 1 << 20;
 /// An unfinished file that a crash leaves behind is deleted after this long.
 const UNFINISHED_KEPT: Duration = Duration::from_secs(600);
-const BYTES: &str = "application/octet-stream";
+pub(crate) const BYTES: &str = "application/octet-stream";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct FileInfo {
@@ -216,6 +216,12 @@ impl Drop for FileWriter {
 impl FileReader {
     pub(crate) fn part(self, unread: Range<u64>) -> Self {
         Self { unread, ..self }
+    }
+
+    pub fn into_stream(self) -> impl futures_util::Stream<Item = Result<Bytes>> {
+        futures_util::stream::try_unfold(self, async |mut file| {
+            Ok(file.next().await?.map(|piece| (piece, file)))
+        })
     }
 
     /// Returns the next bytes of the file. Each chunk is sealed to the file's handle and to its own position, so these

@@ -12,6 +12,7 @@ mod connector_test;
 mod direct;
 mod failure;
 mod files;
+mod held;
 mod mcp;
 mod org_cache;
 mod plan;
@@ -42,6 +43,9 @@ pub use connections::{AgentIdentity, AuthCompleted, Begun, Connectors, Headers, 
 pub use direct::{DirectBody, DirectRead, DirectReads};
 pub use failure::CallFailure;
 pub use files::{FileInfo, FileReader, FileWriter, Files};
+pub use held::HeldTraffic;
+#[cfg(feature = "fuzzing")]
+pub use held::pack::leading_objects;
 pub use mcp::{
     Catalogue, DefinitionView, NOTICE, Refreshed, ReviewError, ReviewState, ToolProgress, ToolReview, wire,
 };
@@ -60,6 +64,7 @@ pub struct Broker {
     pub call_store: Arc<CallStore>,
     pub calls: Arc<Calls>,
     pub approvals: Arc<Approvals>,
+    pub held: Arc<HeldTraffic>,
     pub reaper: Arc<CallReaper>,
     pub direct_reads: Arc<DirectReads>,
     pub taint: Arc<Taint>,
@@ -134,7 +139,14 @@ impl Broker {
             resolver: resolver.clone(),
             call_store: call_store.clone(),
         });
+        let held = Arc::new(HeldTraffic {
+            call_store: call_store.clone(),
+            files: files.clone(),
+            tasks: tasks.clone(),
+            runtime: tokio::runtime::Handle::current(),
+        });
         let approvals = Arc::new(Approvals {
+            held: held.clone(),
             store: store.clone(),
             replica: replica.clone(),
             tasks: tasks.clone(),
@@ -162,6 +174,7 @@ impl Broker {
             call_store,
             calls,
             approvals,
+            held,
             reaper,
             direct_reads,
             taint,

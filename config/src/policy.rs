@@ -149,7 +149,9 @@ fn misses_its_tool(rule: &ToolRule) -> bool {
 }
 
 /// Returns warnings about rules that are each valid, but that do not do what they seem to in this `egress` section.
-fn egress_warnings(Egress { mode, allow, deny, allow_lists, report_only, .. }: &Egress) -> Vec<String> {
+fn egress_warnings(
+    Egress { mode, allow, deny, allow_lists, report_only, unlisted, .. }: &Egress,
+) -> Vec<String> {
     let is_empty = allow.is_empty() && allow_lists.is_empty();
     let of_mode = match mode {
         Mode::Off if !is_empty => {
@@ -158,7 +160,13 @@ fn egress_warnings(Egress { mode, allow, deny, allow_lists, report_only, .. }: &
         Mode::Allowlist if *report_only => {
             Some("report_only is on, so what these rules would refuse is only recorded")
         }
-        Mode::Allowlist if is_empty => Some(EMPTY),
+        Mode::Allowlist if is_empty && unlisted.refuses() => Some(EMPTY),
+        Mode::Off if !unlisted.refuses() => {
+            Some("the mode is off, so nobody is asked; write `mode: allowlist`")
+        }
+        Mode::Open if !unlisted.refuses() => {
+            Some("the mode is open, so unlisted hosts pass and nobody is asked; write `mode: allowlist`")
+        }
         _ => None,
     };
     of_mode.map(str::to_owned).into_iter().chain(rules::overruled(allow, deny)).collect()
@@ -166,7 +174,7 @@ fn egress_warnings(Egress { mode, allow, deny, allow_lists, report_only, .. }: &
 
 /// Whether `text` is YAML or JSON with keys or brackets, rather than a plain list of entries.
 pub(crate) fn has_structure(text: &str) -> bool {
-    const KEYS: &str = "egress limits sessions tools calls mcp alerts after_private_read mode allow deny allow_lists deny_lists report_only host methods paths";
+    const KEYS: &str = "egress limits sessions tools calls mcp alerts after_private_read mode allow deny allow_lists deny_lists report_only unlisted host methods paths";
     let is_comment = |line: &str| line.starts_with('#') || list::blocking::is_adblock_comment(line);
     let lines =
         || text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !is_comment(line));

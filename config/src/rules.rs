@@ -15,7 +15,7 @@ use crate::{Diagnostic, Diagnostics, Document, document::plain_words};
 pub(crate) const MAX_RULES: usize = 100_000;
 /// The most rules in one list that may share a fixed domain, since such rules are tried one by one.
 const MAX_RULES_PER_DOMAIN: usize = 1_000;
-/// The most path patterns in one list, since each pattern is compiled.
+/// The most patterns of paths and refs in one list, since each pattern is compiled.
 const MAX_PATHS: usize = 2_000;
 
 /// What a list of rules is used for, which decides the rules that it may hold.
@@ -173,7 +173,8 @@ fn past_a_limit(entries: &[WrittenEntry]) -> Option<Diagnostic> {
     }
     let mut paths = 0;
     let entry = entries.iter().find(|entry| {
-        paths += entry.value.get("paths").and_then(Value::as_array).map_or(0, Vec::len);
+        let listed = |key| entry.value.get(key).and_then(Value::as_array).map_or(0, Vec::len);
+        paths += listed("paths") + listed("push") + usize::from(entry.value.get("graphql").is_some());
         paths > MAX_PATHS
     });
     entry.map(|entry| at(entry, format!("a list holds at most {MAX_PATHS} paths; use wildcards")))
@@ -187,6 +188,9 @@ fn accept(rule: Rule, kind: ListKind) -> Result<Rule, String> {
         (ListKind::Secret, _) if rule.port == Some(80) => Err("a secret goes only under TLS; leave out port 80".into()),
         (ListKind::Secret, _) if rule.inspect == Some(false) => {
             Err("a secret can only be set on a request that is inspected; leave out `inspect: false`".into())
+        }
+        (ListKind::Secret, _) if !rule.push.is_empty() || rule.graphql.is_some() || !rule.otherwise.refuses() => {
+            Err("push, graphql and otherwise say what may be sent; write them in the policy's rule for this host".into())
         }
         (ListKind::Deny, _) if !rule.is_plain() => Err(
             "a deny rule names a host and at most a port; to limit methods or paths, write them in an allow rule".into(),
@@ -217,6 +221,13 @@ fn warning_about(rule: &Rule, kind: ListKind) -> Option<String> {
         Some(format!(
             "{} is private, and stays refused unless the operator lists it in private_hosts",
             rule.host
+        ))
+    } else if (!rule.push.is_empty() || rule.graphql.is_some())
+        && !rule.download_only
+        && rule.methods.is_empty()
+    {
+        Some(format!(
+            "{rule} allows every other request, and the host's API can make the same changes; add download_only: true"
         ))
     } else {
         None

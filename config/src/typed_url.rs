@@ -1,7 +1,10 @@
 //! Reads a URL that somebody wants checked against a policy.
 
 use http::{HeaderMap, Method, Uri};
-use lockkeeper_policy::{Host, Invalid, Request, Target, Traffic};
+use lockkeeper_policy::{
+    Content, Host, Invalid, Operations, Push, RefPattern, RefUpdate, Request, Target, Traffic, invalid,
+    is_ref_name,
+};
 
 /// A typed URL, as the target and request that the proxy would see.
 pub struct TypedUrl {
@@ -36,8 +39,45 @@ impl TypedUrl {
         }
         let uri = format!("{}://{authority}{path}", scheme.unwrap_or("https").to_ascii_lowercase());
         let uri = uri.parse::<Uri>().map_err(|error| Invalid(format!("this is not a URL: {error}")))?;
-        let request = (method != Method::CONNECT).then(|| Request::new(&method, &uri, &HeaderMap::new()));
+        let request = (method != Method::CONNECT).then(|| Request::recorded(&method, &uri));
+        if let Some(request) = request.as_ref().filter(|_| method == Method::GET && uri.query().is_some()) {
+            // Only a rule that has `graphql` for this path looks at this.
+            request.set_content(Content::Graphql(Operations::of_request(
+                &method,
+                &uri,
+                &HeaderMap::new(),
+                &[],
+            )));
+        }
         Ok(Self { target: Target::of_url(&uri)?.0, request })
+    }
+
+    /// Reads the URL of a repository, as the push of `refs` to it.
+    pub fn of_push(url: &str, refs: &[String]) -> Result<Self, Invalid> {
+        let mut updates = Vec::new();
+        for name in refs.iter().map(|name| name.trim()) {
+            name.parse::<RefPattern>()?;
+            if !is_ref_name(name) {
+                invalid!("{name:?} is a pattern; give one ref that it stands for");
+            }
+            updates.push(RefUpdate { name: name.into(), old: String::new(), new: String::new() });
+        }
+        let repository = url.trim().trim_end_matches('/').trim_end_matches("/git-receive-pack");
+        Self::posting(
+            &format!("{repository}/git-receive-pack"),
+            Content::Push(Push { updates, ..Push::default() }),
+        )
+    }
+
+    pub fn of_graphql(url: &str, document: &str) -> Result<Self, Invalid> {
+        Self::posting(url, Content::Graphql(Operations::of_documents(&[document.to_owned()])))
+    }
+
+    fn posting(url: &str, content: Content) -> Result<Self, Invalid> {
+        let typed = Self::read(url, "POST")?;
+        let Some(request) = &typed.request else { invalid!("only HTTP can be read; write an https:// URL") };
+        request.set_content(content);
+        Ok(typed)
     }
 
     pub fn ask(&self) -> Traffic<'_> {

@@ -87,7 +87,7 @@ async fn with_size<T: Send + 'static>(
 
 /// Copies each named form field to its place in `policy`. An empty text field takes its default.
 pub(crate) fn write_fields(policy: &mut Value, form: &PageForm, names: &[&str]) {
-    let defaults = json!(Policy::default());
+    let defaults = Policy::default().in_full();
     for name in names {
         let (Some(place), Some(default)) =
             (policy.pointer_mut(&pointer(name)), defaults.pointer(&pointer(name)))

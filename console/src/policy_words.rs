@@ -30,6 +30,7 @@ const NETWORK_AFTER_READ: Choices = &[
     ("allowlist", "Reaches only the allowed domains"),
     ("off", "Loses the internet"),
 ];
+const UNLISTED: Choices = &[("refuse", "Is refused"), ("ask", "Is put to the session's person")];
 const TOOLS_AFTER_READ: Choices =
     &[("keep", "Follow the same rules"), ("ask", "Ask wherever data could leave")];
 
@@ -40,6 +41,8 @@ const FIELDS: &[(&str, &str, SettingKind)] = &[
     ("egress.allow_lists", "Also allow these lists", SettingKind::List),
     ("egress.deny_lists", "Also block these lists", SettingKind::List),
     ("egress.report_only", "Only report", SettingKind::Flag),
+    ("egress.unlisted", "A host that is not listed", SettingKind::Choice(UNLISTED)),
+    ("egress.wait", "Hold a request for an answer", SettingKind::Amount(TIME)),
     ("limits.upload", "Largest upload", SettingKind::Amount(SIZE)),
     ("limits.download", "Largest download", SettingKind::Amount(SIZE)),
     ("limits.duration", "Longest connection", SettingKind::Amount(TIME)),

@@ -44,11 +44,13 @@ pub(crate) fn replayed(replay: &Replay) -> Markup {
         h3 { "The last 7 days of traffic, replayed" }
         @if replay.hosts == 0 {
             p { "There has been no traffic to try it on." }
-        } @else if replay.newly_refused.is_empty() && replay.newly_inspected.is_empty() && replay.complete {
+        } @else if replay.newly_refused.is_empty() && replay.newly_inspected.is_empty() && replay.newly_asked.is_empty() && replay.newly_read.is_empty() && replay.complete {
             p { "Nothing that passed would be refused. Sandboxes asked for " (count(replay.hosts, "hosts")) "." }
         }
         (affected("Would now be refused", Tone::Bad, &replay.newly_refused))
         (affected("Would now be allowed", Tone::Good, &replay.newly_allowed))
+        (affected("Would now wait for the person", Tone::Wary, &replay.newly_asked))
+        (affected("Would now be judged by their bodies, which were not recorded", Tone::Wary, &replay.newly_read))
         (affected("Would now be inspected, so clients must trust your CA", Tone::Wary, &replay.newly_inspected))
         @if !replay.newly_inspected.is_empty() {
             p.hint { "What they asked those hosts for was not seen, so the new rules may refuse it." }

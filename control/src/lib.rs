@@ -26,8 +26,9 @@ pub use admin::connectors::{
 pub use admin::lists::ListAdmin;
 pub use admin::lists::{ListOwner, ListView, NewList};
 pub use admin::policy::PolicyAdmin;
+pub use admin::policy::allowed_hosts::{AllowedHost, AllowedHosts};
 pub use admin::policy::allowing::{Addition, HostVerdict};
-pub use admin::policy::check::{Judgement, Question, ToolDecision};
+pub use admin::policy::check::{Judgement, Outlook, Question, ToolDecision};
 pub use admin::policy::replay::{Affected, Replay};
 pub use admin::policy::suggestions::{Suggestion, Suggestions};
 pub use admin::policy::{VersionView, Versioned};

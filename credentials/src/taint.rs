@@ -68,7 +68,7 @@ impl Taint {
         let _marking = session.marking.lock().await;
         if !session.is_private() {
             let permit = self.trail.buffer(&session.org.id).reserve()?;
-            self.replica.mark_standalone_private();
+            self.replica.change_standalone(|spec| spec.private = true);
             permit.write(&source.record().of_session(&session.id, &session.spec()));
         }
         Ok(())

@@ -132,7 +132,7 @@ impl Pool {
     }
 
     /// Sends `request` once, on a new connection, which cannot have gone stale.
-    pub(crate) async fn send_on_new(
+    pub async fn send_on_new(
         self: &Arc<Self>,
         upstream: Upstream<'_>,
         request: Request<Body>,

@@ -8,7 +8,11 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 use utoipa::ToSchema;
 
-use crate::{AlertRules, Cap, HumanDuration, NarrowEgress, Rule, Size, Tools, egress::lists, text::words};
+use crate::{
+    AlertRules, Cap, HumanDuration, NarrowEgress, Otherwise, Rule, Size, Tools,
+    egress::{ask, lists},
+    text::words,
+};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -33,7 +37,7 @@ words! {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Egress {
     pub mode: Mode,
@@ -48,6 +52,24 @@ pub struct Egress {
     pub deny_lists: Vec<String>,
     /// Lets through what the allowlist alone would refuse, and records it.
     pub report_only: bool,
+    /// With `ask`, a session's person is asked about a host that no rule names. `refuse` if omitted.
+    #[serde(skip_serializing_if = "Otherwise::refuses")]
+    pub unlisted: Otherwise,
+    /// How long a sandbox's request is held for its person's answer. 20s if omitted.
+    #[serde(deserialize_with = "ask::hold_time", skip_serializing_if = "is_usual_wait")]
+    pub wait: HumanDuration,
+}
+
+pub(crate) const USUAL_WAIT: HumanDuration = HumanDuration::seconds(20);
+
+fn is_usual_wait(wait: &HumanDuration) -> bool {
+    *wait == USUAL_WAIT
+}
+
+impl Default for Egress {
+    fn default() -> Self {
+        NarrowEgress::default().or_mode(Mode::default())
+    }
 }
 
 impl Egress {
@@ -173,7 +195,7 @@ impl Default for CallTimes {
     }
 }
 
-fn wait_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<HumanDuration, D::Error> {
+pub(crate) fn wait_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<HumanDuration, D::Error> {
     let wait = HumanDuration::deserialize(deserializer)?;
     if wait <= HumanDuration::seconds(600) {
         Ok(wait)
@@ -206,7 +228,13 @@ impl Default for Mcp {
 }
 
 fn open_by_default<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Egress, D::Error> {
-    Ok(NarrowEgress::deserialize(deserializer)?.or_mode(Mode::Open))
+    let written = NarrowEgress::deserialize(deserializer)?;
+    if written.unlisted == Some(Otherwise::Ask) || written.wait.is_some() {
+        return Err(D::Error::custom(
+            "only sandboxes' traffic waits for a person; leave out unlisted and wait",
+        ));
+    }
+    Ok(written.or_mode(Mode::Open))
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -254,6 +282,6 @@ impl Policy {
             NetworkAfterRead::Allowlist => self.egress.mode.min(Mode::Allowlist),
             NetworkAfterRead::Off => Mode::Off,
         };
-        Some(Egress { mode, report_only: false, ..self.egress.clone() })
+        Some(Egress { mode, report_only: false, unlisted: Otherwise::Refuse, ..self.egress.clone() })
     }
 }

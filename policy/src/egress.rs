@@ -1,5 +1,7 @@
 //! Decides where a sandbox may connect and what it may send there, and defines the rules and the reasons for refusal.
 
+pub(crate) mod ask;
+pub(crate) mod content;
 pub(crate) mod decide;
 pub(crate) mod denial;
 mod index;

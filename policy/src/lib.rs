@@ -24,9 +24,14 @@ pub use document::{
     AfterPrivateRead, CallTimes, Egress, Limits, Mcp, Mode, NetworkAfterRead, Policy, SessionTimes,
     ToolsAfterRead,
 };
+pub use egress::ask::{ApprovalKind, ApprovalLink, HostAccess, HostAnswer, HostAnswers, Need, Otherwise};
+pub use egress::content::graphql::{LONGEST_GRAPHQL, Operations};
+pub use egress::content::push::{LONGEST_PUSH_HEAD, Push, PushReader, RefUpdate};
+pub use egress::content::refs::{RefPattern, is_ref_name};
+pub use egress::content::{Content, ContentFacts, ContentKind, GraphqlKind};
 pub use egress::decide::{
-    Allowed, HostRules, Refused, Rulebook, RulesByHost, Traffic, decide, decide_on_named, decide_on_sign_in,
-    decide_on_tools, exemption_for,
+    Allowed, HostRules, Refused, Rulebook, RulesByHost, Traffic, decide, decide_in_session, decide_on_named,
+    decide_on_sign_in, decide_on_tools, exemption_for,
 };
 pub use egress::denial::{Cap, Denial, Timer};
 pub use egress::lists::{Lists, NamedList};

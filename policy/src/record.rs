@@ -12,7 +12,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use self::redact::redact;
-use crate::{Actor, Author, CallFacts, Labels, SessionId, SessionSpec, text::words};
+use crate::{Actor, Author, CallFacts, CallId, ContentFacts, Labels, SessionId, SessionSpec, text::words};
 
 const LONGEST_PATH: usize = 512;
 /// A download also sends requests and acknowledgements. One byte sent for this many bytes received is put down to that.
@@ -98,6 +98,11 @@ pub struct Record<'a> {
     pub connector: Option<&'a str>,
     #[serde(flatten)]
     pub call: Option<&'a CallFacts>,
+    /// The card that a sandbox's request waits for, or with which it was sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approval: Option<&'a CallId>,
+    #[serde(flatten)]
+    pub content: Option<&'a ContentFacts>,
     pub bytes_up: u64,
     pub bytes_down: u64,
     /// Of an `uploading` record, what has been sent since the last one. Of a closing record, the sum of those.
@@ -159,6 +164,8 @@ impl<'a> Record<'a> {
             guessed_at: false,
             connector: None,
             call: None,
+            approval: None,
+            content: None,
             bytes_up: 0,
             bytes_down: 0,
             noted_up: None,
@@ -235,6 +242,16 @@ words! {
         CallAsked = "call_asked",
         /// A call that changes something has been allowed or approved, and is about to be sent.
         CallSending = "call_sending",
+        /// A person has been asked about a sandbox's request, or about a host.
+        ApprovalAsked = "approval_asked",
+        /// The person has approved a sandbox's request.
+        ApprovalGiven = "approval_given",
+        /// An approved request is about to be sent.
+        ApprovalUsed = "approval_used",
+        /// Such a card has been rejected, has expired or has been withdrawn, or its request has been sent.
+        ApprovalEnded = "approval_ended",
+        /// The person has allowed a host for their session.
+        HostAllowed = "host_allowed",
         OrgCreated = "org_created",
         OrgChanged = "org_changed",
         OrgDeleted = "org_deleted",

@@ -9,14 +9,15 @@ use utoipa::{
 };
 
 use crate::{
-    Egress, HumanDuration, Invalid, Limits, Mode, Rule, Size, Tools, check_name,
-    egress::lists,
+    Egress, HostAnswer, HumanDuration, Invalid, Limits, Mode, Otherwise, Rule, Size, Tools, check_name,
+    document::USUAL_WAIT,
+    egress::{ask, lists},
     invalid,
     text::{serde_as_text, words},
 };
 
-/// Who a session works for and what it was given. Only `restrictions` and `private` ever change,
-/// and only towards less.
+/// Who a session works for and what it was given. Only `restrictions` and `private` change, and only towards less,
+/// and `host_answers`, which only the session's person adds to.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SessionSpec {
     pub actor: Actor,
@@ -27,6 +28,10 @@ pub struct SessionSpec {
     pub labels: Labels,
     /// Its sandbox reaches the MCP endpoint, at [`TOOLS_HOST`].
     pub mcp: bool,
+    /// What its person has answered about hosts that no rule names.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    pub host_answers: Vec<HostAnswer>,
 }
 
 /// The host name under which the proxy serves the MCP endpoint. The name is never looked up in DNS.
@@ -132,6 +137,13 @@ pub struct NarrowEgress {
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "lists::names")]
     pub deny_lists: Vec<String>,
     pub report_only: bool,
+    /// With `ask`, the person is asked about a host that this does not list. With `refuse`, they are asked about no
+    /// host, whatever the policy says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unlisted: Option<Otherwise>,
+    /// Shortens the policy's `wait`.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "given_wait")]
+    pub wait: Option<HumanDuration>,
 }
 
 impl NarrowEgress {
@@ -143,8 +155,14 @@ impl NarrowEgress {
             allow_lists: self.allow_lists.unwrap_or_default(),
             deny_lists: self.deny_lists,
             report_only: self.report_only,
+            unlisted: self.unlisted.unwrap_or_default(),
+            wait: self.wait.unwrap_or(USUAL_WAIT),
         }
     }
+}
+
+fn given_wait<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<HumanDuration>, D::Error> {
+    ask::hold_time(deserializer).map(Some)
 }
 
 fn given_names<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
@@ -179,6 +197,17 @@ pub fn given<'de, T: Deserialize<'de>, D: serde::Deserializer<'de>>(
 }
 
 impl SessionSpec {
+    /// Returns the spec of a session that has been given nothing.
+    pub fn bare(actor: Actor) -> Self {
+        let (grants, restrictions, labels, host_answers) = Default::default();
+        Self { actor, grants, restrictions, private: false, labels, mcp: false, host_answers }
+    }
+
+    /// Returns the person who can be asked on the session's behalf. An agent has none.
+    pub fn person(&self) -> Option<&str> {
+        (self.actor.kind == ActorKind::Person).then_some(&self.actor.id)
+    }
+
     /// Returns, for each limit, the lowest value among the policy's `limits` and the session's restrictions.
     pub fn narrow(&self, limits: Limits) -> Limits {
         fn least<T: Ord + Copy>(wide: T, narrow: Option<T>) -> T {

@@ -78,7 +78,7 @@ impl fmt::Display for Size {
 impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")];
-        in_largest_unit(f, self.0.as_millis(), &units, "ms")
+        in_largest_unit(f, self.0.as_millis(), &units, if self.0.is_zero() { "s" } else { "ms" })
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     io,
     pin::Pin,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
@@ -74,6 +74,15 @@ pub(crate) fn reset(stream: &TcpStream) {
     SockRef::from(stream).set_linger(Some(Duration::ZERO)).ok();
 }
 
+/// Whether the peer has closed at least its writing side.
+pub(crate) fn has_hung_up(stream: &TcpStream) -> bool {
+    #[cfg(target_os = "linux")]
+    const CLOSED: PollFlags = PollFlags::RDHUP;
+    #[cfg(not(target_os = "linux"))]
+    const CLOSED: PollFlags = PollFlags::HUP;
+    rustix::event::poll(&mut [PollFd::new(stream, CLOSED)], Some(&Timespec::default())) == Ok(1)
+}
+
 /// When bytes last moved on a connection, in either direction.
 pub(crate) struct Activity {
     origin: Instant,
@@ -101,6 +110,16 @@ impl Activity {
 pub(crate) struct ClientStream {
     socket: Arc<Mutex<Socket>>,
     activity: Arc<Activity>,
+}
+
+/// Tells whether a [`ClientStream`]'s sandbox is still there, without keeping the socket open.
+#[derive(Default)]
+pub(crate) struct WeakClientStream(Weak<Mutex<Socket>>);
+
+impl WeakClientStream {
+    pub fn has_hung_up(&self) -> bool {
+        self.0.upgrade().is_none_or(|socket| has_hung_up(socket.lock().stream.socket()))
+    }
 }
 
 struct Socket {
@@ -135,13 +154,11 @@ impl ClientStream {
 
     /// Whether the sandbox has closed at least its writing side.
     pub fn has_hung_up(&self) -> bool {
-        #[cfg(target_os = "linux")]
-        const CLOSED: PollFlags = PollFlags::RDHUP;
-        #[cfg(not(target_os = "linux"))]
-        const CLOSED: PollFlags = PollFlags::HUP;
-        let socket = self.socket.lock();
-        rustix::event::poll(&mut [PollFd::new(socket.stream.socket(), CLOSED)], Some(&Timespec::default()))
-            == Ok(1)
+        has_hung_up(self.socket.lock().stream.socket())
+    }
+
+    pub fn downgrade(&self) -> WeakClientStream {
+        WeakClientStream(Arc::downgrade(&self.socket))
     }
 
     fn moving<T>(&self, io: impl FnOnce(&mut Socket) -> Poll<io::Result<T>>) -> Poll<io::Result<T>> {

@@ -17,7 +17,9 @@ use std::{
 
 use jiff::Timestamp;
 use lockkeeper_credentials::{Scrubber, SecretCache};
-use lockkeeper_policy::{Allowed, Denial, Limits, Refused, Request, TOOLS_HOST, Target, Traffic};
+use lockkeeper_policy::{
+    Allowed, CallId, Denial, Limits, Need, Refused, Request, TOOLS_HOST, Target, Traffic,
+};
 use lockkeeper_state::{Direction, EffectivePolicy, SecretRow, Session};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{sync::Notify, time::Instant};
@@ -76,6 +78,9 @@ pub(crate) struct FlowLog {
     /// Whether the flow is to get an opening record if it lasts long enough.
     pub awaits_opening_record: bool,
     pub has_opening_record: bool,
+    /// The card that the request has been held for.
+    pub approval: Option<CallId>,
+    is_held: bool,
     noted: RecordedProgress,
     allowed: Option<Allowed>,
     carried: Option<Traffic<'static>>,
@@ -159,6 +164,12 @@ impl Flow {
         self.log().carried = Some(traffic);
     }
 
+    /// Whether the rules cannot allow the request until its body has been read, or its person has approved it. Such a
+    /// flow has been admitted only as far as its host goes, and must not be sent before [`FlowGuard::release_hold`].
+    pub fn is_held(&self) -> bool {
+        self.log().is_held
+    }
+
     pub fn decide(&self, policy: &EffectivePolicy) -> Result<Allowed, Refused> {
         let mut log = self.log();
         let traffic =
@@ -166,7 +177,16 @@ impl Flow {
         let allowed = if self.is_for_connector() && self.sign_in.is_none() {
             policy.decide_on_provider(&self.target, traffic)?
         } else {
-            policy.decide(&self.target, traffic)?
+            match policy.decide(&self.target, traffic) {
+                // Only a new flow can be held. A request that is on its way is cut, if a new rule would have held it.
+                Err(Refused { need: Some(Need::Content(_) | Need::Approval), .. })
+                    if log.is_held || log.allowed.is_none() =>
+                {
+                    log.is_held = true;
+                    return policy.decide(&self.target, Traffic::Tunnel);
+                }
+                decision => decision?,
+            }
         };
         // The record keeps the rule that first allowed the flow, unless there is a waived refusal to report.
         if log.allowed.as_ref().is_none_or(|first| first.waived().is_none() && allowed.waived().is_some()) {

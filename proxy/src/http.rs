@@ -3,6 +3,7 @@
 mod credentials;
 pub(crate) mod deny_response;
 pub(crate) mod headers;
+mod hold;
 pub(crate) mod local;
 mod outbox;
 mod pipeline;

@@ -8,6 +8,7 @@
 //!
 //! Under `lockkeeper run --session`, `remote` passes a local sandbox's connections to a server's proxy.
 
+mod ask;
 mod auth;
 mod client_stream;
 mod connection;
@@ -34,7 +35,7 @@ use lockkeeper_audit::{Deduplicator, Trail};
 use lockkeeper_credentials::{ConnectionTokens, SecretCache, Taint};
 use lockkeeper_dial::PreAuthLimiter;
 use lockkeeper_policy::{Host, HumanDuration, SessionId, StubRange};
-use lockkeeper_state::ReplicaState;
+use lockkeeper_state::{ReplicaState, approvals::Asker};
 use prometheus_client::registry::Registry;
 use tokio::{
     sync::Mutex,
@@ -81,6 +82,7 @@ pub struct Proxy {
     trail: Arc<Trail>,
     credentials: ProxyCredentials,
     handlers: Vec<Arc<dyn LocalHandler>>,
+    asker: Arc<dyn Asker>,
     options: ProxyOptions,
     pre_auth: Arc<PreAuthLimiter>,
     pipes: Arc<PipePool>,
@@ -102,6 +104,7 @@ impl Proxy {
         trail: Arc<Trail>,
         credentials: ProxyCredentials,
         handlers: Vec<Arc<dyn LocalHandler>>,
+        asker: Arc<dyn Asker>,
         options: ProxyOptions,
         registry: &mut Registry,
     ) -> Arc<Self> {
@@ -116,6 +119,7 @@ impl Proxy {
             trail,
             credentials,
             handlers,
+            asker,
             pre_auth: PreAuthLimiter::new(options.pre_auth),
             pipes: PipePool::new(options.pipes),
             options,

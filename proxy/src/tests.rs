@@ -17,6 +17,12 @@ use prometheus_client::registry::Registry;
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
+use lockkeeper_policy::Target;
+use lockkeeper_state::{
+    Session,
+    approvals::{Asker, Asking, BodyPieces, HeldRequest, Question, RequestApproval},
+};
+
 use crate::{
     LocalHandler, Proxy, ProxyCredentials, ProxyOptions, client_stream::Activity,
     connection::ClientConnection, flow::RequestSummary,
@@ -26,6 +32,23 @@ struct TestProxy {
     proxy: Arc<Proxy>,
     org: OrgId,
     _folder: tempfile::TempDir,
+}
+
+struct NobodyToAsk;
+
+impl Asker for NobodyToAsk {
+    fn ask_about_host<'a>(&'a self, _: &'a Arc<Session>, target: &'a Target) -> Asking<'a, Question> {
+        panic!("asked about {target}")
+    }
+
+    fn ask_about_request<'a>(
+        &'a self,
+        _: &'a Arc<Session>,
+        request: HeldRequest,
+        _: &'a mut dyn BodyPieces,
+    ) -> Asking<'a, (Question, Box<dyn RequestApproval>)> {
+        panic!("asked about {}", request.uri)
+    }
 }
 
 impl TestProxy {
@@ -71,7 +94,8 @@ impl TestProxy {
             sources,
         });
         let credentials = ProxyCredentials { secrets, connections: None, taint };
-        let proxy = Proxy::new(replica, trail, credentials, handlers, options, &mut registry);
+        let proxy =
+            Proxy::new(replica, trail, credentials, handlers, Arc::new(NobodyToAsk), options, &mut registry);
         Self { proxy, org: id, _folder: folder }
     }
 

@@ -166,6 +166,11 @@ impl ApiClient {
         Ok(self.read(response, "the token that it gave")?.body)
     }
 
+    /// Returns this client with `token` as its key.
+    pub fn with_key(self, token: String) -> Self {
+        Self { own_key: Some(token), ..self }
+    }
+
     /// Sends `call` with a short-lived key that is made with the operator's key. The short-lived key is kept in the
     /// data folder until it expires, so that the trail does not record a new key for each command.
     fn exchange_with_made_key(&self, call: &ApiRequest<'_>, role: Role) -> Result<Response<Body>> {

@@ -14,6 +14,7 @@ use lockkeeper_config::{
     Diagnostic, Diagnostics, ListKind, PolicyFormat, ReadPolicy, Settings, is_block_list,
     is_named_block_list, read_policy, read_policy_document, read_rules,
 };
+use lockkeeper_control::Question;
 use lockkeeper_policy::{Egress, HumanDuration, Lists, Mode, Policy, Role, Rule, RulesByHost};
 
 pub use self::check::Offline;
@@ -31,7 +32,7 @@ pub enum PolicyCommand {
         /// A policy in YAML or JSON, a plain list, or - for standard input
         file: PathBuf,
     },
-    /// Say what would happen to a URL, without sending anything there. Exits with 0 if allowed, 1 if refused
+    /// Say what would happen to a URL, without sending anything there. Exits with 0 if allowed, and otherwise with 1
     #[command(allow_missing_positional = true)]
     Check {
         /// A policy or a plain list to ask [default: the organisation's policy, at the server]
@@ -41,6 +42,12 @@ pub enum PolicyCommand {
         /// The request's method
         #[arg(long, default_value = "GET", value_name = "M")]
         method: String,
+        /// Check a git push of this ref, such as refs/heads/main, to the repository at URL. Repeat it for more
+        #[arg(long, value_name = "REF", conflicts_with = "graphql")]
+        push: Vec<String>,
+        /// Check a GraphQL request with this document
+        #[arg(long, value_name = "DOCUMENT")]
+        graphql: Option<String>,
     },
     /// Print the organisation's policy
     Show,
@@ -95,6 +102,8 @@ pub enum PolicyCommand {
         #[arg(long, value_name = "TIME", default_value = "7d")]
         last: HumanDuration,
     },
+    /// List the hosts that people have allowed for their own sessions, each with the rule for `policy allow`
+    AllowedHosts,
     /// List the policy's versions, newest first
     History,
     /// Show what a version changed
@@ -114,8 +123,13 @@ pub enum PolicyCommand {
 
 pub fn run(context: &Context, command: PolicyCommand) -> Result<ExitCode> {
     match command {
-        PolicyCommand::Check { file, url, method } => {
-            return check::check(context, file.as_deref(), &url, &method);
+        PolicyCommand::Check { file, url, method, push, graphql } => {
+            let push = Some(push).filter(|refs| !refs.is_empty());
+            return check::check(
+                context,
+                file.as_deref(),
+                &Question { url, method: Some(method), push, graphql },
+            );
         }
         PolicyCommand::Lint { file } => lint(context, &file),
         PolicyCommand::Show => {
@@ -132,6 +146,7 @@ pub fn run(context: &Context, command: PolicyCommand) -> Result<ExitCode> {
             })
         }
         PolicyCommand::Replay { file, last } => history::replay(context, read(&file)?, last),
+        PolicyCommand::AllowedHosts => history::allowed_hosts(context),
         PolicyCommand::History => history::list(context),
         PolicyCommand::Diff { version, against } => history::diff(context, version, against),
         PolicyCommand::Rollback { version } => history::roll_back(context, version),

@@ -105,6 +105,14 @@ fn print(context: &Context, report: &Value) -> Result<()> {
             at("/network/download_only/count")
         ))?;
     }
+    if at("/network/asking/count") != "0" {
+        say("At these hosts a person can approve any other request, one at a time:")?;
+        list("/network/asking", &RULES, "None.")?;
+    }
+    if is("/network/asks_about_hosts") {
+        say("A person can allow any other public host that is not denied, for their own session.")?;
+    }
+
     ask("3. Which credentials can go where?")?;
     list("/secrets", &SECRETS, "There are no secrets.")?;
     list("/connectors", &CONNECTORS, "There are no connectors.")?;

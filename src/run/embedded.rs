@@ -16,14 +16,20 @@ use lockkeeper_config::{ListKind, Settings};
 use lockkeeper_control::{CheckedSecret, EphemeralSession, NewEphemeralSession, create_first_org};
 use lockkeeper_credentials::Taint;
 use lockkeeper_policy::{
-    Actor, ActorKind, Egress, HumanDuration, Mode, Policy, Rule, StubRange, Target, Traffic, exemption_for,
+    Actor, ActorKind, Egress, HumanDuration, Mode, Otherwise, Policy, Rule, StubRange, Target, Traffic,
+    exemption_for,
 };
 use lockkeeper_proxy::{Proxy, ProxyCredentials, RecentRefusal};
 use lockkeeper_state::ReplicaState;
 use lockkeeper_store::{Keyring, Store};
 use prometheus_client::registry::Registry;
 
-use super::{RunArgs, StartingJail, env::SessionEnv, learn, secrets, summary};
+use super::{
+    RunArgs, StartingJail,
+    approvals::{RunApprovals, RunAsker},
+    env::SessionEnv,
+    learn, secrets, summary,
+};
 use crate::{
     cli::{
         bad_input, own_command,
@@ -69,6 +75,12 @@ impl EmbeddedConfig {
         if let Some(file) = &options.learn {
             learn::check_free(file)?;
             policy.egress.mode = Mode::Open;
+        }
+        if options.ask {
+            policy.egress.unlisted = Otherwise::Ask;
+            if policy.egress.mode != Mode::Allowlist || policy.egress.report_only {
+                return Err(bad_input("--ask needs a policy with `mode: allowlist` and no report_only"));
+            }
         }
         if policy.egress.mode == Mode::Off && !added.is_empty() {
             return Err(bad_input(
@@ -130,7 +142,20 @@ impl EmbeddedConfig {
         };
 
         let state_deps = wiring::state_deps(settings, descriptors, &store, &keyring, &dialer);
+        let org_row = standalone.org.clone();
+        let session_row = standalone.session.clone();
         let replica = ReplicaState::standalone(state_deps, standalone);
+        let own_command = own_command(config.as_deref(), folder);
+        let approvals = Arc::new(RunApprovals {
+            folder: folder.clone(),
+            org: org_row,
+            session: session_row,
+            keyring: keyring.clone(),
+            replica: replica.clone(),
+            trail: trail.clone(),
+            own_command: own_command.clone(),
+            opened: Default::default(),
+        });
         let options = lockkeeper_proxy::ProxyOptions {
             stub_range: StubRange::default(),
             ..wiring::proxy_options(settings, descriptors)
@@ -142,6 +167,7 @@ impl EmbeddedConfig {
             trail.clone(),
             ProxyCredentials { secrets: cache.clone(), connections: None, taint },
             Vec::new(),
+            Arc::new(RunAsker(approvals.clone())),
             options,
             &mut metrics,
         );
@@ -156,6 +182,7 @@ impl EmbeddedConfig {
         let status = sandbox.run(session_env, |sockets| proxy.clone().serve(sockets)).await;
         // What the command sent last may still be on its way.
         proxy.drain(HumanDuration::seconds(1)).await;
+        approvals.close().await;
         tidying.abort();
         cache.revoke_all().await;
         ephemeral.end(&trail, *status.as_ref().unwrap_or(&lockkeeper_jail::FAILED));
@@ -180,7 +207,7 @@ impl EmbeddedConfig {
         summary::print(
             refusals,
             advice,
-            &format!("{} audit list{org} --session {}", own_command(config.as_deref(), folder), ephemeral.id),
+            &format!("{own_command} audit list{org} --session {}", ephemeral.id),
         );
         // If the command did not start, there is nothing to learn a policy from.
         if let Some(file) = learn.filter(|_| !matches!(status, Err(_) | Ok(125..=127))) {

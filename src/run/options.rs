@@ -17,6 +17,7 @@ This is a network wall, not a virtual machine.
 
 Examples:
   lockkeeper run --allow example.org -- curl -sS https://example.org
+  lockkeeper run --ask -- ./agent
   lockkeeper run --secret API_TOKEN=git.example.org,api.example.org -- ./agent
   lockkeeper run --learn policy.yaml -- make && lockkeeper run --policy policy.yaml -- make"
 )]
@@ -42,8 +43,11 @@ pub struct RunArgs {
     /// For a command that you trust: let public traffic pass, and write the smallest policy that allows it
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "lockkeeper-policy.yaml")]
     pub learn: Option<PathBuf>,
+    /// Ask you about a host that no rule names. Answer in another terminal, with `lockkeeper approval watch`
+    #[arg(long, conflicts_with = "learn")]
+    pub ask: bool,
     /// Join a session on a running server. The file holds what `session create --json` printed
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["allow", "policy", "secrets", "secret_files", "learn"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["allow", "policy", "secrets", "secret_files", "learn", "ask"])]
     pub session: Option<PathBuf>,
     /// Give it a variable of yours, or set one. Repeat it for more
     #[arg(long, value_name = "NAME[=VALUE]")]

@@ -4,6 +4,7 @@
 //! their own session. A request waits for the database only where a method says so: `catch_up`, `wait_for_flush` and
 //! the look-up of a cookie.
 
+pub mod approvals;
 mod auth;
 mod limits;
 mod snapshot;
@@ -123,11 +124,15 @@ impl ReplicaState {
     }
 
     pub fn session(&self, id: &str) -> Option<Arc<Session>> {
-        self.sessions.pin().get(id).cloned()
+        self.sessions.pin().get(id).or(self.only.as_ref().filter(|only| only.id.as_str() == id)).cloned()
     }
 
     pub fn org(&self, id: &OrgId) -> Option<Arc<Org>> {
-        self.orgs.pin().get(id).cloned()
+        self.orgs
+            .pin()
+            .get(id)
+            .or(self.only.as_ref().map(|only| &only.org).filter(|org| org.id == *id))
+            .cloned()
     }
 
     /// Returns the organisation's sessions that have not ended.

@@ -51,18 +51,15 @@ impl ReplicaState {
         self.only.as_ref()
     }
 
-    /// Marks the session of a standalone replica private.
-    pub fn mark_standalone_private(&self) {
+    /// Changes the session of a standalone replica, which no change log reaches. Does nothing in any other replica.
+    pub fn change_standalone(&self, change: impl Fn(&mut SessionSpec)) {
         let Some(session) = &self.only else { return };
-        let before = session.view.load_full();
-        // A standalone session has no restrictions and no addresses.
-        session.view.store(Arc::new(SessionSnapshot {
-            state: before.state,
-            ended_at: before.ended_at,
-            spec: Arc::new(SessionSpec { private: true, ..SessionSpec::clone(&before.spec) }),
-            restrictions: Vec::new(),
-            addresses: Vec::new(),
-        }));
+        session.view.rcu(|before| {
+            let mut spec = SessionSpec::clone(&before.spec);
+            change(&mut spec);
+            // A standalone session has no addresses.
+            SessionSnapshot::of(before.state, before.ended_at, spec, Vec::new())
+        });
         session.wake();
     }
 }

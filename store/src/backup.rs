@@ -148,7 +148,10 @@ impl Store {
         // If a server was running during the backup, it may since have sent the calls that were waiting for approval.
         // So those calls expire at once.
         if !whole.trail().rows("SELECT id FROM replicas", &[]).await?.is_empty() {
-            whole.main.execute("UPDATE calls SET due_at = 0 WHERE status = 'pending_approval'", &[]).await?;
+            whole
+                .main
+                .execute("UPDATE calls SET due_at = 0 WHERE status IN ('pending_approval', 'approved')", &[])
+                .await?;
         }
         // The main database commits last, because the store counts as never used until then.
         if let Some(trail) = whole.trail {

@@ -26,7 +26,7 @@ pub use keyring::{Keyring, KeyringError, SealContext, Sealed};
 pub use org_snapshot::OrgSnapshot;
 pub use tables::addresses::AddressRow;
 pub use tables::authorities::AuthorityRow;
-pub use tables::calls::{CallContent, CallProgress, CallRow, PendingCalls, ServerFacts};
+pub use tables::calls::{CallContent, CallProgress, CallRow, HeldFacts, PendingCalls, ServerFacts};
 pub use tables::catalogues::ToolVersion;
 pub use tables::connections::{Account, ConnectionRow, StoredTokens};
 pub use tables::connectors::ConnectorRow;

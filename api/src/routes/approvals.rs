@@ -28,7 +28,7 @@ async fn list_approvals(
     Ok(Json(control.people.approvals(&person, &paging).await?))
 }
 
-/// Read a call's card
+/// Read a card
 #[utoipa::path(get, path = "/v1/approvals/{id}", tag = "person", responses((status = 200, body = Approval)))]
 async fn get_approval(
     Authorized(person, control): Authorized<Person>,
@@ -37,7 +37,7 @@ async fn get_approval(
     Ok(Json(control.deps.broker.approvals.approval(person.approver(), &id).await?))
 }
 
-/// Approve or reject. Approving sends it, and waits up to 15 s for the outcome
+/// Approve or reject. Approving a call sends it, and waits up to 15 s for the outcome
 #[utoipa::path(
     post, path = "/v1/approvals/{id}", tag = "person", request_body = Answer,
     responses((status = 200, body = CallView)),

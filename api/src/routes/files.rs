@@ -121,8 +121,5 @@ pub fn stream(file: FileReader) -> Response {
         ),
         (header::CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'".to_owned()),
     ];
-    let chunks = futures_util::stream::try_unfold(file, async |mut file| {
-        file.next().await.map(|chunk| chunk.map(|chunk| (chunk, file)))
-    });
-    (headers, Body::from_stream(chunks)).into_response()
+    (headers, Body::from_stream(file.into_stream())).into_response()
 }

@@ -6,7 +6,9 @@ use http::{
     header::{ETAG, IF_MATCH},
 };
 use lockkeeper_config::{Diagnostic, MAX_DOCUMENT_BYTES, ReadPolicy, read_policy_document, read_text};
-use lockkeeper_control::{Admin, Judgement, Page, Paging, Question, Replay, VersionView, Versioned};
+use lockkeeper_control::{
+    Admin, AllowedHosts, Judgement, Page, Paging, Question, Replay, VersionView, Versioned,
+};
 use lockkeeper_policy::Policy;
 use lockkeeper_store::PolicyHead;
 use serde::Deserialize;
@@ -50,6 +52,7 @@ pub(super) fn routes() -> ApiRoutes {
         .routes(routes!(restore_policy))
         .routes(routes!(replay_policy))
         .routes(routes!(check_url))
+        .routes(routes!(list_allowed_hosts))
 }
 
 /// Read the policy, with every default filled in
@@ -137,6 +140,12 @@ async fn check_url(
     extract::JsonBody(question): extract::JsonBody<Question>,
 ) -> Result<Json<Judgement>> {
     Ok(Json(control.policies.judge(&admin, &question, None).await?))
+}
+
+/// List the hosts that people have lately allowed for their sessions, and that no rule names yet
+#[utoipa::path(get, path = "/v1/policy/allowed-hosts", tag = "admin", responses((status = 200, body = AllowedHosts)))]
+async fn list_allowed_hosts(Authorized(admin, control): Authorized<Admin>) -> Result<Json<AllowedHosts>> {
+    Ok(Json(control.policies.allowed_hosts(&admin).await?))
 }
 
 async fn read_policy(api: &Api, admin: &Admin, body: Body) -> Result<(ReadPolicy, ParsePermit)> {

@@ -20,9 +20,10 @@ const REFUSALS_WITHIN: Duration = Duration::from_secs(60);
 /// A burst of refusals at this many hosts is severe. A client that retries names few hosts, while a client that scans,
 /// or hides data in host names, names many.
 const MANY_HOSTS: usize = Evidence::MOST_LISTED;
-/// The codes that do not count towards a burst. They say that a session is busy or over, or that something is down, and
+/// The codes that do not count towards a burst. They say that a session is busy, waiting or over, or that something is down, and
 /// say nothing of what the session tried.
-const NOT_ATTEMPTS: [&str; 8] = [
+const NOT_ATTEMPTS: [&str; 9] = [
+    "approval_pending",
     "rate_limited",
     "budget_exhausted",
     "session_inactive",

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Host, OrgId};
+use lockkeeper_policy::{ContentFacts, Host, OrgId};
 use lockkeeper_store::Result;
 
 use crate::{RecordSearch, Trail};
@@ -16,6 +16,8 @@ pub struct SampledRequest {
     pub method: Option<String>,
     /// The redacted path. Coalesced refusals have no path if their paths differed.
     pub path: Option<String>,
+    /// What the request did, if a rule has read that.
+    pub content: ContentFacts,
     pub was_refused: bool,
 }
 
@@ -42,7 +44,7 @@ impl Trail {
             && let Some(batches) = scan.next().await?
         {
             for batch in &batches {
-                for (.., record) in scan.matches(batch)? {
+                for (_, text, record) in scan.matches(batch)? {
                     is_past = record.made_at() < since;
                     let count = record.totals().map_or(0, |totals| totals.requests + totals.refusals);
                     let is_a_call =
@@ -57,6 +59,11 @@ impl Trail {
                     }
                     let attempt = SampledRequest {
                         port: record.port,
+                        content: if record.was_read() {
+                            serde_json::from_slice(text).unwrap_or_default()
+                        } else {
+                            ContentFacts::default()
+                        },
                         was_refused: record.is_refusal(),
                         method: record.method.map(Into::into),
                         path: record.path.map(Into::into),

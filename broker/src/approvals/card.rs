@@ -88,14 +88,16 @@ impl Card {
         let Some(all) = arguments.as_object().filter(is_few) else {
             return self.long_text("Arguments", &arguments.to_string());
         };
-        all.iter().fold(self, |mut card, (name, value)| {
-            let label = card.show(name, false);
-            let text = value
-                .as_str()
-                .filter(|text| !text.is_empty())
-                .map_or_else(|| value.to_string(), str::to_owned);
-            card.field(&label, if text.contains('\n') { FieldKind::LongText } else { FieldKind::Text }, &text)
+        all.iter().fold(self, |card, (name, value)| {
+            let text = value.as_str().filter(|text| !text.is_empty());
+            card.argument(name, &text.map_or_else(|| value.to_string(), str::to_owned))
         })
+    }
+
+    /// Adds a field whose label, like its value, comes from outside.
+    pub(crate) fn argument(mut self, label: &str, value: &str) -> Self {
+        let label = self.show(label, false);
+        self.field(&label, if value.contains('\n') { FieldKind::LongText } else { FieldKind::Text }, value)
     }
 
     pub(crate) fn attaching(mut self, files: &[FileInfo]) -> Self {

@@ -1,11 +1,11 @@
 //! Seals a prepared call, so that what is sent is exactly what was decided on.
 
-use lockkeeper_policy::{ConnectionId, Recipient};
+use lockkeeper_policy::{ApprovalKind, ConnectionId, HostAnswer, Recipient};
 use lockkeeper_store::{CallRow, Keyring, SealContext, Sealed, random_id, sha256_hex};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{CallFailure, CallStore, Card, calls::CallError, plan::Plan};
+use crate::{CallFailure, CallStore, Card, calls::CallError, held::FrozenRequest, plan::Plan};
 
 /// Everything that a decision on a call covers. The call's digest is the SHA-256 of exactly the JSON that is sealed and
 /// stored.
@@ -33,6 +33,20 @@ pub(crate) enum Work {
     },
     /// A callback's arguments.
     Callback(Value),
+    /// A sandbox's request.
+    Request(Box<FrozenRequest>),
+    /// A host that a sandbox wants to reach, with no access chosen yet.
+    Host(HostAnswer),
+}
+
+impl Work {
+    pub fn kind(&self) -> ApprovalKind {
+        match self {
+            Self::Read(_) | Self::Plan(_) | Self::Remote { .. } | Self::Callback(_) => ApprovalKind::Call,
+            Self::Request(_) => ApprovalKind::Request,
+            Self::Host(_) => ApprovalKind::Host,
+        }
+    }
 }
 
 impl Frozen {
@@ -57,7 +71,7 @@ impl Frozen {
 
 impl CallStore {
     /// Opens the row's sealed call, and returns it with its digest.
-    pub(super) async fn thaw(&self, row: &CallRow) -> Result<(Frozen, String), CallError> {
+    pub(crate) async fn thaw(&self, row: &CallRow) -> Result<(Frozen, String), CallError> {
         let sealed =
             self.store.of(&row.org).await?.call_content(&row.id).await?.frozen.ok_or(CallError::NotFound)?;
         let bytes =

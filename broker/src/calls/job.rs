@@ -115,15 +115,7 @@ impl Job {
             digest: None,
             approved_by: None,
         };
-        let progress = CallProgress {
-            facts,
-            connector: None,
-            rule: None,
-            code: None,
-            is_claimed: false,
-            server: None,
-            own_files: Vec::new(),
-        };
+        let progress = CallProgress::new(facts);
         let org = session.org.id.clone();
         let owner = session.id.clone();
         let row = CallRow {

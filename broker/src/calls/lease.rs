@@ -41,7 +41,7 @@ impl CallLease {
     }
 
     /// Notes that a write of the row, begun at `began`, has taken or renewed the lease.
-    pub(super) fn taken(&self, began: Instant) {
+    pub(crate) fn taken(&self, began: Instant) {
         self.is_stored.get_or_init(|| true);
         *self.renewed.lock() = Some(began);
     }
@@ -54,7 +54,7 @@ impl CallLease {
 
     /// Renews the lease for as long as this future is polled. A call that is about to outlast its request is given a
     /// row, so that any replica can report its status.
-    pub(super) async fn hold(&self) -> Infallible {
+    pub(crate) async fn hold(&self) -> Infallible {
         loop {
             tokio::time::sleep(RENEW_EVERY).await;
             let began = Instant::now();

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// A call's result or failure. It is stored sealed, and is deleted after the retention time.
-pub(super) type CallResult = Result<Box<RawValue>>;
+pub(crate) type CallResult = Result<Box<RawValue>>;
 
 pub(super) fn end(row: &mut CallRow, result: &CallResult) {
     row.progress.code = result.as_ref().err().map(|failure| failure.code);
@@ -41,7 +41,7 @@ impl CallStore {
         Ok(self.view_of(&row, Some(Err(failure))))
     }
 
-    pub(super) async fn put_ending(
+    pub(crate) async fn put_ending(
         &self,
         change: &mut Change,
         mut row: CallRow,
@@ -58,7 +58,7 @@ impl CallStore {
         Ok(row)
     }
 
-    pub(super) async fn commit_call(&self, change: Change, row: &CallRow, record: Record<'_>) -> Result<()> {
+    pub(crate) async fn commit_call(&self, change: Change, row: &CallRow, record: Record<'_>) -> Result<()> {
         self.trail.publish(change.commit(ChangeKind::Calls(row.session.clone()), record).await?);
         if let Some(session) = self.replica.session(row.session.as_str()) {
             session.wake();

@@ -90,6 +90,10 @@ impl CallReaper {
         let Some(row) = change.overdue_call(&seen.id, now).await? else { return Ok(()) };
         let failure = match CallStage::of(&row) {
             CallStage::AwaitingApproval => CallFailure::expired(),
+            CallStage::Approved if row.progress.held.is_some() => CallFailure::new(
+                CallCode::ApprovalExpired,
+                "it was approved, but the sandbox did not send it again in time; nothing was sent",
+            ),
             CallStage::Claimed { .. } if row.progress.facts.effect != Some(Effect::Read) => {
                 change.attach_prepared_repeats(&row.id, now + REPEATS_FOR).await?;
                 CallFailure::unknown("the replica that was sending this stopped")

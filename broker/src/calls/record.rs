@@ -28,6 +28,9 @@ impl CallMetrics {
     }
 
     pub(super) fn count(&self, row: &CallRow) {
+        if row.progress.held.is_some() {
+            return;
+        }
         let facts = &row.progress.facts;
         let code = row.progress.code.map_or("", CallCode::as_str);
         self.calls
@@ -40,7 +43,8 @@ impl CallMetrics {
     }
 }
 
-pub(super) fn record<'a>(
+/// Builds a record of `kind`. A card about a sandbox's traffic has kinds of its own, since it is no tool call.
+pub(crate) fn record<'a>(
     kind: Kind,
     row: &'a CallRow,
     spec: &'a SessionSpec,
@@ -48,6 +52,12 @@ pub(super) fn record<'a>(
 ) -> Record<'a> {
     let progress = &row.progress;
     let server = row.progress.server.as_ref();
+    let held = progress.held.as_ref();
+    let kind = match kind {
+        Kind::CallAsked if held.is_some() => Kind::ApprovalAsked,
+        Kind::Call if held.is_some() => Kind::ApprovalEnded,
+        kind => kind,
+    };
     let time = now();
     Record {
         decision: if progress.facts.outcome == CallStatus::Denied { Decision::Deny } else { Decision::Allow },
@@ -55,8 +65,11 @@ pub(super) fn record<'a>(
             .code
             .map(CallCode::as_str)
             .or(server.filter(|server| server.has_echoed).map(|_| AlertKind::SecretEchoed.as_str())),
-        host: server.map(|server| server.host.as_str()),
-        port: server.map(|server| server.port),
+        host: server.map(|server| server.host.as_str()).or(held.map(|held| held.host.as_str())),
+        port: server.map(|server| server.port).or(held.map(|held| held.port)),
+        method: held.and_then(|held| held.method.as_deref()),
+        path: held.and_then(|held| held.path.as_deref()),
+        content: held.and_then(|held| held.content.as_ref()),
         report_only: server.is_some_and(|server| server.is_waived),
         reason: failure
             .filter(|failure| failure.code != CallCode::InvalidArguments)

@@ -11,7 +11,8 @@ pub(crate) enum CallStage {
     Preparing,
     /// The call's card waits for its person.
     AwaitingApproval,
-    /// The person has approved the call, and a job is about to claim it. This stage is never stored.
+    /// The person has approved the call, and it has not been claimed. This stage is stored only for a sandbox's
+    /// request, which waits for its client.
     Approved,
     /// One job holds the sole right to send the call, and may have sent it.
     Claimed {

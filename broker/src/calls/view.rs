@@ -122,7 +122,7 @@ impl CallStore {
         Ok(self.view_of(row, result))
     }
 
-    pub(super) fn view_of(&self, row: &CallRow, result: Option<CallResult>) -> CallView {
+    pub(crate) fn view_of(&self, row: &CallRow, result: Option<CallResult>) -> CallView {
         let id = row.id.clone();
         let status = row.progress.facts.outcome;
         let code = row.progress.code;

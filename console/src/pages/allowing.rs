@@ -3,8 +3,10 @@
 use axum::response::{IntoResponse, Redirect, Response};
 use lockkeeper_api::problem::Result;
 use lockkeeper_config::{ListKind, read_pasted, read_rules, write_rules};
-use lockkeeper_control::{Addition, Admin, Error, HostVerdict, Suggestion, Suggestions};
-use lockkeeper_policy::{Decision, Mode, Rule};
+use lockkeeper_control::{
+    Addition, Admin, AllowedHost, AllowedHosts, Error, HostVerdict, Outlook, Suggestion, Suggestions,
+};
+use lockkeeper_policy::{Mode, Rule};
 use maud::{Markup, html};
 
 use super::internet::{self, ButtonResults};
@@ -13,8 +15,8 @@ use crate::{
     draft,
     form::BASE,
     format::{
-        Tone, address, code, link, long_table, notice, number, relative, section, sentence, shortened, text,
-        untrusted,
+        Tone, address, code, joined, link, long_table, notice, number, relative, section, sentence,
+        shortened, text, untrusted,
     },
 };
 
@@ -105,23 +107,23 @@ async fn verdict(admin: &Admin, cx: &PageContext, rule: &Rule) -> Result<Markup>
     let place = code(rule.port.map_or_else(|| rule.host.to_string(), |port| format!("{}:{port}", rule.host)));
     let reason = by_policy.reason.as_deref().map(|reason| untrusted(&sentence(reason)));
     let (tone, words) = match (by_policy.decision, reason, session_refusal) {
-        (Decision::Deny, reason, _) => {
+        (Outlook::Deny | Outlook::Ask | Outlook::Depends, reason, _) => {
             (Tone::Bad, html! { (place) " is still refused. " (reason.unwrap_or_default()) })
         }
-        (Decision::Allow, _, Some(denial)) => (
+        (Outlook::Allow, _, Some(denial)) => (
             Tone::Wary,
             html! {
                 "The policy allows " (place) ", but the session that asked for it is still refused. "
                 (untrusted(&sentence(&denial.to_string())))
             },
         ),
-        (Decision::Allow, Some(reason), None) => {
+        (Outlook::Allow, Some(reason), None) => {
             (Tone::Wary, html! { (place) " passes only because refusals are just reported. " (reason) })
         }
-        (Decision::Allow, None, None) if rule.inspect == Some(false) && by_policy.inspect == Some(true) => {
+        (Outlook::Allow, None, None) if rule.inspect == Some(false) && by_policy.inspect == Some(true) => {
             (Tone::Wary, html! { (place) " is allowed, and is still inspected." })
         }
-        (Decision::Allow, None, None) => (
+        (Outlook::Allow, None, None) => (
             Tone::Good,
             html! {
                 "The host is allowed: " (place) "."
@@ -138,10 +140,37 @@ async fn verdict(admin: &Admin, cx: &PageContext, rule: &Rule) -> Result<Markup>
 /// Renders the sections of the page that suggest rules.
 pub(super) async fn suggestions(admin: &Admin, cx: &PageContext) -> Result<Markup> {
     let Suggestions { allow, exempt, is_complete } = cx.control().policies.suggestions(admin).await?;
+    let by_people = cx.control().policies.allowed_hosts(admin).await?;
     Ok(html! {
+        @if !by_people.items.is_empty() { (section("Allowed by people, for their own sessions", allowed(&by_people))) }
         @if !allow.is_empty() { (section("Recently refused", refused(&allow, is_complete))) }
         @if !exempt.is_empty() { (section("Recently failed because they were inspected", failed(&exempt))) }
     })
+}
+
+fn allowed(AllowedHosts { items, complete }: &AllowedHosts) -> Markup {
+    let row = |AllowedHost { rule, people, count, last_at }: &AllowedHost| {
+        let place = Rule::plain(rule.host.clone(), rule.port).to_string();
+        let access = if rule.download_only { "Downloads only" } else { "Everything" };
+        [
+            link(&address("/audit", [("host", rule.host.base().as_str())]), &place),
+            text(access),
+            text(number(*count)),
+            html! { (relative(*last_at)) span.hint { " by " (untrusted(&shortened(&joined(people), 60))) } },
+            html! {
+                button name="host" value=(rule) formaction="/internet/allow" aria-label={ "Make a rule for " (place) ": " (access) } {
+                    "Make it a rule"
+                }
+            },
+        ]
+    };
+    html! {
+        (long_table(["Host", "Allowed", "Times#", "Last", ""], ROWS_SHOWN, items.iter().take(MOST_ROWS).map(row)))
+        @if !complete || items.len() > MOST_ROWS {
+            p.doubt { "There are more. " (link("/audit?kind=host_allowed", "See every answer")) "." }
+        }
+        p.hint { "A rule holds for every session, an agent's too, and takes effect at once." }
+    }
 }
 
 fn refused(all: &[Suggestion], is_complete: bool) -> Markup {

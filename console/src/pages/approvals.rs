@@ -10,7 +10,7 @@ use axum::{
 use lockkeeper_api::{extract::Path, problem::Result, routes::files};
 use lockkeeper_broker::{Approval, Card, FieldKind, FileInfo};
 use lockkeeper_control::{Error, Person};
-use lockkeeper_policy::{CallCode, CallStatus};
+use lockkeeper_policy::{ApprovalKind, CallCode, CallStatus, HostAccess};
 use maud::{Markup, html};
 
 use crate::{
@@ -98,8 +98,12 @@ async fn show(SignedInAs(person, cx): SignedInAs<Person>, Path(id): Path<String>
 }
 
 async fn answer(SignedInAs(person, mut cx): SignedInAs<Person>, Path(id): Path<String>) -> Result<Response> {
-    let outcome =
-        cx.control().people.answer(&person, &id, &decode(cx.form.object(&["decision", "digest"]))?).await;
+    let mut answer = cx.form.object(&["decision", "digest", "access"]);
+    // A button sends one field, so the buttons that choose an access approve as well.
+    if answer.contains_key("access") {
+        answer.entry("decision").or_insert("approve".into());
+    }
+    let outcome = cx.control().people.answer(&person, &id, &decode(answer)?).await;
     match cx.form.unless_refused(outcome) {
         Some(_) => Ok(Redirect::to(&below("/approvals", &id)).into_response()),
         None => page(&person, &cx, &id).await,
@@ -117,24 +121,45 @@ async fn attachment(
 
 async fn page(person: &Person, cx: &PageContext, id: &str) -> Result<Response> {
     let approval = cx.control().deps.broker.approvals.approval(person.approver(), id).await?;
-    let Approval { tool, status, digest, card, .. } = &approval;
+    let Approval { kind, tool, status, access, digest, card, .. } = &approval;
     let path = below("/approvals", id);
     let may_approve = cx.control().people.may_approve(person);
+    let is_pending = *status == CallStatus::PendingApproval;
+    let may_widen = *access == Some(HostAccess::Downloads) && may_approve;
     let buttons = html! {
         input type="hidden" name="digest" value=(digest);
         input type="hidden" name="page" value=(path);
         div.actions {
-            @if may_approve {
-                button.primary name="decision" value="approve" { "Approve" }
+            @if may_widen {
+                button name="access" value="all" { "Allow everything" }
+            } @else if !is_pending {
+                button name="decision" value="reject" { "Take the approval back" }
             } @else {
-                button.primary formaction="/sign-in/issuer" { "Use single sign-on to approve" }
+                @if !may_approve {
+                    button.primary formaction="/sign-in/issuer" { "Use single sign-on to approve" }
+                } @else if *kind == ApprovalKind::Host {
+                    button.primary name="access" value="downloads" { "Allow downloads only" }
+                    button name="access" value="all" { "Allow everything" }
+                } @else {
+                    button.primary name="decision" value="approve" { "Approve" }
+                }
+                button name="decision" value="reject" { "Reject" }
+                span.hint {
+                    @if *kind == ApprovalKind::Host { "Your answer holds for this session." } @else { "Approving does exactly this, once." }
+                    " The card expires " (relative(card.expires_at)) "."
+                }
             }
-            button name="decision" value="reject" { "Reject" }
-            span.hint { "Approving does exactly this, once. The card expires " (relative(card.expires_at)) "." }
         }
     };
     let body = html! {
-        p.lead { (effect(card.effect)) " An assistant has asked for this, through " (code(tool)) "." }
+        p.lead {
+            (effect(card.effect)) " "
+            @match kind {
+                ApprovalKind::Call => { "An assistant has asked for this, through " (code(tool)) "." }
+                ApprovalKind::Request => "Code in your sandbox wants to send this request, which no rule allows.",
+                ApprovalKind::Host => "Code in your sandbox wants to reach this host, which no rule names.",
+            }
+        }
         @if let Some((tone, words)) = outcome(&approval) {
             (notice(tone, html! { p role="status" {
                 strong { (words) } @if let Some(why) = reason(&approval) { " " (why) } " " (link("/approvals", "Your other approvals"))
@@ -142,7 +167,7 @@ async fn page(person: &Person, cx: &PageContext, id: &str) -> Result<Response> {
         }
         @for warning in &card.warnings { (notice(Tone::Wary, html! { p { bdi { (sentence(warning)) } } })) }
         section.card { (content(card, &path)) }
-        @if *status == CallStatus::PendingApproval { (cx.form.post(&path, buttons)) }
+        @if is_pending || may_widen || *status == CallStatus::Approved { (cx.form.post(&path, buttons)) }
     };
     Ok(cx.screen(&card.title, body))
 }
@@ -169,9 +194,25 @@ fn content(card: &Card, path: &str) -> Markup {
     )
 }
 
-fn outcome(Approval { status, code, is_error, .. }: &Approval) -> Option<(Tone, &'static str)> {
+fn outcome(
+    Approval { kind, status, code, is_error, access, origin_status, .. }: &Approval,
+) -> Option<(Tone, &'static str)> {
     Some(match (status, code) {
         (CallStatus::PendingApproval, _) => return None,
+        (CallStatus::Approved, _) => (
+            Tone::Good,
+            "Approved. It is sent once: now if the sandbox is still waiting, and otherwise when it tries again.",
+        ),
+        (CallStatus::Done, _) if *access == Some(HostAccess::Downloads) => {
+            (Tone::Good, "This session may download from the host.")
+        }
+        (CallStatus::Done, _) if access.is_some() => {
+            (Tone::Good, "This session may send anything to the host.")
+        }
+        (CallStatus::Done, _) if origin_status.is_some_and(|status| status >= 400) => {
+            (Tone::Bad, "Approved and sent, but the server answered that it failed.")
+        }
+        (CallStatus::Done, _) if origin_status.is_some() => (Tone::Good, "Approved, and sent."),
         (CallStatus::Running, _) => (Tone::Plain, "Approved, and under way. Reload to see how it went."),
         (CallStatus::Done, _) if *is_error => {
             (Tone::Bad, "Approved and sent, but the server answered that it failed.")
@@ -179,6 +220,9 @@ fn outcome(Approval { status, code, is_error, .. }: &Approval) -> Option<(Tone, 
         (CallStatus::Done, _) => (Tone::Good, "Approved, and done."),
         (CallStatus::Denied, Some(CallCode::Rejected)) => {
             (Tone::Plain, "This was not done: you rejected it.")
+        }
+        (CallStatus::Denied, Some(CallCode::ApprovalExpired)) if *kind == ApprovalKind::Request => {
+            (Tone::Plain, "This was not sent: the card expired first.")
         }
         (CallStatus::Denied, Some(CallCode::ApprovalExpired)) => {
             (Tone::Plain, "This was not done: the card expired before it was answered.")
@@ -193,7 +237,10 @@ fn outcome(Approval { status, code, is_error, .. }: &Approval) -> Option<(Tone, 
 
 /// Renders the call's message, unless the card was rejected or has expired. The message of such a card is advice for
 /// the model, and tells the person nothing more.
-fn reason(Approval { code, message, is_error, .. }: &Approval) -> Option<Markup> {
+fn reason(Approval { code, message, is_error, origin_status, .. }: &Approval) -> Option<Markup> {
+    if let Some(status) = origin_status {
+        return Some(html! { "The server's status was " (status) "." });
+    }
     let message = message.as_deref().filter(|message| !message.is_empty())?;
     match code {
         _ if *is_error => Some(html! { "It said: " q { (untrusted(message)) } }),

@@ -6,10 +6,9 @@ use axum::{
 };
 use lockkeeper_api::problem::Result;
 use lockkeeper_config::{Diagnostics, ListKind, read_pasted, read_policy_value, write_rules};
-use lockkeeper_control::{Admin, Judgement, ListOwner, ListView, Question};
-use lockkeeper_policy::{Decision, Mode};
+use lockkeeper_control::{Admin, Judgement, ListOwner, ListView, Outlook, Question};
+use lockkeeper_policy::Mode;
 use maud::{Markup, html};
-use serde_json::json;
 
 use super::{allowing, first, pasted};
 use crate::{
@@ -23,8 +22,9 @@ use crate::{
 
 pub(super) const PATH: &str = "/internet";
 const BOXES: [(&str, ListKind); 2] = [("allow", ListKind::Allow), ("deny", ListKind::Deny)];
-const CHOICES: [&str; 4] = ["egress.mode", "egress.report_only", "egress.allow_lists", "egress.deny_lists"];
-const LIMITS: [(&str, &str); 9] = [
+const CHOICES: [&str; 5] =
+    ["egress.mode", "egress.unlisted", "egress.report_only", "egress.allow_lists", "egress.deny_lists"];
+const LIMITS: [(&str, &str); 10] = [
     ("sessions.idle", "From 1 to 120 minutes"),
     ("sessions.max_age", "From when it was made"),
     ("limits.connections", "Per session, at once"),
@@ -34,6 +34,7 @@ const LIMITS: [(&str, &str); 9] = [
     ("limits.idle", "Per request or tunnel"),
     ("limits.session_upload", "Per session"),
     ("limits.session_download", "Per session"),
+    ("egress.wait", "Then the sandbox must try again"),
 ];
 
 /// The results that the page shows for the button that was just pressed.
@@ -56,7 +57,7 @@ async fn show(SignedInAs(admin, mut cx): SignedInAs<Admin>) -> Result<Response> 
     for (name, rules) in [("allow", &mut policy.egress.allow), ("deny", &mut policy.egress.deny)] {
         cx.form.set(name, [write_rules(&std::mem::take(rules))]);
     }
-    cx.form.fill(&json!(policy), &fields());
+    cx.form.fill(&policy.in_full(), &fields());
     let news = html! { (age) (allowing::verdict_in_address(&admin, &cx).await?) };
     page(&admin, &cx, ButtonResults { news, ..ButtonResults::default() }).await
 }
@@ -69,7 +70,8 @@ pub(super) async fn submit(SignedInAs(admin, mut cx): SignedInAs<Admin>) -> Resu
         cx.form.mistakes.warn(warnings.collect());
         if cx.form.given("check").is_some() {
             let method = cx.form.given("method").map(Into::into);
-            let question = Question { url: cx.form.text("url").trim().into(), method };
+            let question =
+                Question { url: cx.form.text("url").trim().into(), method, push: None, graphql: None };
             let judgement = cx.control().policies.judge(&admin, &question, Some(&draft.policy.egress)).await;
             results.judgement = cx.form.unless_refused(judgement);
         } else {
@@ -102,7 +104,7 @@ pub(super) async fn read(admin: &Admin, cx: &PageContext) -> Result<(Result<Poli
             pasted::understood(form, "allow", &allow, &saved_allow),
             pasted::understood(form, "deny", &deny, &saved_deny),
         ];
-        let mut rest = json!(base.policy);
+        let mut rest = base.policy.in_full();
         base.policy.egress.allow = saved_allow;
         base.policy.egress.deny = saved_deny;
         draft::write_fields(&mut rest, form, &fields());
@@ -141,6 +143,7 @@ pub(super) async fn page(admin: &Admin, cx: &PageContext, results: ButtonResults
             (pasted::list_box(form, "allow", "Allowed domains", 10))
             (allowed)
             (named_lists(form, "egress.allow_lists", &lists))
+            (form.setting("egress.unlisted", "A person can then allow the host for their own session. An agent is refused."))
             (form.setting("egress.report_only", "Let everything through, and record what this list would have refused."))
         }
         section {
@@ -182,9 +185,11 @@ fn named_lists(form: &PageForm, field: &str, lists: &[ListView]) -> Markup {
 
 fn judged(Judgement { decision, rule, inspect, reason, near_miss, .. }: &Judgement) -> Markup {
     let (tone, answer) = match (decision, reason) {
-        (Decision::Deny, _) => (Tone::Bad, "No."),
-        (Decision::Allow, Some(_)) => (Tone::Wary, "Yes, but only because refusals are just reported."),
-        (Decision::Allow, None) => (Tone::Good, "Yes."),
+        (Outlook::Deny, _) => (Tone::Bad, "No."),
+        (Outlook::Ask, _) => (Tone::Wary, "Only if the session's person agrees."),
+        (Outlook::Depends, _) => (Tone::Wary, "That depends on the request's body."),
+        (Outlook::Allow, Some(_)) => (Tone::Wary, "Yes, but only because refusals are just reported."),
+        (Outlook::Allow, None) => (Tone::Good, "Yes."),
     };
     let words = html! {
         p role="status" {

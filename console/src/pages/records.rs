@@ -1,6 +1,6 @@
 //! Renders audit records, each as one row that expands to show all of its fields.
 
-use lockkeeper_policy::{CallStatus, Decision, End, Kind};
+use lockkeeper_policy::{ApprovalKind, CallStatus, Decision, End, Kind};
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 
@@ -63,9 +63,11 @@ impl RecordFields<'_> {
         let end = self.text("end").and_then(|end| end.parse().ok());
         let was_answered = self.number("status").is_some();
         let (tone, words) = match (self.text("outcome").and_then(|outcome| outcome.parse().ok()), end) {
+            _ if self.text("code") == Some("approval_pending") => (Tone::Wary, "Held"),
             _ if self.text("decision") == Some(Decision::Deny.as_str()) => (Tone::Bad, "Refused"),
             _ if !self.is_traffic() => (Tone::Plain, "Event"),
             (Some(CallStatus::PendingApproval), _) => (Tone::Wary, "Asked"),
+            (Some(CallStatus::Approved), _) => (Tone::Good, "Approved"),
             (Some(CallStatus::Running), _) => (Tone::Plain, "Sending"),
             (Some(CallStatus::Unknown), _) => (Tone::Wary, "Unknown"),
             (Some(CallStatus::Failed), _) => (Tone::Wary, "Failed"),
@@ -108,7 +110,12 @@ impl RecordFields<'_> {
         });
         let named =
             ["name", "tool", "version", "kind"].into_iter().find_map(|name| self.inner("detail", name));
-        let thing = self.text("tool").or(place.as_deref()).or(named).or(self.text("connector"));
+        let thing = self
+            .text("tool")
+            .filter(|tool| tool.parse::<ApprovalKind>().is_err())
+            .or(place.as_deref())
+            .or(named)
+            .or(self.text("connector"));
         let hosts = self.0.get("hosts").and_then(Value::as_array).filter(|_| place.is_none());
         html! {
             @match self.text("method") {

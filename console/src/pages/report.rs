@@ -56,12 +56,15 @@ fn network(Report { network, after_private_read, .. }: &Report) -> Markup {
             "Uploads",
             if network.uploads_anywhere {
                 badge(Tone::Bad, "To anywhere")
+            } else if network.asks_about_hosts {
+                badge(Tone::Wary, "As listed, and to any host that a person allows for their session")
             } else {
                 badge(Tone::Good, "Only as listed")
             },
         ),
         ("Can take uploads", rules(&network.takes_uploads)),
         ("Downloads only", rules(&network.download_only)),
+        ("A person can approve other requests", rules(&network.asking)),
         (
             "Not inspected",
             html! {

@@ -162,6 +162,7 @@ fn about(SessionView { state, spec, addresses, usage, created_at, active_at, .. 
             "Narrowed by",
             html! { @for restriction in &spec.restrictions { div { (code(json!(restriction))) } } },
         ),
+        ("Allowed by its person", codes(spec.host_answers.iter().filter_map(|answer| answer.rule()))),
         ("Addresses", codes(addresses)),
         ("Labels", codes(spec.labels.iter().map(|(key, value)| format!("{key}={value}")))),
     ])

@@ -1,5 +1,6 @@
 //! Reads and saves an organisation's policy, and keeps its history.
 
+pub(crate) mod allowed_hosts;
 pub(crate) mod allowing;
 pub(crate) mod check;
 pub(crate) mod replay;
@@ -153,7 +154,7 @@ fn differences(before: &Policy, after: &Policy) -> Vec<(&'static str, String)> {
     // The patterns have no `..`, so that a new field cannot be left out of the trail.
     let Policy { egress: new, limits, sessions, tools, calls, mcp, after_private_read, alerts } = after;
     let old = &before.egress;
-    let Egress { mode, allow, deny, allow_lists, deny_lists, report_only } = new;
+    let Egress { mode, allow, deny, allow_lists, deny_lists, report_only, unlisted, wait } = new;
     [
         Some(("mode", mode.to_string())),
         only_in("allow_added", allow, &old.allow),
@@ -163,6 +164,8 @@ fn differences(before: &Policy, after: &Policy) -> Vec<(&'static str, String)> {
         if_changed!(old, allow_lists),
         if_changed!(old, deny_lists),
         if_changed!(old, report_only),
+        if_changed!(old, unlisted),
+        if_changed!(old, wait),
         if_changed!(before, limits),
         if_changed!(before, sessions),
         if_changed!(before, tools),

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use lockkeeper_broker::{Approval, Broker, CallView, Choice};
-use lockkeeper_policy::{Author, HumanDuration, Kind, check_text};
+use lockkeeper_policy::{Author, HostAccess, HumanDuration, Kind, check_text};
 use lockkeeper_store::{ChangeKind, Store, Token};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -39,6 +39,8 @@ pub struct Answer {
     pub decision: Choice,
     /// Of the card that the person read.
     pub digest: String,
+    /// Only for approving a card about a host. `downloads` if omitted.
+    pub access: Option<HostAccess>,
 }
 
 impl RequestInput for NewPersonToken {}
@@ -100,7 +102,11 @@ impl People {
                 "the person's own single sign-on, as the operator requires for approvals",
             ));
         }
-        Ok(self.broker.approvals.answer(&person.0, id, answer.decision, &answer.digest).await?)
+        Ok(self
+            .broker
+            .approvals
+            .answer(&person.0, id, answer.decision, answer.access, &answer.digest)
+            .await?)
     }
 }
 

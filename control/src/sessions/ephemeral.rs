@@ -1,7 +1,7 @@
 //! Opens a session that lasts for one command. Only its audit records reach the store.
 
 use lockkeeper_audit::Trail;
-use lockkeeper_policy::{Actor, Author, Grant, Kind, Labels, OrgId, Policy, SessionId, SessionSpec};
+use lockkeeper_policy::{Actor, Author, Grant, Kind, OrgId, Policy, SessionId, SessionSpec};
 use lockkeeper_state::Standalone;
 use lockkeeper_store::{Keyring, OrgRow, SecretRow};
 
@@ -42,14 +42,7 @@ impl EphemeralSession {
         };
         let secrets = (0..).zip(secrets).map(seal).collect::<Result<Vec<_>>>()?;
         let grants = secrets.iter().map(|secret| Grant::Secret(secret.name.clone())).collect();
-        let spec = SessionSpec {
-            actor,
-            grants,
-            restrictions: Vec::new(),
-            private: false,
-            labels: Labels::new(),
-            mcp: false,
-        };
+        let spec = SessionSpec { grants, ..SessionSpec::bare(actor) };
         let (session, ..) = super::new_row(org.id.clone(), authority.id.clone(), spec.clone());
 
         let mut placeholders = Placeholders::default();

@@ -134,6 +134,7 @@ impl NewSession {
             private,
             labels,
             mcp: self.mcp.unwrap_or(false),
+            host_answers: Vec::new(),
         })
     }
 }

@@ -29,11 +29,15 @@ impl Policy {
         differences
     }
 
-    /// Returns the policy as JSON with every key, including `limits.buffered`, which a stored policy may leave out.
-    pub(crate) fn in_full(&self) -> Value {
+    /// Returns the policy as JSON with every key, including those that a stored policy leaves out at their defaults.
+    pub fn in_full(&self) -> Value {
         let mut value = json!(self);
         if let Some(Value::Object(limits)) = value.get_mut("limits") {
             limits.insert("buffered".into(), json!(self.limits.buffered));
+        }
+        if let Some(Value::Object(egress)) = value.get_mut("egress") {
+            egress.insert("unlisted".into(), json!(self.egress.unlisted));
+            egress.insert("wait".into(), json!(self.egress.wait));
         }
         value
     }

@@ -49,8 +49,10 @@ impl Merge {
             their_conflicts: with(base, egress.their_conflicts, mcp.their_conflicts, tools.their_conflicts)
                 .differences_from(base),
         };
-        let is_merged =
-            |field: &str| ["egress.", "mcp.egress.", "tools."].iter().any(|part| field.starts_with(part));
+        let is_merged = |field: &str| {
+            ["egress.", "mcp.egress.", "tools."].iter().any(|part| field.starts_with(part))
+                && !matches!(field, "egress.unlisted" | "egress.wait")
+        };
         for difference in ours.differences_from(base).into_iter().filter(|edit| !is_merged(&edit.field)) {
             merge.apply(difference);
         }

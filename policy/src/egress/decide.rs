@@ -1,6 +1,7 @@
 //! Makes the egress decision. The proxy and `policy check` both call [`decide`].
 
 mod inspection;
+mod requests;
 mod rulebook;
 
 use std::sync::Arc;
@@ -10,7 +11,7 @@ pub use self::{
     inspection::RulesByHost,
     rulebook::{HostRules, Rulebook},
 };
-use crate::{Denial, Egress, Lists, Mode, Request, Rule, Target};
+use crate::{Denial, Egress, HostAnswers, Lists, Mode, Need, Request, Rule, Target};
 
 /// What a sandbox wants to send to a target.
 #[derive(Debug, Clone, Copy)]
@@ -64,11 +65,13 @@ pub struct Refused {
     pub rule: Option<Arc<str>>,
     /// A rule that almost matched.
     pub near_miss: Option<Arc<str>>,
+    /// What could still let the traffic through.
+    pub need: Option<Need>,
 }
 
 impl From<Denial> for Refused {
     fn from(denial: Denial) -> Self {
-        Self { denial, rule: None, near_miss: None }
+        Self { denial, rule: None, near_miss: None, need: None }
     }
 }
 
@@ -80,15 +83,51 @@ pub fn decide(
     target: &Target,
     traffic: Traffic<'_>,
 ) -> Result<Allowed, Refused> {
-    let mut verdict = policy.judge(lists, target, traffic, false)?;
+    decide_in_session(policy, restrictions, Some(&HostAnswers::default()), lists, target, traffic)
+}
+
+/// Like [`decide`], with what the session's person has answered about hosts. If `answers` is `None`, a host that no
+/// rule names is refused, and nobody is asked.
+pub fn decide_in_session(
+    policy: &Rulebook,
+    restrictions: &[Rulebook],
+    answers: Option<&HostAnswers>,
+    lists: &Lists,
+    target: &Target,
+    traffic: Traffic<'_>,
+) -> Result<Allowed, Refused> {
+    let answers = answers.filter(|_| !restrictions.iter().any(Rulebook::forbids_asking));
+    let mut outcome = policy.judge(lists, answers, target, traffic, false);
     // The clients of a host that the policy exempts cannot be inspected, whichever session they are in.
-    let is_exempt = verdict.inspection == Inspection::Exempt;
+    let is_exempt = outcome.as_ref().is_ok_and(|verdict| verdict.inspection == Inspection::Exempt);
     for restriction in restrictions {
-        let narrowed = restriction.judge(lists, target, traffic, is_exempt)?;
-        verdict.inspection = verdict.inspection.max(narrowed.inspection);
-        verdict.waived = verdict.waived.or(narrowed.waived);
+        if outcome.as_ref().is_err_and(|refused| refused.need.is_none()) {
+            break;
+        }
+        outcome = stricter(outcome, restriction.judge(lists, answers, target, traffic, is_exempt));
     }
-    Ok(Allowed { target: target.clone(), verdict })
+    outcome.map(|verdict| Allowed { target: target.clone(), verdict })
+}
+
+/// Combines two sections' outcomes. The person is asked last, so that nobody approves what another section refuses.
+fn stricter(wide: Result<Verdict, Refused>, narrow: Result<Verdict, Refused>) -> Result<Verdict, Refused> {
+    match (wide, narrow) {
+        (Ok(wide), Ok(narrow)) => Ok(Verdict {
+            rule: wide.rule,
+            inspection: wide.inspection.max(narrow.inspection),
+            waived: wide.waived.or(narrow.waived),
+        }),
+        (Err(wide), Err(narrow)) => {
+            let order = |refused: &Refused| match refused.need {
+                None => 0,
+                Some(Need::HostAnswer) => 1,
+                Some(Need::Content(_)) => 2,
+                Some(Need::Approval) => 3,
+            };
+            Err(std::cmp::min_by_key(wide, narrow, order))
+        }
+        (Err(refused), Ok(_)) | (Ok(_), Err(refused)) => Err(refused),
+    }
 }
 
 /// Returns a rule that would relay `target` without inspection and allow nothing more, if such a rule exists.
@@ -138,7 +177,7 @@ struct Verdict {
 }
 
 fn refused(denial: Denial, rule: &Arc<str>) -> Refused {
-    Refused { denial, rule: Some(rule.clone()), near_miss: None }
+    Refused { denial, rule: Some(rule.clone()), near_miss: None, need: None }
 }
 
 #[cfg(test)]

@@ -2,7 +2,10 @@
 
 use http::StatusCode;
 
-use crate::{Allowance, BufferOwner, Host, HumanDuration, Size, Target, address::Reserved, text::words};
+use crate::{
+    Allowance, ApprovalLink, BufferOwner, CallCode, Host, HumanDuration, Size, Target, address::Reserved,
+    text::words,
+};
 
 /// A reason for refusing or cutting traffic. The sandbox sees the message, so no message holds a resolved address, a
 /// rule or text from an origin.
@@ -28,6 +31,19 @@ pub enum Denial {
     PortNotAllowed(Target),
     #[error("{0}")]
     RequestNotAllowed(&'static str),
+    #[error("no rule allows a push to {0:.200} here; an administrator can add it to the rule's `push`")]
+    RefNotAllowed(String),
+    #[error("this waits for the person's approval {0} and can be sent again once they have agreed")]
+    ApprovalPending(Box<ApprovalLink>),
+    #[error("{0}")]
+    ApprovalRequired(&'static str),
+    #[error("the person has rejected {0}; do not try again unless they ask for it")]
+    Rejected(&'static str),
+    /// A card could not be made, or has ended unused. The code is the one that a tool call would have.
+    #[error("{1}")]
+    NotApproved(CallCode, String),
+    #[error("a body of more than {0} cannot be shown for approval; an administrator can raise limits.file")]
+    TooLargeToAsk(Size),
     #[error("the destination is {0}; only the operator can make an exception, in network.private_hosts")]
     PrivateAddress(Reserved),
     #[error("the TLS server name and the Host header must name {0}, where this connection goes")]
@@ -120,11 +136,14 @@ impl Denial {
          upgrade or override",
     );
 
+    pub const HOST_REJECTED: Self = Self::Rejected("this host for the session");
+
     /// The codes of the failures that a rule with `inspect: false` may fix.
     pub const MAY_COME_OF_INSPECTION: [&str; 3] =
         ["certificate_refused", "client_certificate_required", "upstream_failed"];
     /// The codes of the refusals that one more allow rule could fix.
-    pub const FOR_WANT_OF_A_RULE: [&str; 3] = ["host_not_allowed", "port_not_allowed", "internet_off"];
+    pub const FOR_WANT_OF_A_RULE: [&str; 4] =
+        ["host_not_allowed", "port_not_allowed", "internet_off", "approval_required"];
     pub const UNKNOWN_ISSUER: Self = Self::UpstreamFailed(
         "has a certificate from an unknown issuer; the operator can trust one in network.extra_ca_files",
     );
@@ -149,7 +168,13 @@ impl Denial {
             Self::HostNotAllowed(_) => "host_not_allowed",
             Self::HostDenied(_) => "host_denied",
             Self::PortNotAllowed(_) => "port_not_allowed",
-            Self::RequestNotAllowed(_) | Self::NotSigned(_) | Self::UseTool(_) => "request_not_allowed",
+            Self::ApprovalPending(_) => "approval_pending",
+            Self::ApprovalRequired(_) => "approval_required",
+            Self::Rejected(_) => "rejected",
+            Self::NotApproved(code, _) => code.as_str(),
+            Self::RequestNotAllowed(_) | Self::RefNotAllowed(_) | Self::NotSigned(_) | Self::UseTool(_) => {
+                "request_not_allowed"
+            }
             Self::PrivateAddress(_) => "private_address",
             Self::NameMismatch(_) => "name_mismatch",
             Self::ForeignCredential(_) => "foreign_credential",
@@ -163,6 +188,7 @@ impl Denial {
             }
             Self::TooLarge(..)
             | Self::TooLargeToSign(_)
+            | Self::TooLargeToAsk(_)
             | Self::HeadTooLarge(_)
             | Self::TooManyHeaders(_) => "size_limit",
             Self::RateLimited(_) | Self::BuffersFull(_) => "rate_limited",
@@ -180,7 +206,9 @@ impl Denial {
             Self::BadRequest(_) | Self::BodyEndedEarly => StatusCode::BAD_REQUEST,
             Self::HeadTooLarge(_) | Self::TooManyHeaders(_) => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             Self::SignInRequired => StatusCode::PROXY_AUTHENTICATION_REQUIRED,
-            Self::TooLarge(Cap::Upload, _) | Self::TooLargeToSign(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::TooLarge(Cap::Upload, _) | Self::TooLargeToSign(_) | Self::TooLargeToAsk(_) => {
+                StatusCode::PAYLOAD_TOO_LARGE
+            }
             Self::RateLimited(_) | Self::BuffersFull(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::TooLarge(Cap::Download, _)
             | Self::DnsFailed(_)
@@ -226,6 +254,7 @@ impl Denial {
             Self::TooLarge(cap, _) => Some(cap.as_str()),
             Self::TimeLimit(timer, _) => Some(timer.as_str()),
             Self::UsedUp(allowance) => Some(allowance.as_str()),
+            Self::TooLargeToAsk(_) => Some("file"),
             Self::HeadTooLarge(_) => Some("head"),
             Self::TooManyHeaders(_) => Some("headers"),
             Self::BuffersFull(_) => Some("buffered"),

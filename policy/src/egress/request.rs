@@ -1,6 +1,9 @@
 //! Extracts what rules need to know about one HTTP request.
 
-use std::sync::OnceLock;
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use http::{
     HeaderMap, Method, Uri,
@@ -8,10 +11,12 @@ use http::{
 };
 
 use super::path;
+use crate::{Content, Operations, PathPattern};
 
 /// Headers with which frameworks let a client say "treat this as another method".
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 const GIT_FETCH: &str = "application/x-git-upload-pack-request";
+const GIT_PUSH: &str = "application/x-git-receive-pack-request";
 const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
 
 /// A request's method and path, and whether it asks the origin to take them for something else.
@@ -26,7 +31,11 @@ pub struct Request {
     has_body: bool,
     /// Whether the request is a POST whose only `Content-Type` is that of a git fetch.
     is_typed_as_fetch: bool,
+    /// The same for a git push.
+    is_typed_as_push: bool,
     readings: OnceLock<Option<Vec<String>>>,
+    content: OnceLock<Box<Content>>,
+    is_approved: AtomicBool,
 }
 
 impl Request {
@@ -41,7 +50,10 @@ impl Request {
             leaves_http: false,
             has_body: false,
             is_typed_as_fetch: method == Method::POST && headers.get_all(CONTENT_TYPE).iter().eq([GIT_FETCH]),
+            is_typed_as_push: method == Method::POST && headers.get_all(CONTENT_TYPE).iter().eq([GIT_PUSH]),
             readings: OnceLock::new(),
+            content: OnceLock::new(),
+            is_approved: false.into(),
         };
         for (name, value) in headers {
             if is_one_of(name.as_str(), &METHOD_OVERRIDES) {
@@ -57,14 +69,38 @@ impl Request {
         request
     }
 
-    /// Rebuilds a request of which only the method and path were recorded. A POST to git's path is taken for a fetch.
+    /// Rebuilds a request of which only the method and path were recorded. A POST to one of git's paths is taken for
+    /// git's own.
     pub fn recorded(method: &Method, uri: &Uri) -> Self {
-        Self { is_typed_as_fetch: method == Method::POST, ..Self::new(method, uri, &HeaderMap::new()) }
+        let is_post = method == Method::POST;
+        Self {
+            is_typed_as_fetch: is_post,
+            is_typed_as_push: is_post,
+            ..Self::new(method, uri, &HeaderMap::new())
+        }
     }
 
     /// Sets whether the request has a body. The caller must say, since HTTP/2 can send a body that no header announces.
     pub fn with_body(self, has_body: bool) -> Self {
         Self { has_body, ..self }
+    }
+
+    /// Notes what the body has turned out to do. Only the first call counts.
+    pub fn set_content(&self, content: Content) {
+        self.content.get_or_init(|| content.into());
+    }
+
+    pub fn content(&self) -> Option<&Content> {
+        self.content.get().map(Box::as_ref)
+    }
+
+    /// Has the request judged as one that its person has approved.
+    pub fn set_approved(&self) {
+        self.is_approved.store(true, Relaxed);
+    }
+
+    pub fn is_approved(&self) -> bool {
+        self.is_approved.load(Relaxed)
     }
 
     pub fn method(&self) -> &Method {
@@ -107,6 +143,48 @@ impl Request {
                 self.is_typed_as_fetch && self.uri.query().is_none() && self.readings().is_some_and(all_fetch)
             }
         }
+    }
+
+    /// Whether every origin takes the request for a git push.
+    pub(crate) fn is_push(&self) -> bool {
+        let all_push = |readings: &[String]| readings.iter().all(|path| path.ends_with("/git-receive-pack"));
+        self.is_typed_as_push
+            && !self.overrides_method()
+            && self.uri.query().is_none()
+            && self.readings().is_some_and(all_push)
+    }
+
+    /// Whether some origin may take the request for a git push.
+    pub(crate) fn may_be_push(&self) -> bool {
+        let names_push = |text: &str| text.to_ascii_lowercase().contains("git-receive-pack");
+        let query = percent_encoding::percent_decode_str(self.uri.query().unwrap_or_default());
+        !self.is_read() && (self.may_have_path(names_push) || names_push(&query.decode_utf8_lossy()))
+    }
+
+    /// Whether the request could carry a GraphQL document to the endpoint at `path`. Routers often overlook letter
+    /// case and spare slashes.
+    pub(crate) fn may_be_graphql_at(&self, path: &PathPattern) -> bool {
+        let bare = |text: &str| Vec::from_iter(text.split('/').filter(|part| !part.is_empty())).join("/");
+        let endpoint = bare(&path.to_string());
+        let is_empty =
+            self.is_read() && !self.has_body && self.uri.query().is_none() && self.method != Method::POST;
+        !is_empty
+            && self.may_have_path(|reading| {
+                path.matches(reading) || bare(reading).eq_ignore_ascii_case(&endpoint)
+            })
+    }
+
+    pub fn is_graphql_query(&self) -> bool {
+        matches!(self.content(), Some(Content::Graphql(Operations::Queries)))
+    }
+
+    /// Whether a card can show all that the request will do: it asks for no upgrade, and its method and path mean
+    /// what they say.
+    pub(crate) fn can_be_shown(&self) -> bool {
+        !self.overrides_method()
+            && !self.reflects
+            && self.readings().is_some()
+            && !matches!(self.content(), Some(Content::UnreadablePush(_)))
     }
 
     /// Whether the origin may take the request's path for one that passes `test`.

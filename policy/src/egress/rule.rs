@@ -12,7 +12,10 @@ use utoipa::{
     openapi::{OneOfBuilder, RefOr, Schema},
 };
 
-use crate::{HostPattern, Invalid, PathPattern, Request, Target, host::split_port, invalid};
+use crate::{
+    Content, ContentKind, HostPattern, Invalid, Otherwise, PathPattern, RefPattern, Request, Target,
+    host::split_port, invalid,
+};
 
 /// A host pattern, optionally limited to a port, to some methods or to some paths.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +32,12 @@ pub struct Rule {
     pub inspect: Option<bool>,
     /// Allows only GET and HEAD without a body, and git's fetches. This is used instead of `methods`.
     pub download_only: bool,
+    /// The refs that a git push may move, sorted. If there are any, no other push is allowed.
+    pub push: Vec<RefPattern>,
+    /// The path of a GraphQL endpoint, at which queries are allowed and nothing else is.
+    pub graphql: Option<Box<PathPattern>>,
+    /// What becomes of a request that neither this rule nor another for the same host allows.
+    pub otherwise: Otherwise,
 }
 
 /// Whether a request matches a rule's methods and paths.
@@ -41,21 +50,25 @@ pub enum RuleMatch {
 }
 
 impl Rule {
+    /// Returns the rule that allows every request to `host`.
+    pub fn plain(host: HostPattern, port: Option<u16>) -> Self {
+        let (methods, paths, inspect, download_only, push, graphql, otherwise) = Default::default();
+        Self { host, port, methods, paths, inspect, download_only, push, graphql, otherwise }
+    }
+
     /// Returns the rule that relays `target` without inspection. If `both_web_ports` is set, the rule names no port.
     pub fn uninspected(target: &Target, both_web_ports: bool) -> Self {
-        Self {
-            host: target.host.clone().into(),
-            port: Some(target.port).filter(|_| !both_web_ports),
-            methods: Vec::new(),
-            paths: Vec::new(),
-            inspect: Some(false),
-            download_only: false,
-        }
+        let port = Some(target.port).filter(|_| !both_web_ports);
+        Self { inspect: Some(false), ..Self::plain(target.host.clone().into(), port) }
     }
 
     /// Whether the rule limits methods or paths, which can be checked only by inspecting each request.
     pub fn is_restricted(&self) -> bool {
-        !self.methods.is_empty() || !self.paths.is_empty() || self.download_only
+        !self.methods.is_empty()
+            || !self.paths.is_empty()
+            || self.download_only
+            || !self.push.is_empty()
+            || self.graphql.is_some()
     }
 
     /// Whether the rule is a host and port and nothing more.
@@ -72,12 +85,29 @@ impl Rule {
     }
 
     pub fn fit(&self, request: &Request) -> RuleMatch {
-        self.method_fit(request).min(self.path_fit(request))
+        match self.reads(request) {
+            None => self.method_fit(request).min(self.path_fit(request)),
+            Some(ContentKind::Push) => self.push_fit(request).min(self.path_fit(request)),
+            Some(ContentKind::Graphql) => self.graphql_fit(request),
+        }
     }
 
-    /// Whether the rule allows `request` and lists its method.
+    /// Returns the kind of content by which the rule judges `request`, in place of its method.
+    pub(crate) fn reads(&self, request: &Request) -> Option<ContentKind> {
+        if !self.push.is_empty() && request.may_be_push() {
+            Some(ContentKind::Push)
+        } else {
+            self.graphql.as_ref().filter(|path| request.may_be_graphql_at(path)).map(|_| ContentKind::Graphql)
+        }
+    }
+
+    pub(crate) fn allows_ref(&self, name: &str) -> bool {
+        self.push.iter().any(|pattern| pattern.matches(name))
+    }
+
+    /// Whether the rule allows `request` by name: it lists the method, or has read what the request does.
     pub fn names_method_of(&self, request: &Request) -> bool {
-        !self.methods.is_empty() && self.fit(request) == RuleMatch::Yes
+        (!self.methods.is_empty() || self.reads(request).is_some()) && self.fit(request) == RuleMatch::Yes
     }
 
     /// Whether the rule would allow `request` if one of its paths that ends in `/*` ended in `/**`.
@@ -101,7 +131,33 @@ impl Rule {
         }
     }
 
-    fn path_fit(&self, request: &Request) -> RuleMatch {
+    fn push_fit(&self, request: &Request) -> RuleMatch {
+        match request.content() {
+            _ if !request.is_push() => RuleMatch::Ambiguous,
+            // An option can do more than move a ref. At Gitea, one makes a repository public.
+            Some(Content::Push(push))
+                if push.options.is_empty()
+                    && push.updates.iter().all(|update| self.allows_ref(&update.name)) =>
+            {
+                RuleMatch::Yes
+            }
+            _ => RuleMatch::No,
+        }
+    }
+
+    fn graphql_fit(&self, request: &Request) -> RuleMatch {
+        let is_endpoint =
+            |path: &String| self.graphql.as_ref().is_some_and(|endpoint| endpoint.matches(path));
+        if request.overrides_method() || !request.readings().is_some_and(|all| all.iter().all(is_endpoint)) {
+            RuleMatch::Ambiguous
+        } else if request.is_graphql_query() {
+            RuleMatch::Yes
+        } else {
+            RuleMatch::No
+        }
+    }
+
+    pub(crate) fn path_fit(&self, request: &Request) -> RuleMatch {
         if self.paths.is_empty() {
             return RuleMatch::Yes;
         }
@@ -139,8 +195,7 @@ impl FromStr for Rule {
             Ok(ip) => (format!("[{ip}]").parse()?, None),
             Err(_) => split_port(authority).and_then(|(host, port)| Ok((host.parse()?, port)))?,
         };
-        let rule =
-            Self { host, port, methods: Vec::new(), paths: Vec::new(), inspect: None, download_only: false };
+        let rule = Self::plain(host, port);
         if port.is_none()
             && !["http", "https", "ws", "wss"].iter().any(|web| scheme.eq_ignore_ascii_case(web))
         {
@@ -184,6 +239,15 @@ impl fmt::Display for Rule {
         if self.download_only {
             f.write_str(", download_only: true")?;
         }
+        if !self.push.is_empty() {
+            write!(f, ", push: {:?}", self.push.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+        }
+        if let Some(path) = &self.graphql {
+            write!(f, ", graphql: {:?}", path.to_string())?;
+        }
+        if !self.otherwise.refuses() {
+            write!(f, ", otherwise: {}", self.otherwise)?;
+        }
         if let Some(inspect) = self.inspect {
             write!(f, ", inspect: {inspect}")?;
         }
@@ -206,6 +270,15 @@ struct LongForm {
     /// GET and HEAD without a body, and git's fetches.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     download_only: bool,
+    /// The refs that a git push may move, such as `refs/heads/agent/**`. The rule allows no other push.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    push: Option<Vec<String>>,
+    /// The path of a GraphQL endpoint. Queries there count as downloads, and the rule allows nothing else there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    graphql: Option<String>,
+    /// With `ask`, a request that the host's rules do not allow waits for the person's approval.
+    #[serde(default, skip_serializing_if = "Otherwise::refuses")]
+    otherwise: Otherwise,
 }
 
 impl TryFrom<LongForm> for Rule {
@@ -219,22 +292,34 @@ impl TryFrom<LongForm> for Rule {
         if form.download_only && form.methods.is_some() {
             invalid!("download_only chooses the methods; leave out one of the two, or write two rules");
         }
-        if form.inspect == Some(false)
-            && (form.download_only || form.methods.is_some() || form.paths.is_some())
-        {
+        if form.push.as_ref().is_some_and(Vec::is_empty) {
             invalid!(
-                "methods, paths and download_only need to see each request; leave out those or `inspect: false`"
+                "list 1 to 100 refs in push; to allow no push, leave it out and write download_only: true"
             );
         }
-        let methods = sorted("methods", form.methods, method)?;
-        let paths = sorted("paths", form.paths, str::parse)?;
-        Ok(Self {
-            methods,
-            paths,
+        let rule = Self {
+            methods: sorted("methods", form.methods, method)?,
+            paths: sorted("paths", form.paths, str::parse)?,
             inspect: form.inspect,
             download_only: form.download_only,
+            push: sorted("push", form.push, str::parse)?,
+            graphql: form.graphql.map(|path| path.trim().parse().map(Box::new)).transpose()?,
+            otherwise: form.otherwise,
             ..form.host.parse()?
-        })
+        };
+        if rule.inspect == Some(false) && rule.is_restricted() {
+            invalid!(
+                "push, graphql, methods, paths and download_only need to see each request; leave out those or \
+                 `inspect: false`"
+            );
+        }
+        if !rule.otherwise.refuses() && !rule.is_restricted() {
+            invalid!(
+                "this rule allows every request, so nobody would ever be asked; say what passes unasked, as with \
+                 download_only: true"
+            );
+        }
+        Ok(rule)
     }
 }
 
@@ -267,6 +352,9 @@ impl Serialize for Rule {
             paths,
             inspect: self.inspect,
             download_only: self.download_only,
+            push: listed(self.push.iter().map(ToString::to_string).collect()),
+            graphql: self.graphql.as_ref().map(ToString::to_string),
+            otherwise: self.otherwise,
         }
         .serialize(serializer)
     }
@@ -280,7 +368,7 @@ impl<'de> Deserialize<'de> for Rule {
             type Value = Rule;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a host such as example.org, or {host, methods, paths, download_only, inspect}")
+                f.write_str("a host such as example.org, or {host, methods, paths, download_only, push, graphql, otherwise, inspect}")
             }
 
             fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<Rule, E> {

@@ -10,6 +10,8 @@ use crate::{Author, CallId, Effect, text::words};
 words! {
     CallStatus {
         PendingApproval = "pending_approval",
+        /// Only of a sandbox's request: it is sent when the sandbox is waiting for it, or sends it again.
+        Approved = "approved",
         Running = "running",
         Done = "done",
         /// A rule, a limit or the person refused it.
@@ -23,7 +25,7 @@ words! {
 
 impl CallStatus {
     pub fn is_final(self) -> bool {
-        !matches!(self, Self::PendingApproval | Self::Running)
+        !matches!(self, Self::PendingApproval | Self::Approved | Self::Running)
     }
 }
 

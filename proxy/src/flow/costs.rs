@@ -28,6 +28,12 @@ pub(crate) fn of_upload(length: Option<u64>) -> u64 {
     length.map_or(LARGEST_UPLOAD, |length| length.saturating_mul(2).min(LARGEST_UPLOAD))
 }
 
+/// Returns the cost of a body that passes to or from the store, a sealed chunk at a time.
+pub(crate) fn of_frozen(length: Option<u64>) -> u64 {
+    const CHUNK: u64 = 1 << 20;
+    4 * length.map_or(CHUNK, |length| length.min(CHUNK))
+}
+
 pub(crate) fn of_fields(fields: &HeaderMap) -> u64 {
     (fields_size(fields) + fields.len() * PER_FIELD) as u64
 }

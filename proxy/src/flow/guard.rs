@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lockkeeper_audit::RecordPermit;
-use lockkeeper_policy::{Allowed, BufferUse, Denial, End, Refused, Reservation, Traffic};
+use lockkeeper_policy::{Allowed, BufferUse, Denial, End, Refused, Request, Reservation, Traffic};
 use lockkeeper_state::ConnectionPermit;
 
 use super::{Flow, costs};
@@ -51,6 +51,18 @@ impl FlowGuard {
         self.flow.carry(traffic);
         self.allowed = self.flow.decide(&self.conn.session().effective_policy())?;
         Ok(())
+    }
+
+    /// Decides on a held request by the present policy, and ends the hold if the request is allowed.
+    pub fn release_hold(&mut self, request: &Request) -> Result<(), Refused> {
+        let policy = self.conn.session().effective_policy();
+        policy.check_may_connect()?;
+        self.allowed = policy.decide(&self.flow.target, Traffic::Request(request))?;
+        let mut log = self.flow.log();
+        log.is_held = false;
+        log.allowed = Some(self.allowed.clone());
+        drop(log);
+        self.flow.review(&policy, &policy.limits(), &self.conn.proxy.credentials.secrets)
     }
 
     /// Sets more of the session's memory aside, until the guard is dropped.
@@ -110,7 +122,7 @@ impl FlowGuard {
         }
     }
 
-    /// Omits the record of a tunnel whose requests each have a record of their own.
+    /// Omits the record of a flow that has sent nothing itself, such as a tunnel whose requests have their own.
     pub fn leave_no_record(&mut self) {
         self.record_permit = None;
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use lockkeeper_audit::RecordPermit;
 use lockkeeper_credentials::Scrubber;
 use lockkeeper_dial::Peer;
-use lockkeeper_policy::{AlertKind, Decision, Denial, End, Host, Kind, Record, Refused, Target};
+use lockkeeper_policy::{AlertKind, Content, Decision, Denial, End, Host, Kind, Record, Refused, Target};
 use lockkeeper_state::{Direction, Session};
 
 use super::Flow;
@@ -40,6 +40,10 @@ impl RequestSummary {
     /// A request at the proxy's own port, which names its target itself.
     pub fn at_proxy_port(method: &Method, uri: &Uri) -> Self {
         Self::of(method, uri, target_of(method, uri).ok())
+    }
+
+    pub fn tunnel(target: Target) -> Self {
+        Self::to(Some(target), None)
     }
 
     /// A transparent connection whose host is not known.
@@ -98,7 +102,7 @@ impl Proxy {
 
     /// Returns `path` with the session's secrets masked, or `None` if it holds none. A sandbox may have learnt a secret
     /// elsewhere and put it in a path.
-    fn without_secrets(&self, session: &Arc<Session>, path: &str) -> Option<String> {
+    pub(crate) fn without_secrets(&self, session: &Arc<Session>, path: &str) -> Option<String> {
         let policy = session.effective_policy();
         let mut granted = Scrubber::new(
             policy
@@ -203,7 +207,10 @@ impl Flow {
             .request
             .as_ref()
             .map(|request| (request.method(), masked.as_deref().unwrap_or(request.path())));
+        let content = self.request.as_ref().and_then(|request| request.content()).map(Content::facts);
         let record = Record {
+            approval: log.approval.as_ref(),
+            content: content.as_ref(),
             rule: log.allowed.as_ref().map(|allowed| allowed.rule()),
             report_only: waived.is_some(),
             transparent: conn.is_transparent.load(SeqCst),
@@ -255,6 +262,11 @@ fn because<'a>(record: Record<'a>, refused: &'a Refused, reason: &'a str) -> Rec
         reason: Some(reason),
         limit: refused.denial.limit(),
         rule: refused.rule.as_deref().or(record.rule),
+        approval: if let Denial::ApprovalPending(link) = &refused.denial {
+            Some(&link.id)
+        } else {
+            record.approval
+        },
         near_miss: refused.near_miss.as_deref(),
         ..record
     }

@@ -6,8 +6,9 @@ pub(crate) mod unreplaced;
 
 use http::request;
 use lockkeeper_credentials::{OwnCredentials, Scrubber, restore_masks};
-use lockkeeper_policy::{Denial, Traffic};
+use lockkeeper_policy::{Denial, Request, Traffic};
 
+use self::choose::Chosen;
 use super::{scrub::ResponseScrubber, sign::Signing};
 use crate::{connection::ClientConnection, flow::Flow};
 
@@ -35,35 +36,11 @@ pub(crate) async fn inject(
     let Some(request) = flow.request.as_ref().filter(|_| !flow.secrets.is_empty()) else {
         return Ok(Injected::default());
     };
-    if request.reflects() {
-        return Err(REFLECTS);
-    } else if request.leaves_http() {
-        return Err(LEAVES_HTTP);
-    }
-    let chosen = choose::credentials(&conn.proxy.credentials, flow, request, tls, head).await?;
-
-    restore_masks(&mut head.headers, &chosen.to_set);
-    if flow.secrets.refuse_others() {
-        let is_placeholder = |text: &[u8]| flow.session.effective_policy().is_placeholder(text);
-        let own = OwnCredentials {
-            to_set: &chosen.to_set,
-            at_host: &chosen.at_host,
-            is_placeholder: &is_placeholder,
-        };
-        let cookies = own.check(head)?;
-        if !cookies.is_empty() {
-            Box::pin(cookies::check(conn, &flow.target.host, &cookies)).await?;
-        }
-    }
-
+    let (chosen, injected) = set_on(conn, flow, request, tls, head).await?;
     let scrubbing = flow
         .secrets
         .may_be_echoed()
         .then(|| ResponseScrubber::for_request(Scrubber::new(chosen.at_host), head));
-    let mut injected = Vec::new();
-    for credential in &chosen.to_set {
-        injected.extend(credential.set_on(head)?.then(|| credential.name().to_owned()));
-    }
     let private = chosen.private.into_iter().find(|(name, _)| injected.contains(name));
     // Outside S3, AWS takes any operation as a GET.
     let may_be_private_read =
@@ -82,6 +59,58 @@ pub(crate) async fn inject(
     log.injected = injected;
     log.connector = chosen.connector;
     Ok(Injected { signing: chosen.signing, scrubbing })
+}
+
+/// Returns the grants whose credentials a held request would carry, for its card. Fails as [`inject`] would, so that
+/// nobody is asked about a request that cannot be sent.
+pub(crate) async fn preview(
+    conn: &ClientConnection,
+    flow: &Flow,
+    tls: bool,
+    mut head: request::Parts,
+) -> Result<Vec<String>, Denial> {
+    let Some(request) = flow.request.as_ref().filter(|_| !flow.secrets.is_empty()) else {
+        return Ok(Vec::new());
+    };
+    let (_, names) = set_on(conn, flow, request, tls, &mut head).await?;
+    Ok(names
+        .into_iter()
+        .map(|name| if name.contains(':') { name } else { format!("secret:{name}") })
+        .collect())
+}
+
+/// Also returns the names of the credentials that have been set.
+async fn set_on(
+    conn: &ClientConnection,
+    flow: &Flow,
+    request: &Request,
+    tls: bool,
+    head: &mut request::Parts,
+) -> Result<(Chosen, Vec<String>), Denial> {
+    if request.reflects() {
+        return Err(REFLECTS);
+    } else if request.leaves_http() {
+        return Err(LEAVES_HTTP);
+    }
+    let chosen = choose::credentials(&conn.proxy.credentials, flow, request, tls, head).await?;
+    restore_masks(&mut head.headers, &chosen.to_set);
+    if flow.secrets.refuse_others() {
+        let is_placeholder = |text: &[u8]| flow.session.effective_policy().is_placeholder(text);
+        let own = OwnCredentials {
+            to_set: &chosen.to_set,
+            at_host: &chosen.at_host,
+            is_placeholder: &is_placeholder,
+        };
+        let cookies = own.check(head)?;
+        if !cookies.is_empty() {
+            Box::pin(cookies::check(conn, &flow.target.host, &cookies)).await?;
+        }
+    }
+    let mut names = Vec::new();
+    for credential in &chosen.to_set {
+        names.extend(credential.set_on(head)?.then(|| credential.name().to_owned()));
+    }
+    Ok((chosen, names))
 }
 
 /// Gives up the renewed credentials that a request has carried, because the origin has answered 401. The request is not

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
-    header::{AUTHORIZATION, CONTENT_TYPE},
+    header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE},
 };
 use hyper::ext::ReasonPhrase;
 use lockkeeper_dial::Peer;
@@ -21,6 +21,7 @@ const LINGER: Duration = Duration::from_secs(2);
 
 pub(crate) const DENIAL: HeaderName = HeaderName::from_static("lockkeeper-denial");
 
+pub(crate) const APPROVAL: HeaderName = HeaderName::from_static("lockkeeper-approval");
 /// A TLS `access_denied` alert, which is all that can be said to a client in mid-handshake.
 pub(crate) const TLS_ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
 
@@ -87,7 +88,22 @@ pub(crate) fn response(
     response
 }
 
-/// Builds the same response as bytes, for a socket that no HTTP server is serving.
+/// Builds a refusal for a client that reads only a 200 with a `body` in its own protocol. The headers still say that
+/// the request was refused.
+pub(crate) fn in_protocol(
+    denial: &Denial,
+    content_type: HeaderValue,
+    body: Vec<u8>,
+) -> Response<ResponseBody> {
+    let mut headers = std::mem::take(response(denial, BodyFormat::Text, false, None).headers_mut());
+    headers.insert(CONTENT_TYPE, content_type);
+    headers.insert(CONTENT_LENGTH, body.len().into());
+    let mut response = Response::new(ResponseBody::Own(Some(Outbox::new(None).piece(body.into()))));
+    *response.headers_mut() = headers;
+    response
+}
+
+/// Builds the response for a refusal as bytes, for a socket that no HTTP server is serving.
 pub(crate) fn raw(denial: &Denial, to_head: bool, closes: bool) -> Vec<u8> {
     let body = BodyFormat::Text.body(denial);
     let fields: String = fields(denial, BodyFormat::Text, body.len(), closes)
@@ -128,6 +144,11 @@ fn fields(
     let status = format!("lockkeeper; error={}; details=\"{}\"", denial.proxy_error(), denial.code());
     [
         when(true, "Lockkeeper-Denial", denial.code()),
+        if let Denial::ApprovalPending(link) = denial {
+            when(true, "Lockkeeper-Approval", &link.url)
+        } else {
+            None
+        },
         when(true, "Proxy-Status", &status),
         when(*denial == Denial::SignInRequired, "Proxy-Authenticate", "Basic realm=\"lockkeeper\""),
         when(denial.status() == StatusCode::TOO_MANY_REQUESTS, "Retry-After", "1"),

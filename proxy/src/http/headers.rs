@@ -84,6 +84,7 @@ fn remove_hop_by_hop(headers: &mut HeaderMap) -> bool {
         FIXED.contains(name)
             || matches!(name.as_str(), "keep-alive" | "proxy-connection" | "http2-settings")
             || *name == deny_response::DENIAL
+            || *name == deny_response::APPROVAL
     };
     let mut to_remove: Vec<HeaderName> = headers.keys().filter(is_hop).cloned().collect();
     if to_remove.contains(&CONNECTION) {

@@ -5,24 +5,27 @@
 //! | 1. Normalise the head | `headers.rs` |
 //! | 2. Authorise, and take memory and audit space | `connection.rs`, which asks `flow.rs` for the decision |
 //! | 3. Answer locally, if a handler serves the host or an SDK is signing in | `local.rs`, `sign_in.rs` |
-//! | 4. Add credentials | `credentials.rs` |
-//! | 5. Sign, if the credential is an AWS key | `sign.rs` |
-//! | 6. Send | `send.rs`, `request_body.rs` |
-//! | 7. Scrub the response and pass it on | `response.rs`, `scrub.rs`, `response_body.rs`, `upgrade.rs` |
-//! | 8. Record | `flow/record.rs`, when the request's `FlowGuard` is closed or dropped |
+//! | 4. Hold, if the rules must read the body or the person must approve | `hold.rs` |
+//! | 5. Add credentials | `credentials.rs` |
+//! | 6. Sign, if the credential is an AWS key | `sign.rs` |
+//! | 7. Send | `send.rs`, `request_body.rs` |
+//! | 8. Scrub the response and pass it on | `response.rs`, `scrub.rs`, `response_body.rs`, `upgrade.rs` |
+//! | 9. Record | `flow/record.rs`, when the request's `FlowGuard` is closed or dropped |
 
 use std::sync::Arc;
 
 use http::{Method, StatusCode, Uri, Version, request};
-use hyper::body::Body as _;
-use lockkeeper_dial::{CountedBody, Preconnected, Protocol};
+use hyper::body::{Body, SizeHint};
+use lockkeeper_dial::{BoxError, CountedBody, Preconnected, Protocol};
 use lockkeeper_policy::{BufferUse, Denial, Reservation, Target};
 use lockkeeper_state::Direction;
 
 use super::{
     credentials::{self, Injected},
-    headers, local,
-    request_body::MeteredBody,
+    headers,
+    hold::{self, HoldOutcome},
+    local,
+    request_body::{MeteredBody, RequestBody},
     response::{self, Forwarded},
     send,
     server::streams,
@@ -30,6 +33,7 @@ use super::{
     upgrade::{self, UpgradeOffer},
 };
 use crate::{
+    client_stream::WeakClientStream,
     connection::ClientConnection,
     flow::{FlowGuard, RequestSummary, costs},
 };
@@ -61,6 +65,7 @@ pub(crate) async fn run(
     destination: Destination,
     mut head: request::Parts,
     body: CountedBody,
+    client: &WeakClientStream,
 ) -> Result<Forwarded, Denial> {
     let Destination { target, protocol, preconnected, counts_as_request } = destination;
     conn.session().wait_for_flush().await;
@@ -84,9 +89,24 @@ pub(crate) async fn run(
         return Box::pin(local::answer(guard, head, body)).await;
     }
 
-    // 4. Add credentials.
+    // 4. Hold. An approved request goes on as it was frozen, whatever the client that waits for it has sent.
+    let (body, approval) = if guard.flow.is_held() {
+        match Box::pin(hold::run(&mut guard, protocol.tls, head, body, client)).await? {
+            HoldOutcome::Answered(response) => return Ok(response),
+            HoldOutcome::Released(released, body, approval) => {
+                head = released;
+                (body, approval)
+            }
+        }
+    } else {
+        (RequestBody::Client(body), None)
+    };
+
+    // 5. Add credentials.
     let (Injected { signing, scrubbing }, upload_room) =
-        match add_credentials(&guard, protocol, &mut head, &body).await {
+        match add_credentials(&guard, protocol, &mut head, (!body.is_end_stream()).then(|| body.size_hint()))
+            .await
+        {
             Ok(added) => added,
             Err(denial) => {
                 let denial = guard.refuse(denial);
@@ -95,7 +115,7 @@ pub(crate) async fn run(
             }
         };
 
-    // 5. Sign.
+    // 6. Sign.
     streams::end_with(&guard.flow);
     let is_head = head.method == Method::HEAD;
     let request = match signing {
@@ -104,15 +124,19 @@ pub(crate) async fn run(
     };
     let request = request.map_err(|denial| guard.refuse(denial))?;
 
-    // 6. Send.
-    let (response, pooled) = send::to_origin(&mut guard, request, protocol, preconnected).await?;
+    // 7. Send. An approval is claimed last of all, so that no other refusal uses it up.
+    let claim = match approval {
+        Some(approval) => Some(approval.claim().await.map_err(|denial| guard.refuse(denial))?),
+        None => None,
+    };
+    let (response, pooled) = send::to_origin(&mut guard, request, protocol, preconnected, claim).await?;
     let status = response.status();
     if status == StatusCode::UNAUTHORIZED {
         credentials::reject(conn, &guard.flow);
     }
 
-    // 7. Scrub the response and pass it on.
-    // 8. Record. The response's body owns the guard, which writes the record when the body ends.
+    // 8. Scrub the response and pass it on.
+    // 9. Record. The response's body owns the guard, which writes the record when the body ends.
     if status == StatusCode::SWITCHING_PROTOCOLS {
         return Box::pin(upgrade::switch(guard, response, upgrade_offer, scrubbing, pooled)).await;
     }
@@ -155,13 +179,16 @@ async fn add_credentials(
     guard: &FlowGuard,
     protocol: Protocol,
     head: &mut request::Parts,
-    body: &CountedBody,
+    body: Option<SizeHint>,
 ) -> Result<(Injected, Reservation), Denial> {
     let FlowGuard { conn, flow, .. } = guard;
     // The head is measured before a credential is added, so that the sandbox cannot learn the credential's length.
     let head_bytes = headers::request_size(head);
-    flow.check_room(Direction::Up, body.size_hint().lower().saturating_add(head_bytes as u64))?;
-    let cost = if body.is_end_stream() { 0 } else { costs::of_upload(body.size_hint().upper()) };
+    flow.check_room(
+        Direction::Up,
+        body.as_ref().map_or(0, SizeHint::lower).saturating_add(head_bytes as u64),
+    )?;
+    let cost = body.map_or(0, |body| costs::of_upload(body.upper()));
     let upload_room = flow.session.buffers.reserve(cost, BufferUse::Request)?;
     let injected = credentials::inject(conn, flow, protocol.tls, head).await?;
     flow.charge_whole(Direction::Up, head_bytes)?;
@@ -169,7 +196,11 @@ async fn add_credentials(
 }
 
 /// Refuses a request whose body has not been read.
-async fn refuse_unread(head: request::Parts, body: CountedBody, denial: Denial) -> Result<Forwarded, Denial> {
+async fn refuse_unread(
+    head: request::Parts,
+    body: impl Body<Error: Into<BoxError>> + Unpin,
+    denial: Denial,
+) -> Result<Forwarded, Denial> {
     if head.version == Version::HTTP_2 {
         drop(head);
         Box::pin(MeteredBody::pass_over(body)).await;

@@ -1,6 +1,7 @@
 //! Counts and caps a request's body on its way to the origin.
 
 pub(crate) mod expect_continue;
+mod source;
 
 use std::{
     pin::Pin,
@@ -22,13 +23,14 @@ use lockkeeper_policy::{BufferUse, Denial, Reservation, Size};
 use lockkeeper_state::Direction;
 
 use self::expect_continue::ContinueSignal;
+pub(crate) use self::source::RequestBody;
 use super::{credentials::unreplaced::BodySearch, headers::fields_size, outbox::Outbox};
 use crate::flow::{Flow, costs};
 
 /// A request's body that is charged to its flow. An error in the body aborts the request, so the origin never takes a
 /// partial body for a whole one.
 pub(crate) struct MeteredBody {
-    body: CountedBody,
+    body: RequestBody,
     flow: Arc<Flow>,
     outbox: Arc<Outbox>,
     search: Option<BodySearch>,
@@ -41,7 +43,7 @@ struct WholeBody(Vec<u8>, Reservation);
 
 impl MeteredBody {
     /// Returns `None` if there is no body. `reservation` is released once the body has been written.
-    pub fn new(body: CountedBody, flow: &Arc<Flow>, reservation: Option<Reservation>) -> Option<Self> {
+    pub fn new(body: RequestBody, flow: &Arc<Flow>, reservation: Option<Reservation>) -> Option<Self> {
         if body.is_end_stream() {
             return None;
         }
@@ -83,7 +85,7 @@ impl MeteredBody {
 
     /// Reads the whole body of a request that is answered in this process.
     pub async fn read_whole(body: CountedBody, flow: &Arc<Flow>, cap: Size) -> Result<Bytes, Denial> {
-        match Self::new(body, flow, None) {
+        match Self::new(RequestBody::Client(body), flow, None) {
             Some(upload) => upload.into_whole(cap).await,
             None => Ok(Bytes::new()),
         }
@@ -115,7 +117,7 @@ impl MeteredBody {
 
     /// Reads and discards a short body. A stream that is answered before its body has ended is reset (RFC 9113, section
     /// 8.1), and curl 7 then shows an error in place of the refusal.
-    pub async fn pass_over(body: CountedBody) {
+    pub async fn pass_over(body: impl Body<Error: Into<BoxError>> + Unpin) {
         let mut body = Limited::new(body, 64 << 10);
         let to_end = async { while let Some(Ok(_)) = body.frame().await {} };
         tokio::time::timeout(Duration::from_millis(250), to_end).await.ok();

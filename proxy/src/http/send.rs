@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::Either;
 use http::{Request, Response, Version, request};
 use hyper::body::{Body as _, Incoming};
 use lockkeeper_dial::{
-    Body, CountedBody, PooledConn, Preconnected, Protocol, SendError, StreamWindow, Upstream,
-    WANTS_CERTIFICATE,
+    Body, PooledConn, Preconnected, Protocol, SendError, StreamWindow, Upstream, WANTS_CERTIFICATE,
 };
 use lockkeeper_policy::{BufferUse, Denial, Reservation, Size};
+use lockkeeper_state::approvals::SendOutcome;
+use tokio::sync::oneshot;
 
 use super::{
     credentials::unreplaced,
-    request_body::{MeteredBody, expect_continue::ContinueSignal},
+    request_body::{MeteredBody, RequestBody, expect_continue::ContinueSignal},
 };
 use crate::flow::{FlowGuard, costs};
 
@@ -24,7 +26,7 @@ const REPLAYABLE_BODY: Size = Size(64 << 10);
 pub(super) async fn attach_body(
     guard: &FlowGuard,
     head: request::Parts,
-    body: CountedBody,
+    body: RequestBody,
     room: Reservation,
 ) -> Result<Request<Body>, Denial> {
     let is_replayable = head.method.is_idempotent()
@@ -44,11 +46,13 @@ pub(super) async fn attach_body(
 }
 
 /// Returns the head of the origin's response. An error has been noted on the guard, as refused or as failed.
+/// An approved request has a `claim`, which is told the outcome.
 pub(super) async fn to_origin(
     guard: &mut FlowGuard,
     request: Request<Body>,
     protocol: Protocol,
     preconnected: Option<Preconnected>,
+    claim: Option<oneshot::Sender<SendOutcome>>,
 ) -> Result<(Response<Incoming>, PooledConn), Denial> {
     guard.has_wide_window =
         protocol.http2 && guard.reserve_more(costs::WIDE_WINDOW, BufferUse::WideWindow).is_ok();
@@ -65,11 +69,20 @@ pub(super) async fn to_origin(
         on_address: &on_address,
         on_connected: &on_connected,
     };
+    let pool = &flow.session.pool;
+    // On a kept connection the pool might send a request twice, or lose it.
+    let sending = match claim {
+        None => Either::Left(pool.send(upstream, request)),
+        Some(_) => Either::Right(Box::pin(pool.send_on_new(upstream, request, false))),
+    };
     let sent = tokio::select! {
         biased;
-        sent = flow.session.pool.send(upstream, request) => sent,
+        sent = sending => sent,
         denial = flow.until_cut() => Err(SendError { denial, maybe_sent: true }),
     };
+    if let Some(claim) = claim {
+        claim.send(outcome_of(&sent)).ok();
+    }
     match sent {
         Ok((response, pooled)) => {
             let mut log = guard.flow.log();
@@ -83,5 +96,13 @@ pub(super) async fn to_origin(
         }
         Err(SendError { denial, maybe_sent: true }) => Err(guard.fail(denial)),
         Err(SendError { denial, maybe_sent: false }) => Err(guard.refuse(denial)),
+    }
+}
+
+fn outcome_of(sent: &Result<(Response<Incoming>, PooledConn), SendError>) -> SendOutcome {
+    match sent {
+        Ok((response, _)) => SendOutcome::Answered(response.status()),
+        Err(SendError { denial, maybe_sent: true }) => SendOutcome::MaybeSent(denial.clone()),
+        Err(SendError { denial, maybe_sent: false }) => SendOutcome::NotSent(denial.clone()),
     }
 }

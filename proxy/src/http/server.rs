@@ -76,6 +76,7 @@ async fn serve_until_connect(
 ) -> Option<(Box<PendingConnect>, Transport, Vec<u8>)> {
     let proxy = service.conn().proxy.clone();
     let peer = service.conn().peer;
+    service.client.get_or_init(|| client_stream.downgrade());
     let hyper_service = hyper::service::service_fn({
         let service = service.clone();
         move |request| Box::pin(service.clone().answer(service.receive(request)))

@@ -3,7 +3,7 @@
 use std::{
     future::pending,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{
             AtomicBool,
             Ordering::{Relaxed, SeqCst},
@@ -33,7 +33,7 @@ use super::{
     upgrade::Upgraded,
 };
 use crate::{
-    client_stream::ClientStream,
+    client_stream::{ClientStream, WeakClientStream},
     connection::ClientConnection,
     flow::{FlowGuard, RequestSummary, costs},
     listener::first_request::{LARGEST_HEAD, TOO_LARGE, TOO_MANY_HEADERS, unreadable_url},
@@ -51,6 +51,8 @@ pub(crate) struct ProxyService {
     asks_tools: AtomicBool,
     on_tools_request: Notify,
     read: ReadMeter,
+    /// Set once the connection is being served.
+    pub client: OnceLock<WeakClientStream>,
     /// The count of the connection's small frames, if the connection speaks HTTP/2.
     pub small_frames: Option<Arc<SmallFrames>>,
     state: Mutex<ServiceState>,
@@ -117,6 +119,7 @@ impl ProxyService {
             asks_tools: false.into(),
             on_tools_request: Notify::new(),
             read: ReadMeter::default(),
+            client: OnceLock::new(),
             small_frames: None,
             state: Mutex::new(state),
         }
@@ -124,6 +127,10 @@ impl ProxyService {
 
     pub fn conn(&self) -> Arc<ClientConnection> {
         self.state.lock().conn.clone()
+    }
+
+    fn client(&self) -> &WeakClientStream {
+        self.client.get_or_init(WeakClientStream::default)
     }
 
     pub fn is_in_tunnel(&self) -> bool {
@@ -211,7 +218,8 @@ impl ProxyService {
         if is_for_tools {
             self.on_tools_request.notify_one();
         }
-        let Forwarded { response, upgraded } = pipeline::run(&conn, destination, head, body).await?;
+        let Forwarded { response, upgraded } =
+            pipeline::run(&conn, destination, head, body, self.client()).await?;
         if let Some(upgraded) = upgraded {
             self.state.lock().pending_upgrade = Some(PendingUpgrade::Upgrade(upgraded));
         }
@@ -255,7 +263,11 @@ impl ProxyService {
             return pending().await;
         }
         match Destination::of_url(&head.uri) {
-            Ok(destination) => Ok((conn, destination)),
+            Ok(destination) => {
+                let summary = || RequestSummary::at_proxy_port(&head.method, &head.uri);
+                conn.settle_host(&destination.target, summary, || self.client().has_hung_up()).await?;
+                Ok((conn, destination))
+            }
             Err(denial) => {
                 Err(conn.refuse(&RequestSummary::of(&head.method, &head.uri, None), denial.into()))
             }

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use http::{Request, header::EXPECT, request};
 use hyper::body::Body as _;
 use lockkeeper_credentials::{Credential, aws::SigningRequest};
-use lockkeeper_dial::{Body, CountedBody};
+use lockkeeper_dial::Body;
 use lockkeeper_policy::{Denial, Reservation, Size};
 
-use super::{request_body::MeteredBody, send};
+use super::{
+    request_body::{MeteredBody, RequestBody},
+    send,
+};
 use crate::flow::FlowGuard;
 
 /// The largest body that is read whole in order to sign it.
@@ -25,7 +28,7 @@ impl Signing {
         self,
         guard: &FlowGuard,
         mut head: request::Parts,
-        body: CountedBody,
+        body: RequestBody,
         room: Reservation,
     ) -> Result<Request<Body>, Denial> {
         if !self.request.needs_body() || body.is_end_stream() {

@@ -7,7 +7,7 @@ use hickory_proto::{
     rr::{DNSClass, RData, Record, RecordType},
 };
 use lockkeeper_dial::{Peer, Transport};
-use lockkeeper_policy::{Denial, Host, Refused, StubRange, TOOLS_HOST, Target, Traffic};
+use lockkeeper_policy::{Denial, Host, Need, Refused, StubRange, TOOLS_HOST, Target, Traffic};
 use lockkeeper_state::Identity;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
@@ -121,18 +121,23 @@ impl Proxy {
         }))
     }
 
-    /// Allows a name if the policy allows any of its ports. Otherwise returns the refusal for port 443.
+    /// Allows a name if the policy allows any of its ports, or would ask. Otherwise returns the refusal for port 443.
     fn decide_on_name(&self, peer: Peer, identity: &Identity, host: &Host) -> Result<(), Refused> {
         let policy = identity.session.effective_policy();
         policy.check_may_connect()?;
         self.replica.check_identity(peer, identity, Instant::now())?;
         let decide = |port| -> Result<(), Refused> {
             let target = Target { host: host.clone(), port };
-            if host.as_str() != TOOLS_HOST && self.local_handler(&policy, &target).is_some() {
-                policy.decide_on_provider(&target, Traffic::Tunnel)?
+            let decision = if host.as_str() != TOOLS_HOST && self.local_handler(&policy, &target).is_some() {
+                policy.decide_on_provider(&target, Traffic::Tunnel)
             } else {
-                policy.decide(&target, Traffic::Tunnel)?
+                policy.decide(&target, Traffic::Tunnel)
             };
+            match decision {
+                // The person is asked when the client connects, since only then is the port known.
+                Err(Refused { need: Some(Need::HostAnswer), .. }) if policy.spec().person().is_some() => {}
+                decision => drop(decision?),
+            }
             match host.as_str() {
                 TOOLS_HOST => Ok(()),
                 _ => Ok(identity.session.org.dialer.check_name(&target)?),

@@ -63,7 +63,7 @@ pub(crate) async fn open(
         conn.refuse(&RequestSummary::nameless(dialled.map(|dialled| dialled.port())), denial.into())
     };
     let opened = match target {
-        Ok(Ok(target)) => tunnel::open(&conn, target?).await,
+        Ok(Ok(target)) => tunnel::open(&conn, target?, stream.socket()).await,
         Ok(Err(denial)) => Err(refuse(denial)),
         // Browsers connect ahead of need, and health checks send nothing. Neither is worth a record.
         Err(_) if sniffer.bytes.is_empty() && dialled.is_none_or(is_web) => return None,

@@ -31,7 +31,7 @@ pub(crate) async fn answer(
     early: Vec<u8>,
 ) -> ConnectOutcome {
     let opened = match target_of(&Method::CONNECT, uri) {
-        Ok(target) => super::open(&conn, target).await,
+        Ok(target) => super::open(&conn, target, stream.socket()).await,
         Err(denial) => Err(conn.refuse(&RequestSummary::of(&Method::CONNECT, uri, None), denial.into())),
     };
     let denial = match opened {

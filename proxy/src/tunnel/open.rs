@@ -4,12 +4,23 @@ use std::sync::Arc;
 
 use lockkeeper_dial::{ClearedAddrs, Connected};
 use lockkeeper_policy::{Denial, Target};
+use tokio::net::TcpStream;
 
 use super::{ServerFirst, Tunnel, TunnelMode, relay::Relay};
-use crate::{connection::ClientConnection, flow::FlowGuard};
+use crate::{
+    client_stream::has_hung_up,
+    connection::ClientConnection,
+    flow::{FlowGuard, RequestSummary},
+};
 
 /// Admits a tunnel to `target` and chooses its mode. An error has already been recorded.
-pub(crate) async fn open(conn: &Arc<ClientConnection>, target: Target) -> Result<Box<Tunnel>, Denial> {
+pub(crate) async fn open(
+    conn: &Arc<ClientConnection>,
+    target: Target,
+    client: &TcpStream,
+) -> Result<Box<Tunnel>, Denial> {
+    let summary = || RequestSummary::tunnel(target.clone());
+    conn.settle_host(&target, summary, || has_hung_up(client)).await?;
     conn.session().wait_for_flush().await;
     let mut guard = conn.admit(target, None, true)?;
     let mode = tokio::select! {

@@ -4,8 +4,8 @@ use std::{path::Path, process::ExitCode};
 
 use anyhow::Result;
 use http::Method;
-use lockkeeper_config::{ReadPolicy, Settings, TypedUrl};
-use lockkeeper_control::Judgement;
+use lockkeeper_config::{ReadPolicy, Settings};
+use lockkeeper_control::{Judgement, Outlook, Question};
 use lockkeeper_policy::{
     Allowed, Decision, Denial, Egress, Lists, Refused, Role, Rulebook, Target, Traffic,
     address::{AddressGuard, Requester, Use},
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cli::{
-        Context, bad_input,
+        Context, bad_input, given,
         output::{cell, printable, say, say_json},
         read_settings,
     },
@@ -42,19 +42,22 @@ impl Offline {
 
     pub fn decide(&self, target: &Target, traffic: Traffic<'_>) -> Result<Allowed, Refused> {
         let Self { rulebook, lists, guard, requester } = self;
-        let allowed = decide(rulebook, &[], lists, target, traffic)?;
-        guard.check_unresolved(requester, target).map_err(Denial::PrivateAddress)?;
-        Ok(allowed)
+        let verdict = decide(rulebook, &[], lists, target, traffic);
+        if Outlook::of(&verdict) != Outlook::Deny {
+            guard.check_unresolved(requester, target).map_err(Denial::PrivateAddress)?;
+        }
+        verdict
     }
 }
 
-pub fn check(context: &Context, file: Option<&Path>, url: &str, method: &str) -> Result<ExitCode> {
+pub fn check(context: &Context, file: Option<&Path>, question: &Question) -> Result<ExitCode> {
+    let Question { url, method, push, graphql } = question;
     if let Some(file) = file.filter(|file| !file.exists() && *file != Path::new("-")) {
         let usage = "write `policy check [FILE] URL [--method M]`";
         return Err(bad_input(format!("there is no file {}; {usage}", file.display())));
     }
     let policy = file.map(super::read).transpose()?;
-    let typed = TypedUrl::read(url, method).map_err(|why| bad_input(format!("{url}: {why}")))?;
+    let typed = question.read().map_err(|why| bad_input(format!("{url}: {why}")))?;
     let judgement = if let Some(ReadPolicy { policy, .. }) = policy {
         let settings = read_settings(context.config.as_deref())?;
         let offline = Offline::new(&policy.egress, &settings, context.org.as_deref().unwrap_or(FIRST_ORG))?;
@@ -62,7 +65,7 @@ pub fn check(context: &Context, file: Option<&Path>, url: &str, method: &str) ->
     } else if Path::new(url).is_file() {
         return Err(bad_input(format!("{url} is a file; write the URL to check after it")));
     } else {
-        let question = json!({"url": url, "method": method});
+        let question = given(json!({"url": url, "method": method, "push": push, "graphql": graphql}));
         let ask =
             || context.as_member(Role::Admin)?.send(Method::POST, &["policy", "check"], Some(&question));
         // To a script, an exit status of 1 would say that the URL is refused.
@@ -78,6 +81,10 @@ fn in_words(judgement: &Value, is_allowed: bool) -> String {
     let text = |name| judgement.get(name).and_then(Value::as_str).map(printable);
     let why = text("code").zip(text("reason")).map(|(code, reason)| format!("({code}): {reason}"));
     let verdict = match why {
+        _ if cell(judgement, "/decision") == "ask" => "asks the session's person; an agent is refused".into(),
+        _ if cell(judgement, "/decision") == "depends" => {
+            "depends on the body; give it with --push REF or --graphql DOCUMENT".into()
+        }
         Some(why) if is_allowed => format!("allowed only by report_only, and recorded {why}"),
         Some(why) => format!("refused {why}"),
         None if judgement.get("inspect") == Some(&true.into()) => "allowed, looking inside TLS".into(),

@@ -4,7 +4,7 @@ use anyhow::Result;
 use http::Method;
 use jiff::Timestamp;
 use lockkeeper_config::ReadPolicy;
-use lockkeeper_policy::{Difference, HumanDuration, Policy, Role};
+use lockkeeper_policy::{Difference, HumanDuration, Policy, Role, Rule};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -67,6 +67,17 @@ fn print_difference(Difference { field, removed, added }: Difference) -> Result<
     Ok(())
 }
 
+pub fn allowed_hosts(context: &Context) -> Result<()> {
+    const COLUMNS: [Column; 4] =
+        [("rule", "/rule"), ("times", "/count"), ("last", "/last_at"), ("people", "/people")];
+    let mut items = context.as_member(Role::Admin)?.page(&["policy", "allowed-hosts"], &[])?;
+    let items = items.get_mut("items").and_then(Value::as_array_mut).map_or(&mut [][..], Vec::as_mut_slice);
+    for rule in items.iter_mut().filter_map(|item| item.get_mut("rule")).filter(|_| !context.json) {
+        *rule = serde_json::from_value::<Rule>(rule.take())?.to_string().into();
+    }
+    context.print_list(items, &COLUMNS, "In the last 30 days nobody has allowed a host that no rule names.")
+}
+
 pub fn roll_back(context: &Context, version: u32) -> Result<()> {
     let path = ["policy", "versions", &version.to_string(), "restore"];
     let reply = context.as_member(Role::Admin)?.call(&ApiRequest::new(Method::POST, &path))?;
@@ -95,9 +106,14 @@ pub fn replay(context: &Context, read: ReadPolicy, last: HumanDuration) -> Resul
         return say_json(&replay);
     }
     say(format_args!("Hosts asked for since {}: {}.", cell(&replay, "/since"), cell(&replay, "/hosts")))?;
-    for what in ["refused", "allowed", "inspected"] {
-        say(format_args!("\nNewly {what}:"))?;
+    for what in ["refused", "allowed", "inspected", "asked", "read"] {
         let affected = replay.get(format!("newly_{what}")).and_then(Value::as_array);
+        match what {
+            "asked" | "read" if affected.is_none_or(Vec::is_empty) => continue,
+            "asked" => say("\nNewly put to the person:")?,
+            "read" => say("\nNewly judged by their bodies, which were not recorded:")?,
+            _ => say(format_args!("\nNewly {what}:"))?,
+        }
         context.print_list(affected.map_or(&[], Vec::as_slice), &AFFECTED, "Nothing.")?;
     }
     if cell(&replay, "/complete") != "true" {

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use arc_swap::Guard;
 use lockkeeper_policy::{
-    Allowed, Denial, EffectiveToolRules, Endpoint, Entitlement, Host, Limits, Quotas, Refused, Rulebook,
-    SessionSpec, SessionState, TOOLS_HOST, Target, Traffic, decide, decide_on_sign_in, decide_on_tools,
+    Allowed, ContentKind, Denial, EffectiveToolRules, Endpoint, Entitlement, Host, HumanDuration, Limits,
+    Need, Quotas, Refused, Rulebook, SessionSpec, SessionState, TOOLS_HOST, Target, Traffic,
+    decide_in_session, decide_on_sign_in, decide_on_tools,
 };
 use lockkeeper_store::{ConnectorRow, Damage};
 
@@ -130,6 +131,10 @@ impl EffectivePolicy {
         };
         match self.decide_on_provider(target, traffic) {
             Ok(allowed) if is_private_read() => Ok(allowed),
+            // A query may turn out to be such a read.
+            Err(unread @ Refused { need: Some(Need::Content(ContentKind::Graphql)), .. }) => Err(unread),
+            // What the narrowed rules need to decide may still come.
+            Ok(_) if refused.need.is_some() => Err(refused),
             Ok(_) => Err(Refused {
                 denial: Denial::AfterPrivateRead(refused.denial.code()),
                 rule: Some("after_private_read".into()),
@@ -151,7 +156,21 @@ impl EffectivePolicy {
         target: &Target,
         traffic: Traffic<'_>,
     ) -> Result<Allowed, Refused> {
-        decide(egress, &self.session.restrictions, &self.org.lists, target, traffic)
+        let is_narrowed = self.session.spec.private && self.org.policy.private_egress.is_some();
+        let answers = Some(&self.session.host_answers).filter(|_| !is_narrowed);
+        decide_in_session(egress, &self.session.restrictions, answers, &self.org.lists, target, traffic)
+    }
+
+    /// Whether some host could become a question for the session's person.
+    pub fn asks_about_hosts(&self) -> bool {
+        self.egress().asks_about_hosts() || self.session.restrictions.iter().any(Rulebook::asks_about_hosts)
+    }
+
+    /// How long the sandbox's traffic is held for its person's answer.
+    pub fn wait(&self) -> HumanDuration {
+        let narrowing =
+            self.spec().restrictions.iter().filter_map(|restriction| restriction.egress.as_ref()?.wait);
+        narrowing.fold(self.org.policy.wait, Ord::min)
     }
 
     /// Returns ports such that, if any port of `host` is allowed, one of them is. The last port stands for all the

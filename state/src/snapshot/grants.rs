@@ -54,7 +54,7 @@ impl EffectivePolicy {
         self.secrets().find(|secret| secret.binding.spec.sign_in_endpoints().any(is_for))
     }
 
-    /// Whether an allow rule of the organisation's policy lists the method of `request`.
+    /// Whether an allow rule of the organisation's policy allows `request` by its method, or by what it does.
     pub fn names_method_of(&self, target: &Target, request: &Request) -> bool {
         self.org.policy.egress.names_method_of(&self.org.lists, target, request)
     }
@@ -72,7 +72,9 @@ impl EffectivePolicy {
         let covers = |hosts: &[Rule]| match traffic {
             Traffic::Tunnel => hosts_concern(hosts, target),
             Traffic::Request(request) => {
-                request.is_read() && hosts_fit(hosts, target, request) == RuleMatch::Yes
+                let is_read =
+                    request.is_read() || request.is_graphql_query() && self.names_method_of(target, request);
+                is_read && hosts_fit(hosts, target, request) == RuleMatch::Yes
             }
             Traffic::Unseen | Traffic::Foreign => false,
         };

@@ -16,7 +16,8 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use lockkeeper_dial::OrgDialer;
 use lockkeeper_policy::{
     Actor, AfterPrivateRead, AlertRules, Allowed, BufferBudget, BufferOwner, CallTimes, Denial, Entitlement,
-    Limits, Lists, OrgId, Quotas, Refused, Rulebook, SessionTimes, Target, TenantShare, Tools, Traffic,
+    HumanDuration, Limits, Lists, OrgId, Quotas, Refused, Rulebook, SessionTimes, Target, TenantShare, Tools,
+    Traffic,
     address::{Requester, Use},
     decide,
 };
@@ -82,6 +83,7 @@ pub(crate) struct CompiledPolicy {
     pub egress: Rulebook,
     /// The egress rules for sessions that hold private data, if they differ from `egress`.
     pub private_egress: Option<Rulebook>,
+    pub wait: HumanDuration,
     pub mcp_egress: Rulebook,
     pub limits: Limits,
     pub sessions: SessionTimes,
@@ -100,6 +102,7 @@ impl CompiledPolicy {
             egress: Rulebook::of_policy(&policy.egress),
             private_egress: policy.egress_when_private().as_ref().map(Rulebook::of_policy),
             mcp_egress: Rulebook::of_policy(&policy.mcp.egress),
+            wait: policy.egress.wait,
             limits: policy.limits,
             sessions: policy.sessions,
             tools: policy.tools.clone(),

@@ -12,8 +12,8 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use lockkeeper_dial::Pool;
 use lockkeeper_policy::{
-    Allowance, AuthorityId, BufferBudget, BufferOwner, Cap, Denial, Rulebook, SessionId, SessionSpec,
-    SessionState, StubNames,
+    Allowance, AuthorityId, BufferBudget, BufferOwner, Cap, Denial, HostAnswers, Rulebook, SessionId,
+    SessionSpec, SessionState, StubNames,
 };
 use lockkeeper_store::{SessionRow, TokenHash, Usage};
 use parking_lot::Mutex;
@@ -38,6 +38,9 @@ pub struct Session {
     /// Locked while the session is being marked private. The value says whether every replica is known to have heard of
     /// the mark.
     pub marking: Arc<tokio::sync::Mutex<bool>>,
+    /// Locked while a card is found or made for the sandbox, so that parallel connections queue here and not at the
+    /// database.
+    pub asking: tokio::sync::Mutex<()>,
     pub(crate) token: TokenHash,
     pub(crate) authority: AuthorityId,
     pub(crate) created_at: Timestamp,
@@ -62,6 +65,7 @@ pub(crate) struct SessionSnapshot {
     pub ended_at: Option<Timestamp>,
     pub spec: Arc<SessionSpec>,
     pub restrictions: Vec<Rulebook>,
+    pub host_answers: HostAnswers,
     pub addresses: Vec<IpAddr>,
 }
 
@@ -87,9 +91,19 @@ impl Direction {
 
 impl SessionSnapshot {
     pub fn new(row: SessionRow, addresses: Vec<IpAddr>) -> Self {
-        let narrowing = row.spec.restrictions.iter().filter_map(|restriction| restriction.egress.as_ref());
+        Self::of(row.state, row.ended_at, row.spec, addresses)
+    }
+
+    pub fn of(
+        state: SessionState,
+        ended_at: Option<Timestamp>,
+        spec: SessionSpec,
+        addresses: Vec<IpAddr>,
+    ) -> Self {
+        let narrowing = spec.restrictions.iter().filter_map(|restriction| restriction.egress.as_ref());
         let restrictions = narrowing.map(Rulebook::of_restriction).collect();
-        Self { state: row.state, ended_at: row.ended_at, spec: Arc::new(row.spec), restrictions, addresses }
+        let host_answers = HostAnswers::new(&spec.host_answers);
+        Self { state, ended_at, spec: Arc::new(spec), restrictions, host_answers, addresses }
     }
 }
 
@@ -102,6 +116,7 @@ impl Session {
             buffers: org.buffers.part_for(BufferOwner::Session),
             cookies: Cookies::default(),
             marking: Arc::default(),
+            asking: Default::default(),
             org,
             token: row.sandbox_hash,
             authority: row.authority.clone(),

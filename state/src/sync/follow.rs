@@ -92,8 +92,11 @@ impl ReplicaState {
         timeout(Duration::from_secs(1), caught_up).await.ok();
     }
 
-    /// Reads the log to its end, and applies it.
+    /// Reads the log to its end, and applies it. A standalone replica follows no log.
     pub async fn apply_changes(&self) -> Result<()> {
+        if self.only.is_some() {
+            return Ok(());
+        }
         let mut applied = self.follower.applied.lock().await;
         loop {
             let began = self.follower.origin.elapsed();
@@ -228,11 +231,7 @@ impl ReplicaState {
 
     fn end_missing(&self, session: &Arc<Session>) {
         let before = session.view.load_full();
-        let spec = before.spec.clone();
-        let restrictions = Vec::new();
-        let addresses = Vec::new();
-        let ended =
-            SessionSnapshot { state: SessionState::Ended, ended_at: None, spec, restrictions, addresses };
+        let ended = SessionSnapshot::of(SessionState::Ended, None, (*before.spec).clone(), Vec::new());
         session.view.store(Arc::new(ended));
         self.rebind(session, &before.addresses, &[]);
         session.wake();

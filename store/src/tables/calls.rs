@@ -1,9 +1,11 @@
-//! Stores the tool calls that must outlast a request or a replica.
+//! Stores the tool calls that must outlast a request or a replica, and the cards about sandboxes' traffic.
 //!
 //! A call's status changes only inside a [`Change`], so reading the status there and then writing it is atomic.
 
 use jiff::Timestamp;
-use lockkeeper_policy::{CallCode, CallFacts, CallId, ConnectionId, ConnectorId, OrgId, SessionId};
+use lockkeeper_policy::{
+    CallCode, CallFacts, CallId, ConnectionId, ConnectorId, ContentFacts, OrgId, SessionId,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -45,6 +47,27 @@ pub struct CallProgress {
     /// The handles of files that were copied for the call's approval card. They are deleted when the call ends.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub own_files: Vec<String>,
+    /// Set if the row is not a tool call's, but that of a card about a sandbox's traffic.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held: Option<HeldFacts>,
+}
+
+impl CallProgress {
+    pub fn new(facts: CallFacts) -> Self {
+        let (connector, rule, code, server, own_files, held) = Default::default();
+        Self { facts, connector, rule, code, is_claimed: false, server, own_files, held }
+    }
+}
+
+/// The extra facts in the audit records of a card about a sandbox's request, or about a host.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct HeldFacts {
+    pub host: String,
+    pub port: u16,
+    /// The method and the redacted path. A card about a host has neither.
+    pub method: Option<String>,
+    pub path: Option<String>,
+    pub content: Option<ContentFacts>,
 }
 
 /// The extra facts in the audit records of a call to an MCP server.
@@ -68,6 +91,7 @@ pub struct CallContent {
 /// Selects among the calls that are waiting for approval.
 #[derive(Debug, Clone, Copy)]
 pub enum PendingCalls<'a> {
+    /// These include the session's approved requests that have not been sent.
     InSession(&'a SessionId),
     OnConnection(&'a ConnectionId),
     OnConnector(&'a ConnectorId),
@@ -117,7 +141,7 @@ impl Store {
     /// Deletes the content of each call in `ids` that has ended and is due. The rows stay, so that a request which
     /// repeats an idempotency key still sends nothing.
     pub async fn erase_calls(&self, org: &OrgId, ids: &[&CallId], now: Timestamp) -> Result<()> {
-        const DUE: &str = "SELECT size AS value FROM calls WHERE org = $1 AND id = $2 AND due_at <= $3 AND status NOT IN ('running', 'pending_approval')";
+        const DUE: &str = "SELECT size AS value FROM calls WHERE org = $1 AND id = $2 AND due_at <= $3 AND status NOT IN ('running', 'pending_approval', 'approved')";
         const ERASE: &str = "UPDATE calls SET frozen = NULL, ending = NULL, size = 0, due_at = NULL WHERE org = $1 AND id = $2";
         let mut rows = self.write(org).await?;
         rows.count_stored(0).await?;
@@ -152,9 +176,10 @@ impl OrgStore {
 
     pub async fn waiting_calls(&mut self, which: PendingCalls<'_>) -> Result<Vec<CallRow>> {
         let (sql, id) = match which {
-            PendingCalls::InSession(id) => {
-                (select!("WHERE org = $1 AND status = 'pending_approval' AND session = $2"), id.as_str())
-            }
+            PendingCalls::InSession(id) => (
+                select!("WHERE org = $1 AND status IN ('pending_approval', 'approved') AND session = $2"),
+                id.as_str(),
+            ),
             PendingCalls::OnConnection(id) => {
                 (select!("WHERE org = $1 AND status = 'pending_approval' AND connection = $2"), id.as_str())
             }
@@ -183,7 +208,7 @@ impl OrgStore {
     }
 
     pub async fn has_unfinished_calls(&mut self, session: &SessionId) -> Result<bool> {
-        const SQL: &str = "SELECT COUNT(*) AS value FROM calls WHERE org = $1 AND status IN ('pending_approval', 'running') AND session = $2";
+        const SQL: &str = "SELECT COUNT(*) AS value FROM calls WHERE org = $1 AND status IN ('pending_approval', 'approved', 'running') AND session = $2";
         Ok(self.conn.one::<i64>(SQL, args![&self.org, session.as_str()]).await? > 0)
     }
 
@@ -216,7 +241,7 @@ impl Change {
     /// renewed outside any change.
     pub async fn overdue_call(&mut self, id: &CallId, now: Timestamp) -> Result<Option<CallRow>> {
         const LOCK: &str = "UPDATE calls SET due_at = due_at
-            WHERE org = $1 AND id = $2 AND due_at <= $3 AND status IN ('running', 'pending_approval') RETURNING id";
+            WHERE org = $1 AND id = $2 AND due_at <= $3 AND status IN ('running', 'pending_approval', 'approved') RETURNING id";
         let OrgStore { conn, org } = &mut **self;
         if conn.rows(LOCK, args![&*org, id.as_str(), now]).await?.is_empty() {
             Ok(None)

@@ -1,7 +1,7 @@
 //! Stores sessions.
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Actor, ActorKind, AuthorityId, Labels, OrgId, SessionId, SessionSpec, SessionState};
+use lockkeeper_policy::{Actor, ActorKind, AuthorityId, OrgId, SessionId, SessionSpec, SessionState};
 
 use crate::{
     Change, Damage, OrgStore, PageWindow, Result, Store, TokenHash, Usage,
@@ -151,12 +151,8 @@ fn stand_in(row: &Row) -> Result<SessionRow> {
         row.get(column).and_then(TokenHash::stored).unwrap_or_else(|_| TokenHash::of(&random::<32>()))
     };
     let spec = SessionSpec {
-        actor: Actor { kind: ActorKind::Agent, id: "unreadable".into() },
-        grants: Vec::new(),
-        restrictions: Vec::new(),
         private: true,
-        labels: Labels::new(),
-        mcp: false,
+        ..SessionSpec::bare(Actor { kind: ActorKind::Agent, id: "unreadable".into() })
     };
     Ok(SessionRow {
         id: row.id("id")?,

@@ -8,7 +8,7 @@ use lockkeeper_store::{CallContent, CallRow, Change, PendingCalls};
 
 use super::Job;
 use crate::{
-    approvals::frozen::Frozen,
+    approvals::{frozen::Frozen, too_many_approvals},
     calls::{LEASE, record::record},
     failure::{CallFailure, Result},
     files, now,
@@ -40,10 +40,7 @@ impl Job {
         let mut change = self.begin_transition().await?;
         let limit = self.session.effective_policy().limits().approvals;
         if change.waiting_calls(PendingCalls::InSession(&row.session)).await?.len() >= limit as usize {
-            let advice = format!(
-                "the session has {limit} calls waiting for approval, as many as limits.approvals allows; the person must answer some first"
-            );
-            return Err(CallFailure::new(CallCode::TooManyApprovals, advice));
+            return Err(too_many_approvals(limit));
         }
         let sent_by =
             frozen.card.expires_at + self.session.effective_policy().limits().call_duration.duration();
@@ -67,7 +64,7 @@ impl Job {
         }
         let session = change.session(self.row.session.as_str()).await?;
         if session.is_none_or(|session| session.ended_at.is_some()) {
-            return Err(CallFailure::new(CallCode::SessionInactive, "the session has ended; open a new one"));
+            return Err(CallFailure::session_ended());
         }
         // Two identical requests that arrive together can both pass the check in `accept`.
         if let Some(fingerprint) = &self.waiter.fingerprint

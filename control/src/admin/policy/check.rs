@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use lockkeeper_config::{Diagnostic, TypedUrl};
 use lockkeeper_policy::{
-    Action, Allowed, Decision, Effect, EffectiveToolRules, Egress, Lists, Policy, Refused, Rulebook, Target,
-    ToolRule, Traffic, decide,
+    Action, Allowed, Effect, EffectiveToolRules, Egress, Invalid, Lists, Need, Policy, Refused, Rulebook,
+    Target, ToolRule, Traffic, decide, invalid,
 };
 use lockkeeper_state::Org;
 use lockkeeper_store::PageWindow;
@@ -21,6 +21,45 @@ pub struct Question {
     pub url: String,
     /// `GET` if omitted.
     pub method: Option<String>,
+    /// Makes it a git push of these refs, such as `refs/heads/main`, to the repository at the URL.
+    pub push: Option<Vec<String>>,
+    /// Makes it a GraphQL request with this document.
+    pub graphql: Option<String>,
+}
+
+impl Question {
+    pub fn read(&self) -> std::result::Result<TypedUrl, Invalid> {
+        match (&self.push, &self.graphql) {
+            (Some(_), Some(_)) => {
+                invalid!("a request is a push or a GraphQL request; leave out one of the two")
+            }
+            (Some(refs), None) => TypedUrl::of_push(&self.url, refs),
+            (None, Some(document)) => TypedUrl::of_graphql(&self.url, document),
+            (None, None) => TypedUrl::read(&self.url, self.method.as_deref().unwrap_or("GET")),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Outlook {
+    Allow,
+    Deny,
+    /// A person's session would wait for their answer, and an agent's would be refused.
+    Ask,
+    /// The rules go by the request's body, which has not been given.
+    Depends,
+}
+
+impl Outlook {
+    pub fn of(verdict: &std::result::Result<Allowed, Refused>) -> Self {
+        match verdict.as_ref().map_err(|refused| refused.need) {
+            Ok(_) => Self::Allow,
+            Err(None) => Self::Deny,
+            Err(Some(Need::Approval | Need::HostAnswer)) => Self::Ask,
+            Err(Some(Need::Content(_))) => Self::Depends,
+        }
+    }
 }
 
 impl RequestInput for Question {}
@@ -28,7 +67,7 @@ impl RequestInput for Question {}
 /// As much of the proxy's decision as needs no look-up and no session.
 #[derive(Debug, Serialize, ToSchema)]
 pub struct Judgement {
-    pub decision: Decision,
+    pub decision: Outlook,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
     /// Whether the proxy would look inside TLS.
@@ -58,8 +97,7 @@ impl PolicyAdmin {
         question: &Question,
         draft: Option<&Egress>,
     ) -> Result<Judgement> {
-        let url = TypedUrl::read(&question.url, question.method.as_deref().unwrap_or("GET"))
-            .map_err(|why| Error::in_field("url", why))?;
+        let url = question.read().map_err(|why| Error::in_field("url", why))?;
         let org = self.current_org(admin).await?;
         let draft = draft.map(Rulebook::of_policy);
         let verdict = org.with_egress(|current, lists| {
@@ -145,9 +183,12 @@ pub(crate) fn verdict(
     target: &Target,
     traffic: Traffic<'_>,
 ) -> std::result::Result<Allowed, Refused> {
-    let allowed = decide(rulebook, &[], lists, target, traffic)?;
-    org.dialer.check_unresolved(target)?;
-    Ok(allowed)
+    let verdict = decide(rulebook, &[], lists, target, traffic);
+    // Nobody is asked about an address that the guard refuses.
+    if Outlook::of(&verdict) != Outlook::Deny {
+        org.dialer.check_unresolved(target)?;
+    }
+    verdict
 }
 
 impl From<&std::result::Result<Allowed, Refused>> for Judgement {
@@ -155,7 +196,7 @@ impl From<&std::result::Result<Allowed, Refused>> for Judgement {
         let allowed = verdict.as_ref().ok();
         let refused = verdict.as_ref().map_or_else(Some, Allowed::waived);
         Self {
-            decision: if allowed.is_some() { Decision::Allow } else { Decision::Deny },
+            decision: Outlook::of(verdict),
             rule: allowed
                 .map(Allowed::rule)
                 .or(refused.and_then(|refused| refused.rule.as_deref()))

@@ -7,14 +7,14 @@ use std::{cmp::Reverse, time::Duration};
 
 use jiff::Timestamp;
 use lockkeeper_audit::{RecordSearch, SampledRequest};
-use lockkeeper_policy::{Host, Kind, Lists, Policy, Request, Rulebook, Target, Traffic};
+use lockkeeper_policy::{Allowed, Host, Kind, Lists, Policy, Request, Rulebook, Target, Traffic};
 use lockkeeper_state::Org;
 use lockkeeper_store::Dimension;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::check::verdict;
-use crate::{Admin, PolicyAdmin, Result, now};
+use crate::{Admin, Outlook, PolicyAdmin, Result, now};
 
 const RECENT: Duration = Duration::from_secs(7 * 86_400);
 /// The most bytes of records that one replay reads. They are shared among the hosts whose records are needed.
@@ -30,6 +30,10 @@ pub struct Replay {
     /// What passed, and would not. Each list has the busiest first.
     pub newly_refused: Vec<Affected>,
     pub newly_allowed: Vec<Affected>,
+    /// What would wait for the person, whether it passed or was refused.
+    pub newly_asked: Vec<Affected>,
+    /// Pushes and GraphQL requests that the draft judges by their bodies, which were not read at the time.
+    pub newly_read: Vec<Affected>,
     /// Tunnels that the draft would look inside. Their clients must trust the organisation's CA, and what they
     /// asked for is not known.
     pub newly_inspected: Vec<Affected>,
@@ -125,6 +129,8 @@ impl Replay {
             hosts: 0,
             newly_refused: Vec::new(),
             newly_allowed: Vec::new(),
+            newly_asked: Vec::new(),
+            newly_read: Vec::new(),
             newly_inspected: Vec::new(),
             not_replayed: Vec::new(),
             hosts_left_out: 0,
@@ -151,18 +157,35 @@ impl Replay {
         let path = sampled.path.as_deref().unwrap_or("/");
         let request = sampled.method.as_ref().and_then(|method| {
             let uri = path.replace(|c: char| !c.is_ascii_graphic() || "<>`".contains(c), "_").parse().ok()?;
-            Some(Request::recorded(&method.parse().ok()?, &uri))
+            let request = Request::recorded(&method.parse().ok()?, &uri);
+            if let Some(content) = sampled.content.content() {
+                request.set_content(content);
+            }
+            Some(request)
         });
         let traffic = request.as_ref().map_or(Traffic::Tunnel, Traffic::Request);
-        let (list, code) = match rulebooks.map(|rulebook| verdict(org, rulebook, lists, &target, traffic)) {
-            [Err(_), Ok(_)] => (&mut self.newly_allowed, None),
+        let [before, after] = rulebooks.map(|rulebook| verdict(org, rulebook, lists, &target, traffic));
+        let outlook_before = match Outlook::of(&before) {
+            Outlook::Depends if sampled.was_refused => Outlook::Deny,
+            Outlook::Depends => Outlook::Allow,
+            outlook => outlook,
+        };
+        let is_inspected =
+            |verdict: &std::result::Result<Allowed, _>| verdict.as_ref().is_ok_and(Allowed::must_inspect);
+        let code = after
+            .as_ref()
+            .err()
+            .filter(|refused| refused.need.is_none())
+            .map(|refused| refused.denial.code());
+        let list = match (outlook_before, Outlook::of(&after)) {
+            (Outlook::Deny | Outlook::Ask, Outlook::Allow) => &mut self.newly_allowed,
+            (Outlook::Allow | Outlook::Deny, Outlook::Ask) => &mut self.newly_asked,
+            (_, Outlook::Depends) => &mut self.newly_read,
             // The other two lists hold what would stop working, and a request that was refused never worked.
             _ if sampled.was_refused => return,
-            [Ok(_), Err(refused)] => (&mut self.newly_refused, Some(refused.denial.code())),
-            [Ok(before), Ok(after)]
-                if request.is_none() && after.must_inspect() && !before.must_inspect() =>
-            {
-                (&mut self.newly_inspected, None)
+            (Outlook::Allow | Outlook::Ask, Outlook::Deny) => &mut self.newly_refused,
+            _ if request.is_none() && is_inspected(&after) && !is_inspected(&before) => {
+                &mut self.newly_inspected
             }
             _ => return,
         };
@@ -183,7 +206,13 @@ impl Replay {
     }
 
     fn finish(mut self) -> Self {
-        for list in [&mut self.newly_refused, &mut self.newly_allowed, &mut self.newly_inspected] {
+        for list in [
+            &mut self.newly_refused,
+            &mut self.newly_allowed,
+            &mut self.newly_asked,
+            &mut self.newly_read,
+            &mut self.newly_inspected,
+        ] {
             list.sort_by(|one, other| other.count.cmp(&one.count).then_with(|| one.host.cmp(&other.host)));
         }
         self.hosts_left_out = self.not_replayed.len();

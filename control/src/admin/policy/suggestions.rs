@@ -75,7 +75,7 @@ fn rule_to_allow(org: &Org, current: &Rulebook, lists: &Lists, target: &Target) 
         && !host_rules
             .allow_rules()
             .any(|rule| !rule.is_plain() && (rule.allows_port(80) || rule.allows_port(443)));
-    Some(Rule { inspect: None, ..Rule::uninspected(target, is_for_both) })
+    Some(Rule::plain(target.host.clone().into(), Some(target.port).filter(|_| !is_for_both)))
 }
 
 /// Coalesces the suggestions that have the same rule, and keeps the rules in order of first appearance.

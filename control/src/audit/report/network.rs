@@ -1,6 +1,6 @@
 //! Reports which hosts sandboxes can reach, and where they can upload.
 
-use lockkeeper_policy::{Egress, Mode, Policy, Rule, Rulebook, RulesByHost};
+use lockkeeper_policy::{Egress, Mode, Otherwise, Policy, Rule, Rulebook, RulesByHost};
 use lockkeeper_store::OrgStore;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -21,6 +21,10 @@ pub struct Network {
     /// The allow rules whose TLS is relayed unseen, so that another site behind the same name can be reached. Where
     /// uploads may go anywhere, the same holds for every host that no rule names.
     pub unopened: Listed<Allowing>,
+    /// The allow rules under which a person can approve any other request to the host, one at a time.
+    pub asking: Listed<Allowing>,
+    /// Whether a person can allow a host that no rule names, for their own session.
+    pub asks_about_hosts: bool,
     pub deny_rules: usize,
     /// The mode of a session that holds private data.
     pub mode_when_private: Mode,
@@ -28,6 +32,8 @@ pub struct Network {
     pub mcp_mode: Mode,
     #[serde(skip)]
     reports_only_when_private: bool,
+    #[serde(skip)]
+    asks_about_hosts_when_private: bool,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -43,7 +49,7 @@ pub(super) struct WaysOut(pub Option<String>, pub Option<String>);
 
 impl Reporter {
     pub(super) async fn network(&self, rows: &mut OrgStore, policy: &Policy) -> Result<Network> {
-        let Egress { mode, allow, deny, allow_lists, deny_lists, report_only } = &policy.egress;
+        let Egress { mode, allow, deny, allow_lists, deny_lists, report_only, unlisted, .. } = &policy.egress;
         let mut read = async |own: &[Rule], names: &[String]| {
             let mut rules: Vec<_> = own.iter().map(|rule| (rule.clone(), None)).collect();
             for name in names {
@@ -66,7 +72,11 @@ impl Reporter {
             chosen.map(|(rule, list)| Allowing { rule: rule.to_string(), list: list.clone() }).collect()
         };
         let when_private = policy.egress_when_private();
+        let asks_about_hosts = *mode == Mode::Allowlist && !report_only && *unlisted == Otherwise::Ask;
         Ok(Network {
+            asking: listed(&|rule| rule.otherwise == Otherwise::Ask),
+            asks_about_hosts,
+            asks_about_hosts_when_private: asks_about_hosts && when_private.is_none(),
             mode: *mode,
             report_only: *report_only,
             uploads_anywhere: is_open(*mode, *report_only),
@@ -83,14 +93,21 @@ impl Reporter {
 
 impl Network {
     pub(super) fn ways_out(&self) -> WaysOut {
-        let way = |mode, report_only| match (self.takes_uploads.count, self.download_only.count) {
+        let way = |mode, report_only, asks| match (self.takes_uploads.count, self.download_only.count) {
             _ if is_open(mode, report_only) => Some("the network: any public host".to_owned()),
             _ if mode == Mode::Off => None,
+            // Once a host is allowed, what is sent there needs no approval.
+            _ if asks => {
+                Some("the network: allowed hosts, and any public host that the person allows".to_owned())
+            }
             (0, 0) => None,
             (0, _) => Some("the network: the URLs and headers of requests to allowed hosts".to_owned()),
             _ => Some("the network: allowed hosts that take uploads".to_owned()),
         };
-        WaysOut(way(self.mode, self.report_only), way(self.mode_when_private, self.reports_only_when_private))
+        WaysOut(
+            way(self.mode, self.report_only, self.asks_about_hosts),
+            way(self.mode_when_private, self.reports_only_when_private, self.asks_about_hosts_when_private),
+        )
     }
 }
 
@@ -100,5 +117,5 @@ fn is_open(mode: Mode, report_only: bool) -> bool {
 
 /// Whether a rule lets a request body through. A rule that lists only GET still lets a GET have a body.
 fn takes_uploads(rule: &Rule) -> bool {
-    !rule.download_only || !rule.methods.is_empty()
+    !rule.download_only || !rule.methods.is_empty() || !rule.push.is_empty()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use lockkeeper_broker::KnownTool;
-use lockkeeper_policy::{Action, Actor, ActorKind, Effect, EffectiveToolRules, Labels, Policy, SessionSpec};
+use lockkeeper_policy::{Action, Actor, ActorKind, Effect, EffectiveToolRules, Policy, SessionSpec};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -109,14 +109,7 @@ fn nobody() -> Actor {
 }
 
 fn session(actor: &Actor, private: bool) -> SessionSpec {
-    SessionSpec {
-        actor: actor.clone(),
-        grants: Vec::new(),
-        restrictions: Vec::new(),
-        private,
-        labels: Labels::new(),
-        mcp: false,
-    }
+    SessionSpec { private, ..SessionSpec::bare(actor.clone()) }
 }
 
 /// Returns the session of an actor whom no rule names.

@@ -80,7 +80,12 @@ pub(super) fn merge(base: &Egress, ours: &Egress, theirs: &Egress, lists: &Lists
         }
     }
     Merged {
-        section: apply(&apply(base, &their_edits), &our_edits),
+        // The caller merges `unlisted` and `wait`, as it does every setting that stands alone.
+        section: Egress {
+            unlisted: theirs.unlisted,
+            wait: theirs.wait,
+            ..apply(&apply(base, &their_edits), &our_edits)
+        },
         our_conflicts: apply(base, &our_conflicts),
         their_conflicts: apply(base, &their_conflicts),
     }
@@ -109,7 +114,13 @@ fn edits<'a>(base: &'a Egress, edited: &'a Egress) -> Edits<'a> {
 }
 
 fn apply(base: &Egress, edits: &Edits<'_>) -> Egress {
-    let mut egress = Egress { mode: base.mode, report_only: base.report_only, ..Egress::default() };
+    let mut egress = Egress {
+        mode: base.mode,
+        report_only: base.report_only,
+        unlisted: base.unlisted,
+        wait: base.wait,
+        ..Egress::default()
+    };
     let mut allowing = entries(base, false);
     let mut denying = entries(base, true);
     for edit in edits {

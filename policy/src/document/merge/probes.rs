@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use http::Method;
 
 use super::fitting_both;
-use crate::{Host, HostPattern, PatternScope, Request, Rule};
+use crate::{Content, Host, HostPattern, Operations, PatternScope, Push, RefUpdate, Request, Rule};
 
 /// A text that no rule is likely to name. It serves as a label, as a path segment and as a method.
 const OTHER: &str = "w0w";
@@ -50,10 +50,7 @@ pub(super) fn requests(rules: &[&Rule]) -> Option<(BTreeSet<u16>, Vec<Request>)>
     for rule in rules {
         methods.extend(rule.methods.iter().map(String::as_str));
         methods.extend(["GET", "HEAD"].into_iter().filter(|_| rule.download_only));
-        for path in rule.paths.iter().map(ToString::to_string) {
-            let path = path.replace("**", &format!("{OTHER}/{OTHER}")).replace('*', OTHER);
-            paths.insert(percent_encoding::utf8_percent_encode(&path, NOT_IN_A_PATH).to_string());
-        }
+        paths.extend(rule.paths.iter().map(|path| sample_path(&path.to_string())));
     }
     if ports.len() * methods.len() * paths.len() > MOST_AT_ONE_HOST {
         return None;
@@ -62,7 +59,38 @@ pub(super) fn requests(rules: &[&Rule]) -> Option<(BTreeSet<u16>, Vec<Request>)>
     let requests = methods.flat_map(|method| {
         paths.iter().filter_map(move |path| Some(Request::recorded(&method, &path.parse().ok()?)))
     });
-    Some((ports, requests.collect()))
+    let mut requests = Vec::from_iter(requests);
+    requests.extend(rules.iter().flat_map(|rule| with_content(rule)));
+    if rules.iter().any(|rule| !rule.otherwise.refuses()) {
+        let approved = Request::recorded(&OTHER.parse().ok()?, &format!("/{OTHER}").parse().ok()?);
+        approved.set_approved();
+        requests.push(approved);
+    }
+    Some((ports, requests))
+}
+
+/// Returns a push for each of a rule's ref patterns, and a query for its GraphQL endpoint.
+fn with_content(rule: &Rule) -> impl Iterator<Item = Request> {
+    let repository = rule.paths.first().map_or(String::new(), |path| sample_path(&path.to_string()));
+    let pushes = rule.push.iter().map(move |pattern| {
+        let name = pattern.to_string().replace('*', OTHER);
+        let updates = vec![RefUpdate { name, old: String::new(), new: String::new() }];
+        (format!("{repository}/git-receive-pack"), Content::Push(Push { updates, ..Push::default() }))
+    });
+    let query = rule
+        .graphql
+        .iter()
+        .map(|path| (sample_path(&path.to_string()), Content::Graphql(Operations::Queries)));
+    pushes.chain(query).filter_map(|(path, content)| {
+        let request = Request::recorded(&Method::POST, &path.parse().ok()?);
+        request.set_content(content);
+        Some(request)
+    })
+}
+
+fn sample_path(pattern: &str) -> String {
+    let path = pattern.replace("**", &format!("{OTHER}/{OTHER}")).replace('*', OTHER);
+    percent_encoding::utf8_percent_encode(&path, NOT_IN_A_PATH).to_string()
 }
 
 const NOT_IN_A_PATH: &percent_encoding::AsciiSet =

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Inspection, Refused, Traffic, Verdict, refused};
+use super::{Inspection, Refused, Traffic, Verdict, refused, requests::fitting};
 use crate::{
-    Denial, Egress, Host, Lists, Mode, NarrowEgress, Request, Rule, RuleMatch, Target,
+    Denial, Egress, Host, HostAnswers, Lists, Mode, NarrowEgress, Need, Otherwise, Request, Rule, Target,
     egress::index::{HostIndex, IndexedRule},
 };
 
@@ -20,6 +20,8 @@ pub struct Rulebook {
     report_only: bool,
     /// Whether port 25 needs a rule of its own. A restriction that names no mode leaves port 25 to the policy.
     closes_smtp: bool,
+    /// A restriction that says nothing of unlisted hosts has `None`.
+    unlisted: Option<Otherwise>,
 }
 
 /// The parts of a rulebook that affect one host. Two rulebooks with equal `HostRules` decide alike on that host.
@@ -27,6 +29,8 @@ pub struct Rulebook {
 pub struct HostRules<'a> {
     mode: Mode,
     report_only: bool,
+    /// Whether the person is asked about the host.
+    is_asked_about: bool,
     allow: Vec<&'a Rule>,
     deny: Vec<&'a Rule>,
 }
@@ -34,7 +38,10 @@ pub struct HostRules<'a> {
 impl HostRules<'_> {
     /// Whether every request to the host is refused, whatever its port, method and path.
     pub fn refuses_all(&self) -> bool {
-        let is_unlisted = self.mode == Mode::Allowlist && !self.report_only && self.allow.is_empty();
+        let is_unlisted = self.mode == Mode::Allowlist
+            && !self.report_only
+            && !self.is_asked_about
+            && self.allow.is_empty();
         self.mode == Mode::Off || is_unlisted || self.deny.iter().any(|rule| rule.port.is_none())
     }
 
@@ -77,9 +84,19 @@ impl Rulebook {
     }
 
     pub fn of_restriction(narrow: &NarrowEgress) -> Self {
-        let is_listing = narrow.allow.is_some() || narrow.allow_lists.is_some();
+        let is_listing =
+            narrow.allow.is_some() || narrow.allow_lists.is_some() || narrow.unlisted == Some(Otherwise::Ask);
         let egress = narrow.clone().or_mode(if is_listing { Mode::Allowlist } else { Mode::Open });
-        Self::new("restrict: ", &egress, narrow.mode.is_some())
+        Self { unlisted: narrow.unlisted, ..Self::new("restrict: ", &egress, narrow.mode.is_some()) }
+    }
+
+    /// Whether a host that no rule names can become a question.
+    pub fn asks_about_hosts(&self) -> bool {
+        self.unlisted == Some(Otherwise::Ask) && self.mode == Mode::Allowlist && !self.report_only
+    }
+
+    pub(super) fn forbids_asking(&self) -> bool {
+        self.unlisted == Some(Otherwise::Refuse)
     }
 
     pub fn uses_list(&self, name: &str) -> bool {
@@ -101,6 +118,7 @@ impl Rulebook {
         HostRules {
             mode: self.mode,
             report_only: self.report_only,
+            is_asked_about: self.asks_about_hosts() && self.allow.matching(lists, host).next().is_none(),
             allow: rules(&self.allow),
             deny: rules(&self.deny),
         }
@@ -133,6 +151,7 @@ impl Rulebook {
             },
             report_only: egress.report_only,
             closes_smtp,
+            unlisted: Some(egress.unlisted),
         }
     }
 
@@ -141,6 +160,7 @@ impl Rulebook {
     pub(super) fn judge(
         &self,
         lists: &Lists,
+        answers: Option<&HostAnswers>,
         target: &Target,
         traffic: Traffic<'_>,
         is_exempt: bool,
@@ -167,9 +187,18 @@ impl Rulebook {
             [] if self.mode == Mode::Open => {
                 Ok(Verdict { rule: self.mode_label.clone(), inspection: Inspection::Unopened, waived: None })
             }
-            [] => Err(self.unlisted(lists, target)),
+            [] => match (self.unlisted(lists, target), answers) {
+                (unlisted @ Refused { denial: Denial::HostNotAllowed(_), .. }, Some(answers))
+                    if self.asks_about_hosts() && target.port != SMTP =>
+                {
+                    self.judge_by_answer(answers, unlisted, target, traffic)
+                }
+                (unlisted, _) => Err(unlisted),
+            },
         };
         match verdict {
+            // Even a refusal that is only to be reported must first be certain.
+            Err(unread @ Refused { need: Some(Need::Content(_)), .. }) => Err(unread),
             Err(waived) if self.report_only && !is_closed_smtp => {
                 let rule = waived.rule.clone().unwrap_or_else(|| self.mode_label.clone());
                 Ok(Verdict { rule, inspection: Inspection::Unopened, waived: Some(Box::new(waived)) })
@@ -199,6 +228,24 @@ impl Rulebook {
             ),
         };
         Refused { near_miss: near_miss.map(|entry| entry.label.clone()), ..refused(denial, &self.mode_label) }
+    }
+
+    fn judge_by_answer(
+        &self,
+        answers: &HostAnswers,
+        unlisted: Refused,
+        target: &Target,
+        traffic: Traffic<'_>,
+    ) -> Result<Verdict, Refused> {
+        let entry = match answers.about(target) {
+            None => return Err(Refused { need: Some(Need::HostAnswer), ..unlisted }),
+            Some(None) => return Err(Refused { denial: Denial::HOST_REJECTED, ..unlisted }),
+            Some(Some(entry)) => entry,
+        };
+        match self.judge_by_rules(entry, &[entry], target.port, traffic, false) {
+            Err(_) if entry.rule.download_only => Err(refused(ONLY_DOWNLOADS, &entry.label)),
+            verdict => verdict,
+        }
     }
 
     /// Decides by the matching `entries`, any one of which may allow the traffic. `first` is the first of them.
@@ -240,40 +287,11 @@ impl Rulebook {
     }
 }
 
-/// Returns the first of the `entries` that allows `request`.
-fn fitting<'a>(
-    first: &IndexedRule,
-    entries: &[&'a IndexedRule],
-    request: &Request,
-) -> Result<&'a IndexedRule, Refused> {
-    let mut ambiguous = None;
-    for entry in entries {
-        match entry.rule.fit(request) {
-            RuleMatch::Yes => return Ok(entry),
-            RuleMatch::Ambiguous => ambiguous = ambiguous.or(Some(entry)),
-            RuleMatch::No => {}
-        }
-    }
-    let too_deep = entries.iter().copied().find(|entry| entry.rule.allows_parent_of(request));
-    Err(match ambiguous {
-        Some(entry) => refused(Denial::AMBIGUOUS, &entry.label),
-        None if too_deep.is_some() => refused(TOO_DEEP, &too_deep.unwrap_or(first).label),
-        None if first.rule.download_only => refused(NO_UPLOAD, &first.label),
-        None => refused(NO_RULE, &first.label),
-    })
-}
-
-const NO_RULE: Denial = Denial::RequestNotAllowed(
-    "no rule for this host allows this method and path; an administrator can add one",
-);
-const TOO_DEEP: Denial = Denial::RequestNotAllowed(
-    "no rule for this host allows this path, since * stands for one segment; an administrator can write ** for any number",
-);
-const NO_UPLOAD: Denial = Denial::RequestNotAllowed(
-    "the rule for this host is download_only, and does not cover this request; an administrator can add one",
-);
 const NO_DENY_LIST: Denial = Denial::RequestNotAllowed(
     "a deny list that does not exist is in use, so nothing passes; an administrator can define it",
+);
+const ONLY_DOWNLOADS: Denial = Denial::RequestNotAllowed(
+    "the person has allowed only downloads from this host; on the same card they can allow everything",
 );
 const UNSEEN: Denial =
     Denial::RequestNotAllowed("a rule must see each request to this host, so only HTTP can pass");

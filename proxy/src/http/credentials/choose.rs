@@ -14,7 +14,7 @@ use crate::{
 };
 
 const ONLY_READS: Denial = Denial::RequestNotAllowed(
-    "with a person's token only reads pass; an administrator can write a rule that names this method and path",
+    "with a person's token only reads pass; an administrator can write a rule that names this method and path, or one that asks",
 );
 
 const REVOKES_TOKEN: Denial = Denial::RequestNotAllowed(
@@ -87,7 +87,7 @@ pub(super) async fn credentials(
             hosts.iter().any(|rule| rule.allows_target(&flow.target) && rule.names_method_of(request))
                 || flow.session.effective_policy().names_method_of(&flow.target, request)
         };
-        if is_wanted && !request.is_read() && !is_named() {
+        if is_wanted && !request.is_read() && !is_named() && !request.is_approved() && !flow.is_held() {
             return Err(ONLY_READS);
         }
         let Some(connections) = &sources.connections else { continue };
