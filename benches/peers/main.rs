@@ -4,6 +4,7 @@
 
 #![expect(clippy::indexing_slicing, clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
+mod asking;
 #[path = "../trail/filled.rs"]
 mod filled;
 mod load;
@@ -28,7 +29,9 @@ fn main() -> ExitCode {
         let status = enter_namespace().args(&wanted).status().unwrap();
         return if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
-    let parts = [Workload::ALL.map(Workload::name).as_slice(), &scale::PARTS, &secrets::PARTS].concat();
+    let parts =
+        [Workload::ALL.map(Workload::name).as_slice(), &scale::PARTS, &secrets::PARTS, &asking::PARTS]
+            .concat();
     assert!(wanted.iter().all(|name| parts.contains(&name.as_str())), "the parts are {parts:?}");
     let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|one| one == name);
 
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         }
         println!();
         secrets::measure(&site, is_wanted).await;
+        asking::measure(&site, is_wanted).await;
         scale::measure(&site, is_wanted).await;
     });
     ExitCode::SUCCESS

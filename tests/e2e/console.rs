@@ -20,7 +20,7 @@ use lockkeeper_testkit::{
     tab::Tab,
 };
 
-use self::browser::Browser;
+pub use self::browser::Browser;
 use crate::{broker::mcp::gateway::*, evidence::with_webhooks};
 
 pub const SITE: &str = "http://console.test";

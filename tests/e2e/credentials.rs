@@ -1,5 +1,6 @@
 //! Secrets that are minted, signed or read from a source, and people's tokens at any OAuth provider.
 
+mod approved;
 mod aws;
 mod commands;
 mod github;

@@ -17,6 +17,7 @@ mod world;
 
 mod accounts;
 mod admin;
+mod asking;
 mod audit;
 mod bad_input;
 mod broker;

@@ -1,6 +1,7 @@
 //! Lockkeeper as the only route: `run`, transparent mode and walls.
 
 mod accounts;
+mod asking;
 mod clients;
 mod confinement;
 mod deploy;

@@ -84,6 +84,7 @@ policy = admin("get_policy").to_dict()
 admin("put_policy", body={**policy, "limits": {"upload": "1MiB"}})
 admin("replay_policy", body={"egress": {"mode": "off"}})
 admin("check_url", body={"url": "https://a.test/"})
+admin("list_allowed_hosts")
 admin("get_policy_version", 1)
 admin("restore_policy", 1)
 for place in ({}, {"username": "robot"}, {"query": "key"}, {"anywhere": True, "env": "KEY"}):

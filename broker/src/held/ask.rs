@@ -110,11 +110,9 @@ fn still_holds(row: &CallRow) -> bool {
 fn new_row(session: &Session, card: &Card, work: &Work, held: HeldFacts, rule: Option<String>) -> CallRow {
     let id: CallId = random_id(CallId::PREFIX);
     let body = if let Work::Request(request) = work { request.body.as_ref() } else { None };
-    let attachments = body.map(|body| AttachmentFacts {
-        name: body.name.clone(),
-        size: Some(body.size),
-        sha256: Some(body.sha256.clone()),
-    });
+    // With the body's hash, a reader of the trail could test guesses at a short body.
+    let attachments =
+        body.map(|body| AttachmentFacts { name: body.name.clone(), size: Some(body.size), sha256: None });
     let facts = CallFacts {
         call: id.clone(),
         tool: work.kind().to_string(),

@@ -59,14 +59,17 @@ pub(super) fn of_request(
     body: Value,
 ) -> Result<TokenHash> {
     let HeldRequest { target, is_tls, method, uri, headers, credentials, .. } = request;
-    let boundary = multipart::boundary(headers);
+    let is_multipart = multipart::boundary(headers).is_some();
     let mut lasting = Vec::new();
     for (name, value) in headers.iter().filter(|(name, _)| !is_of_one_attempt(name)) {
         let text = value.to_str().unwrap_or_default();
-        let value = match &boundary {
-            Some(boundary) if name == CONTENT_TYPE => text.replace(boundary, ""),
+        let value = match *name {
+            CONTENT_TYPE if is_multipart => {
+                Vec::from_iter(text.split(';').filter(|parameter| !multipart::is_boundary(parameter)))
+                    .join(";")
+            }
             // The sandbox's signature is made with a placeholder, and is replaced.
-            _ if name == AUTHORIZATION && text.starts_with("AWS4-") => "AWS4".to_owned(),
+            AUTHORIZATION if text.starts_with("AWS4-") => "AWS4".to_owned(),
             _ => hex(value.as_bytes()),
         };
         lasting.push((name.as_str(), value));

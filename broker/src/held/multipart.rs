@@ -15,10 +15,16 @@ pub(super) fn boundary(headers: &HeaderMap) -> Option<String> {
     let [kind] = Vec::from_iter(headers.get_all(CONTENT_TYPE))[..] else { return None };
     let mut parameters = kind.to_str().ok()?.split(';').map(str::trim);
     parameters.next().filter(|kind| kind.to_ascii_lowercase().starts_with("multipart/"))?;
-    let pairs = parameters.filter_map(|parameter| parameter.split_once('='));
-    let named = pairs.filter(|(name, _)| name.to_ascii_lowercase().starts_with("boundary"));
-    let [(_, boundary)] = Vec::from_iter(named)[..] else { return None };
+    let [parameter] = Vec::from_iter(parameters.filter(|parameter| is_boundary(parameter)))[..] else {
+        return None;
+    };
+    let (_, boundary) = parameter.split_once('=')?;
     Some(boundary.trim_matches('"').to_owned()).filter(|boundary| (1..=70).contains(&boundary.len()))
+}
+
+/// Whether a parameter of `Content-Type` gives the boundary, in any of its spellings (RFC 2231).
+pub(super) fn is_boundary(parameter: &str) -> bool {
+    parameter.trim().to_ascii_lowercase().starts_with("boundary")
 }
 
 /// Splits a body at each delimiter. A body with no boundary is one segment.

@@ -126,7 +126,8 @@ pub struct CallFacts {
 pub struct AttachmentFacts {
     pub name: String,
     pub size: Option<u64>,
-    /// Null for a file that is shared where it lies, whose bytes never pass through Lockkeeper.
+    /// Null for a file that is shared where it lies, whose bytes never pass through Lockkeeper, and for
+    /// the body of a sandbox's request.
     pub sha256: Option<String>,
 }
 

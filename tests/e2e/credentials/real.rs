@@ -11,10 +11,11 @@ use crate::{
     served::git_backend,
 };
 
+pub(super) const SITE: &str = "https://git.test:3000";
 const MINIO_KEY_ID: &str = "AKIAMINIO0EXAMPLE";
 
 /// Lockkeeper's own requests reach every name under `.test`, and so do sandboxes.
-async fn scene(adjust: impl FnOnce(&mut Launch)) -> Scene {
+pub(super) async fn scene(adjust: impl FnOnce(&mut Launch)) -> Scene {
     let scene = Scene::on(Engine::Sqlite, |launch| {
         let exception = json!({"host": "*.test", "ranges": ["127.0.0.1/32"], "uses": ["egress", "connector"], "plain_http": true});
         launch.settings["network"]["private_hosts"] = json!([exception]);
@@ -44,7 +45,7 @@ impl Scene {
         )
     }
 
-    fn outside(&self, script: &str) -> std::process::Command {
+    pub(super) fn outside(&self, script: &str) -> std::process::Command {
         let folder = self.server.launch.path("");
         let mut shell = bare("sh");
         shell.args(["-ec", script]).env("HOME", &folder).current_dir(folder);
@@ -52,7 +53,7 @@ impl Scene {
     }
 
     /// Runs curl with no proxy, and returns what it prints.
-    async fn curl(&self, arguments: &str) -> Option<String> {
+    pub(super) async fn curl(&self, arguments: &str) -> Option<String> {
         let line = format!(
             "curl -fsS --cacert origins.pem --connect-to ::127.0.0.1: -b cookies -c cookies {arguments}"
         );
@@ -64,7 +65,7 @@ impl Scene {
     }
 
     /// Runs `script` in a jail that has joined a new session, and returns what it prints.
-    async fn in_sandbox(&self, session: Value, script: &str) -> String {
+    pub(super) async fn in_sandbox(&self, session: Value, script: &str) -> String {
         let launch = &self.server.launch;
         fs::write(launch.path("session.json"), self.sandbox_with(session).await.session.to_string()).unwrap();
         fs::copy(peer("sdks.py"), launch.path("work/sdks.py")).unwrap();
@@ -82,6 +83,36 @@ impl Scene {
         }
         command.args(["--", "sh", "-ec", script]);
         run(command, "").await.ok()
+    }
+
+    /// Starts Gitea at [`SITE`], with the user `ana`.
+    pub(super) async fn start_gitea(&self) -> Running {
+        let folder = self.server.launch.path("");
+        let folder = folder.display();
+        let settings = format!(
+            "WORK_PATH = {folder}gitea\n[server]\nPROTOCOL = https\nHTTP_ADDR = 127.0.0.1\nROOT_URL = {SITE}/\n\
+             CERT_FILE = {folder}certs/public.crt\nKEY_FILE = {folder}certs/private.key\nDISABLE_SSH = true\n\
+             [database]\nDB_TYPE = sqlite3\n[security]\nINSTALL_LOCK = true\n[cron.update_checker]\nENABLED = false\n\
+             [oauth2]\nJWT_SIGNING_ALGORITHM = HS256\nACCESS_TOKEN_EXPIRATION_TIME = 10\nINVALIDATE_REFRESH_TOKENS = true\n"
+        );
+        fs::write(self.server.launch.path("app.ini"), settings).unwrap();
+        let gitea = self.serve("git.test", "gitea -c $PWD/app.ini web", &[]);
+        self.until_answered(&format!("{SITE}/api/healthz")).await;
+        let user =
+            "--username ana --password ana-password --email ana@example.org --must-change-password=false";
+        run(self.outside(&format!("gitea -c $PWD/app.ini admin user create {user}")), "").await.ok();
+        gitea
+    }
+
+    /// Calls Gitea's API as Ana, with no proxy. A `body` makes the call a POST.
+    pub(super) async fn at_gitea(&self, path: &str, body: Option<Value>) -> Value {
+        let body =
+            body.map(|body| format!("-H 'Content-Type: application/json' -d '{body}'")).unwrap_or_default();
+        self.curl(&format!("-u ana:ana-password {body} '{SITE}/api/v1/{path}'"))
+            .await
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 
     async fn tested(&self) -> String {
@@ -228,6 +259,12 @@ async fn git_and_gh_work_with_a_github_apps_token() {
                 json!({"workflows": [{"id": 1, "name": "Checks", "state": "active"}]}).to_string(),
             ))
         }
+        Some(given) if given == bearer(1) && seen.target == "/api/graphql" => {
+            let issues =
+                json!({"totalCount": 1, "nodes": [{"number": 1, "title": "A bug", "state": "OPEN"}]});
+            let data = json!({"repository": {"hasIssuesEnabled": true, "issues": issues}});
+            http::Response::new(full(json!({"data": data}).to_string()))
+        }
         _ => http::Response::builder().status(401).body(full("")).unwrap(),
     });
     let forge = forge.await;
@@ -239,7 +276,14 @@ async fn git_and_gh_work_with_a_github_apps_token() {
          git -c user.name=Agent -c user.email=agent@example.org commit -q --allow-empty -m Pushed
          git push -q origin HEAD:main; GH_HOST={host} gh workflow list -R acme/app"
     );
-    assert_says(&scene.in_sandbox(granted(), &script).await, &["Checks"]);
+    let rule =
+        json!({"host": host, "download_only": true, "push": ["refs/heads/main"], "graphql": "/api/graphql"});
+    scene.allow(json!([rule])).await;
+    let script = format!(
+        "{script}; export GH_HOST={host}; gh issue list -R acme/app
+         gh api graphql -f query='mutation{{deleteRef{{id}}}}' 2>&1 || true"
+    );
+    assert_says(&scene.in_sandbox(granted(), &script).await, &["Checks", "A bug", "403"]);
 
     assert_eq!(
         run(scene.outside("git -C repositories/acme/app.git log --format=%s"), "").await.ok(),
@@ -251,27 +295,9 @@ async fn git_and_gh_work_with_a_github_apps_token() {
 #[ignore = "needs namespaces, curl, git and Gitea"]
 async fn a_person_connects_to_gitea_and_their_sandbox_clones_a_private_repository_but_cannot_push() {
     in_namespace!();
-    const SITE: &str = "https://git.test:3000";
     let scene = scene(|_| {}).await;
-    let folder = scene.server.launch.path("");
-    let folder = folder.display();
-    let settings = format!(
-        "WORK_PATH = {folder}gitea\n[server]\nPROTOCOL = https\nHTTP_ADDR = 127.0.0.1\nROOT_URL = {SITE}/\n\
-         CERT_FILE = {folder}certs/public.crt\nKEY_FILE = {folder}certs/private.key\nDISABLE_SSH = true\n\
-         [database]\nDB_TYPE = sqlite3\n[security]\nINSTALL_LOCK = true\n[cron.update_checker]\nENABLED = false\n\
-         [oauth2]\nJWT_SIGNING_ALGORITHM = HS256\nACCESS_TOKEN_EXPIRATION_TIME = 10\nINVALIDATE_REFRESH_TOKENS = true\n"
-    );
-    fs::write(scene.server.launch.path("app.ini"), settings).unwrap();
-    let _gitea = scene.serve("git.test", "gitea -c $PWD/app.ini web", &[]);
-    scene.until_answered(&format!("{SITE}/api/healthz")).await;
-    let user = "--username ana --password ana-password --email ana@example.org --must-change-password=false";
-    run(scene.outside(&format!("gitea -c $PWD/app.ini admin user create {user}")), "").await.ok();
-    let create = async |path: &str, body: Value| {
-        let line = format!(
-            "-u ana:ana-password -H 'Content-Type: application/json' -d '{body}' {SITE}/api/v1/{path}"
-        );
-        scene.curl(&line).await.unwrap().parse::<Value>().unwrap()
-    };
+    let _gitea = scene.start_gitea().await;
+    let create = async |path: &str, body: Value| scene.at_gitea(path, Some(body)).await;
     create("user/repos", json!({"name": "notes", "private": true, "auto_init": true})).await;
     let callback = format!("http://{}/oauth/callback", scene.server.api);
     let app = create(

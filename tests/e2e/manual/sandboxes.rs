@@ -26,6 +26,28 @@ async fn a_platform_opens_narrows_and_ends_sessions() {
 
 #[tokio::test]
 #[ignore = "needs namespaces, curl, jq"]
+async fn a_request_and_a_host_wait_for_their_person() {
+    in_namespace!();
+    let reader = Reader::new().await;
+    let [asked, approved, alone] = blocks("asking.md");
+    let first =
+        |flags: &str| format!("$(lockkeeper approval list {flags} --json | jq -r '.[0].id // empty')");
+
+    assert_says(&reader.types(&asked).await, &["approval_pending", "/approvals/call_"]);
+    assert_eq!(reader.origin.connections(), 0);
+    let said = reader.types(&filled(&approved, &[("call_…", &first("--person ana"))])).await;
+    assert_says(&said, &["Form field “title”: Hello", "Approved."]);
+    assert_eq!(reader.arrivals("content-length"), ["POST /issues 11"]);
+
+    let id = first("");
+    let answer =
+        format!("until [ -n \"{id}\" ]; do sleep 0.1; done; lockkeeper approval approve {id}; wait $!");
+    assert_says(&reader.types(&format!("{} &\n{answer}", alone.trim())).await, &["may download", "ok"]);
+    assert_eq!(reader.arrivals("authorization"), ["GET / -"]);
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces, curl, jq"]
 async fn the_common_policies_allow_what_they_say_and_no_more() {
     in_namespace!();
     let reader = Reader::new().await;
