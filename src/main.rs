@@ -44,7 +44,14 @@ enum Command {
     },
     /// Run one command whose only way to the network is Lockkeeper, and exit with its status
     #[cfg(target_os = "linux")]
-    Run(run::RunArgs),
+    Run(Box<run::RunArgs>),
+    /// Print the profiles that `run` has built in
+    #[cfg(target_os = "linux")]
+    #[command(subcommand, alias = "profiles")]
+    Profile(run::profile::command::ProfileCommand),
+    /// Check what `run` needs of this machine, and say how to mend it
+    #[cfg(target_os = "linux")]
+    Doctor(run::doctor::DoctorArgs),
     /// Print the nftables rules that leave a sandbox's network device no way out but Lockkeeper
     Wall(firewall::WallArgs),
     /// Print a one-time link that signs a browser in to the console
@@ -94,7 +101,7 @@ enum Command {
 }
 
 /// The commands whose exit status is their answer.
-const VERDICT_COMMANDS: [&str; 7] = ["check", "exec", "lint", "report", "run", "test", "verify"];
+const VERDICT_COMMANDS: [&str; 8] = ["check", "doctor", "exec", "lint", "report", "run", "test", "verify"];
 
 fn main() -> ExitCode {
     #[cfg(target_os = "linux")]
@@ -138,7 +145,11 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve { config } => serve::serve(config.as_deref())?,
         #[cfg(target_os = "linux")]
-        Command::Run(options) => return run::run(&options).map(ExitCode::from),
+        Command::Run(options) => return run::run(*options).map(ExitCode::from),
+        #[cfg(target_os = "linux")]
+        Command::Profile(command) => run::profile::command::run(command)?,
+        #[cfg(target_os = "linux")]
+        Command::Doctor(options) => return run::doctor::run(&options),
         Command::Wall(options) => firewall::print(&options)?,
         Command::Console(options) => cli::console::run(options)?,
         Command::Policy(with) => return cli::policy::run(&with.context, with.command),

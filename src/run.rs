@@ -2,11 +2,16 @@
 //!
 //! The sockets are served by a proxy in this process (`embedded`), or forwarded to a server's proxy (`remote`).
 
+mod advice;
 mod approvals;
+pub mod doctor;
 mod embedded;
 mod env;
 mod learn;
+mod limits;
 mod options;
+mod ports;
+pub mod profile;
 mod remote;
 mod secret_file;
 mod secrets;
@@ -15,11 +20,13 @@ mod summary;
 use std::{
     future::poll_fn,
     io,
+    net::SocketAddr,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::Poll,
 };
 
 use anyhow::{Result, anyhow};
+use lockkeeper_config::Settings;
 use lockkeeper_jail::{FAILED, Jail, JailSockets, JailSpec, PASSED_SIGNALS};
 use lockkeeper_proxy::Sockets;
 use tokio::{
@@ -28,28 +35,46 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use self::env::{JailDraft, SessionEnv};
 pub use self::options::RunArgs;
-use crate::{cli::read_settings, data_dir::DataDir};
+use self::{
+    env::{JailDraft, SessionEnv},
+    ports::Ports,
+};
+use crate::{
+    cli::{bad_input, read_settings},
+    data_dir::{API_URL, DataDir},
+};
 
 /// The exit status that a shell reports for a command that SIGINT has ended.
 const INTERRUPTED: u8 = 130;
 static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Runs the command in a jail, and returns its exit status.
-pub fn run(options: &RunArgs) -> Result<u8> {
+pub fn run(mut options: RunArgs) -> Result<u8> {
+    let profiles = profile::merge(&mut options)?;
+    let options = &options;
     let mut settings = read_settings(options.config.as_deref())?;
     let folder = DataDir::of(&settings)?;
     let mut key_files = options.secret_files.clone();
     let mode = match &options.session {
-        Some(file) => SessionMode::Remote(remote::RemoteSession::read(file)?),
-        None => {
-            SessionMode::Embedded(Box::new(embedded::EmbeddedConfig::of(options, &settings, &mut key_files)?))
+        Some(file) => {
+            check_for_session(options)?;
+            if profiles.has_network() {
+                eprintln!("warning: the session's own rules and secrets hold, in place of the profile's");
+            }
+            SessionMode::Remote(remote::RemoteSession::read(file)?)
         }
+        None => SessionMode::Embedded(Box::new(embedded::EmbeddedConfig::of(
+            options,
+            &profiles,
+            &settings,
+            &mut key_files,
+        )?)),
     };
-    let draft = JailDraft::of(options, &mut settings, &folder, key_files)?;
+    let ports = Ports::of(options, &server_addresses(&settings, &folder))?;
+    let draft = JailDraft::of(options, profiles, &mut settings, &folder, key_files)?;
 
-    let sandbox = StartingJail { jail: Jail::begin()?, draft };
+    let sandbox = StartingJail { jail: Jail::begin()?, draft, ports };
     // The umask keeps new files private, since the databases hold sealed secrets and the trail.
     let callers_umask = rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     let runtime = Builder::new_multi_thread().enable_all().build()?;
@@ -66,6 +91,25 @@ pub fn run(options: &RunArgs) -> Result<u8> {
     outcome
 }
 
+/// The command line cannot combine these with a session, but a profile could.
+fn check_for_session(options: &RunArgs) -> Result<()> {
+    let has_lists =
+        !options.allow.is_empty() || !options.secrets.is_empty() || !options.secret_files.is_empty();
+    if has_lists || options.policy.is_some() || options.learn.is_some() || options.ask {
+        return Err(bad_input(
+            "a session has its own policy and secrets; leave out the session, or allow, ask, learn, policy and the secrets",
+        ));
+    }
+    Ok(())
+}
+
+/// Returns the addresses where a server with these settings would listen, and the API address that a server on this
+/// data folder has announced.
+fn server_addresses(settings: &Settings, folder: &DataDir) -> Vec<SocketAddr> {
+    let announced = folder.read(API_URL).ok().flatten().and_then(|url| url.split_once("://")?.1.parse().ok());
+    settings.listen.all().into_iter().chain(announced).collect()
+}
+
 enum SessionMode {
     Embedded(Box<embedded::EmbeddedConfig>),
     Remote(remote::RemoteSession),
@@ -75,6 +119,7 @@ enum SessionMode {
 struct StartingJail {
     jail: Jail,
     draft: JailDraft,
+    ports: Ports,
 }
 
 impl StartingJail {
@@ -83,7 +128,10 @@ impl StartingJail {
     where
         F: Future<Output = io::Result<()>>,
     {
-        let Some(JailSockets { proxy, transparent, dns }) = self.jail.network()? else { return Ok(FAILED) };
+        let Some(JailSockets { proxy, transparent, dns, source }) = self.jail.network()? else {
+            return Ok(FAILED);
+        };
+        let _forwarding = self.ports.open(source).await?;
         let spec = self.draft.complete(session_env, proxy.local_addr()?);
         let sockets = Sockets { proxy, transparent: transparent.into_iter().collect(), dns: Some(dns) };
         tokio::select! {

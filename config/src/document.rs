@@ -33,6 +33,10 @@ impl Document {
         &self.value
     }
 
+    pub fn value_mut(&mut self) -> &mut Value {
+        &mut self.value
+    }
+
     /// Reads YAML, and therefore JSON too.
     pub fn from_yaml(text: &str) -> Result<Self, Diagnostics> {
         let options = serde_saphyr::options! {

@@ -8,8 +8,9 @@
 //! some `config`. The `disarm` module makes safe any repository that the command has created.
 
 pub(crate) mod carry;
-mod config;
+pub(crate) mod config;
 pub(crate) mod copy;
+mod credentials;
 pub(crate) mod disarm;
 pub(crate) mod folder;
 pub(crate) mod index;
@@ -17,7 +18,7 @@ mod objects;
 pub(crate) mod programs;
 mod refs;
 mod state;
-mod user;
+pub(crate) mod user;
 
 use std::{
     env,

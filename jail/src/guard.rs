@@ -19,10 +19,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::{
     placeholder::{HeldFolder, Placeholder},
-    search::FoundRepositories,
+    search::{FoundRepositories, SETTINGS},
 };
 use crate::{
-    HOME, JailSpec,
+    JailSpec,
     files::{self, exists, is_folder},
     git::{
         Git, carry,
@@ -31,6 +31,7 @@ use crate::{
         folder::{OWN_FOLDERS, common_of, is_gits, modules_of, named_by},
         index,
         programs::{self, ProgramKind},
+        user,
     },
     layout::{Layout, LayoutNode, Trace},
     report::{Heading, WorkspaceReport, printable, say},
@@ -59,6 +60,9 @@ pub(crate) struct WorkspaceGuard {
     /// The files and folders that are read-only because a program outside runs them, each with its
     /// identity at the start.
     guarded: BTreeMap<PathBuf, Option<FileIdentity>>,
+    /// Other paths whose versions in the index and in commits matter as much as those of the `guarded`. The command
+    /// cannot write to them anyway, but it can stage them.
+    unwritable: BTreeSet<PathBuf>,
     /// The settings files and folders that were there at the start, guarded or not. The value is false
     /// for a dangling link.
     settings: BTreeMap<PathBuf, bool>,
@@ -78,11 +82,12 @@ impl WorkspaceGuard {
             placeholders: Vec::new(),
             blanks: BTreeSet::new(),
             guarded: BTreeMap::new(),
+            unwritable: spec.guarded.iter().filter_map(|path| fs::canonicalize(path).ok()).collect(),
             settings: BTreeMap::new(),
             unreadable: BTreeSet::new(),
             report: WorkspaceReport::new(spec.working_dir.as_ref()),
         };
-        let covered = guard.cover_all(layout);
+        let covered = guard.cover_all(spec, layout);
         guard.report.print();
         if let Err(error) = covered {
             guard.discard();
@@ -91,7 +96,7 @@ impl WorkspaceGuard {
         Ok(guard)
     }
 
-    fn cover_all(&mut self, layout: &mut Layout) -> Result<()> {
+    fn cover_all(&mut self, spec: &JailSpec, layout: &mut Layout) -> Result<()> {
         for root in self.known.roots.clone() {
             refuse_inside_of_git(&root)?;
             for above in root.ancestors().skip(1).filter(|above| exists(&above.join(".git"))) {
@@ -100,7 +105,7 @@ impl WorkspaceGuard {
         }
         let mut found = FoundRepositories::default();
         for root in self.known.roots.clone() {
-            if root.ends_with(".git") && is_gits(&root) {
+            if root.ends_with(".git") && is_gits(&root) || layout.is_added_repository(&root) {
                 self.repository(&root, layout)?;
             } else {
                 found.search(&root, layout);
@@ -108,27 +113,33 @@ impl WorkspaceGuard {
         }
         self.cover(found, layout)?;
         if let Some(git) = &self.git {
-            if let Some(settings) = git.user.for_command() {
-                layout
-                    .nodes
-                    .entry(Path::new(HOME).join(".gitconfig"))
-                    .or_insert(LayoutNode::OwnFile(settings));
+            user::supply(git, spec, layout);
+            for copy in &self.copies {
+                copy.withhold_credentials(git, &spec.env)?;
             }
             for (path, kind) in programs::named_by_settings(git, None) {
                 self.protect(&path, Some(kind), layout)?;
             }
         }
-        self.ignore_blanks()
+        self.ignore_stand_ins(layout)
     }
 
-    /// Keeps `git add -A` from committing a placeholder.
-    fn ignore_blanks(&self) -> Result<()> {
-        for blank in &self.blanks {
-            let mut checkouts = self.known.checkouts.iter();
-            let Some((root, folder)) = checkouts.rfind(|(root, _)| blank.starts_with(root)) else { continue };
+    /// Keeps `git add -A` from committing a placeholder, and from failing on a file that is hidden.
+    fn ignore_stand_ins(&self, layout: &Layout) -> Result<()> {
+        let mut by_repository = BTreeMap::<_, Vec<_>>::new();
+        for path in
+            self.blanks.iter().chain(layout.checkout.iter().flat_map(|checkout| &checkout.hidden_files))
+        {
+            if let Some((root, folder)) =
+                self.known.checkouts.iter().rfind(|(root, _)| path.starts_with(root))
+            {
+                by_repository.entry(folder).or_default().push(path.strip_prefix(root)?);
+            }
+        }
+        for (folder, shorts) in by_repository {
             let common = fs::canonicalize(common_of(folder)).unwrap_or_default();
             if let Some(copy) = self.copies.iter().find(|copy| copy.real == common) {
-                copy.ignore(blank.strip_prefix(root)?)?;
+                copy.ignore(&shorts)?;
             }
         }
         Ok(())
@@ -189,6 +200,9 @@ impl WorkspaceGuard {
         // If git cannot read the index, neither can `git status`.
         let submodules = index::submodules(git, &trace.real).unwrap_or_default();
         self.protect_programs(&trace.real, root, layout)?;
+        if !layout.is_writable(root) {
+            self.unwritable.extend(SETTINGS.map(|name| root.join(name)));
+        }
         for path in submodules.iter().map(|path| root.join(path)) {
             let (trace, _) = Trace::so_far(&path);
             if !trace.links.is_empty() {
@@ -305,7 +319,10 @@ impl WorkspaceGuard {
         if fs::canonicalize(path).is_ok_and(|real| self.opened.contains(&real)) {
             return Ok(());
         }
-        let Some(real) = self.make_read_only(path, if_missing, layout)? else { return Ok(()) };
+        let Some(real) = self.make_read_only(path, if_missing, layout)? else {
+            self.unwritable.insert(files::normalised(path));
+            return Ok(());
+        };
         self.guarded.insert(real.clone(), identity_of(&real));
         if if_missing == Some(ProgramKind::File)
             && real.metadata().is_ok_and(|facts| facts.is_file() && facts.len() == 0)

@@ -8,6 +8,7 @@ use std::{
     env, fs, io,
     os::unix::net::UnixStream,
     process::{self, ExitCode},
+    thread,
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -19,14 +20,22 @@ use nix::{
 use rustix::process::{WaitOptions, getegid, geteuid, getpid, set_child_subreaper, setpgid, wait};
 
 use crate::{
-    FAILED, JailSockets, JailSpec, guard::WorkspaceGuard, init, layout::Layout, report, streams::Streams, sys,
+    FAILED, JailSockets, JailSpec,
+    guard::WorkspaceGuard,
+    init::{self, JailPlan},
+    layout::Layout,
+    limits::HeldLimits,
+    ports::SocketMaker,
+    report,
+    streams::Streams,
+    sys,
 };
 
 pub(crate) const NAME: &str = "lockkeeper-jail";
 
 /// Advice on letting an ordinary user make namespaces, on systems that forbid it.
-const ADVICE: &str = "\
-The command was not run. It needs Linux 5.12 or later, and leave to make user namespaces:
+pub const NAMESPACE_ADVICE: &str = "\
+It needs Linux 5.12 or later, and leave to make user namespaces:
   on most systems: sysctl user.max_user_namespaces=10000 (on older Debian also kernel.unprivileged_userns_clone=1)
   on Ubuntu 24.04 and later: an AppArmor profile that gives this program `userns`, as docs/run.md shows
   in Docker: --security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined";
@@ -48,7 +57,7 @@ fn status_or_complaint(outcome: Result<u8>) -> u8 {
 }
 
 pub(crate) fn unconfined(error: anyhow::Error) -> anyhow::Error {
-    anyhow!("cannot confine the command: {error:#}\n{ADVICE}")
+    anyhow!("cannot confine the command: {error:#}\nThe command was not run. {NAMESPACE_ADVICE}")
 }
 
 fn run(control: i32) -> Result<u8> {
@@ -58,38 +67,40 @@ fn run(control: i32) -> Result<u8> {
     // with the command's job.
     let callers_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     enter_namespaces().map_err(unconfined)?;
-    let (network, _rules) = JailSockets::build().map_err(unconfined)?;
-    let Some(spec) = network.send(&control).ok().and_then(|()| JailSpec::receive(&control)) else {
+    let (mut maker, source) = SocketMaker::pair()?;
+    let (network, _rules) = JailSockets::build(source).map_err(unconfined)?;
+    if network.send(&control).is_err() {
         return Ok(FAILED);
-    };
+    }
+    maker.serve_until(&control);
+    let Some(spec) = JailSpec::receive(&control) else { return Ok(FAILED) };
 
     let streams = Streams::of_caller()?;
+    let limits = HeldLimits::prepare(spec.limits)?;
     let mut layout = Layout::of(&spec)?;
     let guard = WorkspaceGuard::begin(&spec, &mut layout)?;
-    let status = confine(&spec, &layout, control, streams, callers_mask);
+    let plan = JailPlan { spec: &spec, layout: &layout, limits: &limits, callers_mask };
+    let status = confine(&plan, control, streams, maker);
+    limits.finish();
     let is_complete = guard.finish(&layout);
     // A script must not go on as if the command's commits were there.
     status.map(|status| if status == 0 && !is_complete { FAILED } else { status })
 }
 
 /// Returns once nothing runs in the jail any more.
-fn confine(
-    spec: &JailSpec,
-    layout: &Layout,
-    control: UnixStream,
-    streams: Streams,
-    callers_mask: SigSet,
-) -> Result<u8> {
+fn confine(plan: &JailPlan, control: UnixStream, streams: Streams, maker: SocketMaker) -> Result<u8> {
     // If the child is killed, init is reparented to this process, which can then wait for it.
     set_child_subreaper(Some(getpid()))?;
     let ForkResult::Parent { child } = sys::fork()? else {
-        let status = streams.take_over().and_then(|()| start_init(spec, layout, control, callers_mask));
+        drop(maker);
+        let status = streams.take_over().and_then(|()| start_init(plan, control));
         process::exit(status_or_complaint(status).into());
     };
     drop(control);
     // The helper leaves the caller's job, so that killing the job does not end the helper.
     setpgid(None, None).ok();
     let relays = streams.relay();
+    thread::spawn(move || maker.serve());
     let mut status = FAILED;
     while let Ok(Some((pid, ended))) = wait(WaitOptions::empty()) {
         if pid.as_raw_pid() == child.as_raw() {
@@ -99,13 +110,13 @@ fn confine(
     relays.finish().map(|()| status)
 }
 
-fn start_init(spec: &JailSpec, layout: &Layout, control: UnixStream, callers_mask: SigSet) -> Result<u8> {
+fn start_init(plan: &JailPlan, control: UnixStream) -> Result<u8> {
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID)
         .context("cannot make namespaces")
         .map_err(unconfined)?;
     let has_terminal = tcgetpgrp(io::stdin()) == Ok(getpgrp());
     if let ForkResult::Child = sys::fork()? {
-        return init::run(spec, layout, control, callers_mask);
+        return init::run(plan, control);
     }
     drop(control);
     let ended = wait(WaitOptions::empty())?;

@@ -9,9 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::process::{getegid, geteuid};
+use rustix::process::geteuid;
 
-use crate::{HOME, JailSpec, network::GATEWAY, path_mounts};
+use crate::{HOME, JailSpec, checkout::Checkout, files, own_files, path_mounts};
 
 const SYSTEM: [&str; 12] = [
     "/bin",
@@ -46,7 +46,7 @@ pub(crate) enum LayoutNode {
     },
     Link(PathBuf),
     File(Rc<[u8]>),
-    /// A file that the command may change, in one of the jail's own folders.
+    /// A file in the home, which is made only if it is missing, and which the command may change.
     OwnFile(Vec<u8>),
     Unreadable,
     /// A folder that holds only the nodes below it.
@@ -61,6 +61,10 @@ pub(crate) struct Layout {
     pub nodes: BTreeMap<PathBuf, LayoutNode>,
     /// Writable folders that cannot be renamed or removed.
     pub pinned: BTreeSet<PathBuf>,
+    /// The places in the command's home at which a mount from the caller's home appears too, each with that mount's path.
+    pub in_home: BTreeMap<PathBuf, PathBuf>,
+    /// The checkout that the working directory is a part of.
+    pub checkout: Option<Checkout>,
 }
 
 /// The result of resolving a path: the real path, and the links that led to it.
@@ -75,6 +79,8 @@ impl Layout {
         let mut layout = Self {
             nodes: SCRATCH.map(|path| (path.into(), LayoutNode::Empty { is_writable: true })).into(),
             pinned: BTreeSet::new(),
+            in_home: BTreeMap::new(),
+            checkout: None,
         };
         SYSTEM
             .iter()
@@ -118,6 +124,9 @@ impl Layout {
 
         let named: Vec<_> = traces.into_iter().map(|(_, trace)| trace.real).collect();
         let home = spec.callers_home.as_ref().and_then(|home| fs::canonicalize(home).ok());
+        if spec.shows_checkout {
+            layout.checkout = Checkout::show(&mut layout, spec, home.as_deref(), &hidden)?;
+        }
         if let Some(home) = &home {
             // Existing files in the home folder can be hidden, but files that do not exist yet cannot.
             ensure!(
@@ -147,7 +156,10 @@ impl Layout {
             layout.hide(path);
         }
 
-        for file in own_files(spec).iter().chain(&spec.files) {
+        layout.furnish_home(spec, home.as_deref())?;
+        for file in
+            own_files::for_c_library(spec).iter().chain(&own_files::for_ssh(&layout)).chain(&spec.files)
+        {
             let bytes: Rc<[u8]> = file.bytes.as_slice().into();
             for path in &file.paths {
                 layout
@@ -156,6 +168,45 @@ impl Layout {
             }
         }
         Ok(layout)
+    }
+
+    fn furnish_home(&mut self, spec: &JailSpec, callers_home: Option<&Path>) -> Result<()> {
+        let home = Path::new(HOME);
+        if let Some(kept) = &spec.kept_home {
+            let by =
+                fs::canonicalize(kept).with_context(|| format!("cannot open the home {}", kept.display()))?;
+            self.nodes.insert(home.into(), LayoutNode::Replaced { by, is_writable: true });
+        }
+        for (path, text) in &spec.home_files {
+            self.nodes.insert(home.join(path), LayoutNode::OwnFile(text.clone().into()));
+        }
+        for mount in &spec.mounts {
+            let typed = files::normalised(mount.path.as_ref());
+            let homes = spec.callers_home.as_deref().map(Path::new).into_iter().chain(callers_home);
+            let mut below = homes.filter_map(|callers| typed.strip_prefix(callers).ok());
+            if let Some(below) = below.next().filter(|below| !below.as_os_str().is_empty()) {
+                self.in_home.insert(home.join(below), fs::canonicalize(&mount.path)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `folder` is one of the machine's system folders, or one that the jail has its own of.
+    pub fn is_the_systems(folder: &Path) -> bool {
+        SYSTEM.iter().chain(&SCRATCH).any(|known| Path::new(known).starts_with(folder))
+    }
+
+    /// Whether the command was given the checkout at `root` to work in.
+    pub fn is_given(&self, root: &Path) -> bool {
+        // A worktree that is kept inside the git folder is not given with that folder.
+        let is_in_repository = self.around(root).is_some_and(|(path, _)| self.is_added_repository(path));
+        self.checkout.as_ref().is_some_and(|checkout| checkout.root == root)
+            || self.is_writable(root) && !is_in_repository
+    }
+
+    /// Whether `folder` is a git folder that is shown for the working directory's sake, and was not asked for by name.
+    pub fn is_added_repository(&self, folder: &Path) -> bool {
+        self.checkout.as_ref().is_some_and(|checkout| checkout.added_repository.as_deref() == Some(folder))
     }
 
     /// Shows the traced path read-only, unless it is shown already.
@@ -218,7 +269,7 @@ impl Layout {
         }
     }
 
-    fn hide(&mut self, path: &Path) {
+    pub fn hide(&mut self, path: &Path) {
         if self.is_shown(path) {
             self.cover(
                 path,
@@ -308,25 +359,4 @@ impl Trace {
         }
         Ok(())
     }
-}
-
-/// Returns the files that tell the C library about host names and users. The machine's own files would send the library
-/// to services that the jail does not have.
-fn own_files(spec: &JailSpec) -> [crate::File; 4] {
-    let machine = nix::unistd::gethostname().unwrap_or_default();
-    let is_name = |name: &&str| !name.is_empty() && !name.contains([':', '\n']);
-    let name = spec.variable("USER").and_then(|name| name.to_str()).filter(is_name).unwrap_or("sandbox");
-    let user = geteuid().as_raw();
-    let group = getegid().as_raw();
-    [
-        crate::File::at("/etc/resolv.conf", format!("nameserver {GATEWAY}\nsearch .\n")),
-        crate::File::at("/etc/hosts", format!("127.0.0.1 localhost {}\n::1 localhost\n", machine.display())),
-        crate::File::at("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n"),
-        crate::File::at(
-            "/etc/passwd",
-            format!(
-                "{name}:x:{user}:{group}::{HOME}:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n"
-            ),
-        ),
-    ]
 }

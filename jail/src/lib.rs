@@ -3,11 +3,13 @@
 //! The caller holds a [`Jail`], which starts this program again as the `helper`. The helper knows none of the caller's
 //! secrets. It enters new namespaces, builds the `network`, and sends the network's sockets to the caller. It then
 //! decides the `layout`, in which the `guard` covers the files that programs outside would run. As process 1 of the
-//! jail, `init` makes the `mounts`, applies the `hardening`, and starts the command. When the command has ended, the
-//! helper carries the command's `git` work out to the real repositories.
+//! jail, `init` makes the `mounts`, applies the `hardening`, and starts the command within its `limits`. While the
+//! command runs, init keeps it to its `own_sockets`, and the helper makes sockets for the caller's `ports`. When the
+//! command has ended, the helper carries the command's `git` work out to the real repositories.
 
 #![cfg(target_os = "linux")]
 
+mod checkout;
 mod files;
 mod git;
 mod guard;
@@ -15,10 +17,14 @@ mod hardening;
 mod helper;
 mod init;
 mod layout;
+mod limits;
 mod mounts;
 mod netlink;
 mod network;
+mod own_files;
+mod own_sockets;
 mod path_mounts;
+mod ports;
 mod report;
 mod spec;
 mod streams;
@@ -36,14 +42,18 @@ use std::{
 use nix::sys::signal::{Signal, killpg, raise};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-pub use helper::run_if_helper;
+pub use helper::{NAMESPACE_ADVICE, run_if_helper};
 pub use init::PASSED_SIGNALS;
+pub use limits::cgroup_controllers;
 pub use network::JailSockets;
 pub use path_mounts::tool_variables;
-pub use spec::{File, HOME, JailSpec, Mount, UnixSockets};
+pub use ports::SocketSource;
+pub use spec::{File, HOME, JailSpec, Limits, Mount, UnixSockets};
 
 /// The exit status when the jail itself fails. `env` and `docker run` use the same number.
 pub const FAILED: u8 = 125;
+/// The exit status when the command has run out of time. `timeout` uses the same number.
+const TIMED_OUT: u8 = 124;
 
 /// The caller's handle to a jail. Dropping it ends every process inside.
 pub struct Jail {

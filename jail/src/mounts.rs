@@ -1,7 +1,8 @@
 //! Builds a layout as a new root file system, and detaches the machine's root.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Write},
     os::{
         fd::OwnedFd,
         unix::fs::{OpenOptionsExt, symlink},
@@ -11,12 +12,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use rustix::{
-    fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2},
+    fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat, openat2},
+    io::Errno,
     mount::{
         MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
         mount, mount_change, move_mount, open_tree, unmount,
     },
-    process::{chdir, geteuid, pivot_root},
+    process::{chdir, chroot, fchdir, geteuid, pivot_root},
 };
 
 use crate::{
@@ -32,6 +34,9 @@ const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const WRITABLE: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 const READ_ONLY: MountAttrFlags = WRITABLE.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
+
+const WHOLE_TREE: OpenTreeFlags =
+    OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC).union(OpenTreeFlags::AT_RECURSIVE);
 
 pub(crate) fn enter(layout: &Layout) -> Result<()> {
     let terminal =
@@ -59,6 +64,11 @@ pub(crate) fn enter(layout: &Layout) -> Result<()> {
             .with_context(|| format!("cannot show {}", path.display()))?;
         to_seal.extend((*node == LayoutNode::Empty { is_writable: false }).then(|| path.clone()));
     }
+    for (place, real) in &layout.in_home {
+        enter_folder_of(place)
+            .and_then(|name| attach(open(&within(NEW, real))?, name, WRITABLE))
+            .with_context(|| format!("cannot show {} in the command's home", real.display()))?;
+    }
     for folder in to_seal {
         restrict_mount(open(&within(NEW, &folder))?, READ_ONLY, false)?;
     }
@@ -66,35 +76,84 @@ pub(crate) fn enter(layout: &Layout) -> Result<()> {
     chdir(NEW)?;
     pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)?;
-    Ok(chdir("/")?)
+    cover_root().context("cannot cover the root")
+}
+
+/// Makes a copy of the whole tree the root, and leaves the original below it.
+///
+/// A mount keeps its mount point from being renamed only in a namespace that holds the mount. A sandbox that the
+/// command brings has a namespace of its own, in which it replaces the root and detaches all that was mounted there.
+/// That namespace still holds the original, which no path leads to and so nothing can unmount.
+fn cover_root() -> io::Result<()> {
+    let copy = open_tree(CWD, "/", WHOLE_TREE)?;
+    move_mount(&copy, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    fchdir(copy)?;
+    Ok(chroot(".")?)
+}
+
+/// Changes to the folder of `path` in the new root, which is made if it is missing, and returns the last part of `path`.
+/// This follows no link, since one that a command has left in a kept home could lead to the machine's files.
+fn enter_folder_of(path: &Path) -> io::Result<&Path> {
+    let mut folder = open(NEW.as_ref())?;
+    for name in path.parent().into_iter().flatten().skip(1) {
+        let enter = || {
+            openat(
+                &folder,
+                name,
+                OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        };
+        folder = match enter() {
+            Err(Errno::NOENT) => mkdirat(&folder, name, Mode::from_raw_mode(0o777)).and_then(|()| enter())?,
+            inner => inner?,
+        };
+    }
+    fchdir(folder)?;
+    Ok(path.file_name().unwrap_or_default().as_ref())
+}
+
+/// Makes a file in the home, unless the home has something of the command's there or in the way.
+fn make_own_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    match enter_folder_of(path).and_then(fs::File::create_new) {
+        Err(error)
+            if [io::ErrorKind::AlreadyExists, io::ErrorKind::NotADirectory].contains(&error.kind()) =>
+        {
+            Ok(())
+        }
+        file => file?.write_all(bytes),
+    }
 }
 
 /// Creates `node` at `path` in the new root. `spare` is an unused path at which a file of the jail's own can be made.
 fn make(path: &Path, node: &LayoutNode, spare: &Path) -> io::Result<()> {
-    let place = within(NEW, path);
-    place.parent().map(fs::create_dir_all).transpose()?;
+    let place = || enter_folder_of(path);
     match node {
         LayoutNode::Shown { is_writable } => {
-            bind(&within(OLD, path), &place, if *is_writable { WRITABLE } else { READ_ONLY })
+            bind(&within(OLD, path), place()?, if *is_writable { WRITABLE } else { READ_ONLY })
         }
         LayoutNode::Replaced { by, is_writable } => {
-            bind(&within(OLD, by), &place, if *is_writable { WRITABLE } else { READ_ONLY })
+            bind(&within(OLD, by), place()?, if *is_writable { WRITABLE } else { READ_ONLY })
         }
-        LayoutNode::Empty { .. } => tmpfs(&place),
-        LayoutNode::Link(target) if place.is_symlink() => {
+        LayoutNode::Empty { .. } => tmpfs(place()?),
+        LayoutNode::Link(target) if place()?.is_symlink() => {
             symlink(target, spare)?;
             attach(
                 rustix::fs::open(spare, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?,
-                &place,
+                place()?,
                 READ_ONLY,
             )
         }
-        LayoutNode::Link(target) => symlink(target, place),
-        LayoutNode::File(bytes) => fs::write(spare, bytes).and_then(|()| bind(spare, &place, READ_ONLY)),
-        LayoutNode::OwnFile(bytes) => fs::write(place, bytes),
+        LayoutNode::Link(target) => symlink(target, place()?),
+        LayoutNode::File(bytes) => {
+            // ssh refuses settings that the group may write to.
+            fs::File::options().write(true).create_new(true).mode(0o644).open(spare)?.write_all(bytes)?;
+            bind(spare, place()?, READ_ONLY)
+        }
+        LayoutNode::OwnFile(bytes) => make_own_file(path, bytes),
         LayoutNode::Unreadable => {
             fs::File::options().write(true).create_new(true).mode(0o0).open(spare)?;
-            bind(spare, &place, READ_ONLY)
+            bind(spare, place()?, READ_ONLY)
         }
     }
 }
@@ -160,11 +219,7 @@ fn bind(source: &Path, place: &Path, attributes: MountAttrFlags) -> io::Result<(
 
 /// Mounts `source` at `place`. A link at `place` is covered, not followed.
 fn attach(source: OwnedFd, place: &Path, attributes: MountAttrFlags) -> io::Result<()> {
-    let copy = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE
-        | OpenTreeFlags::AT_EMPTY_PATH;
-    let tree = open_tree(source, "", copy)?;
+    let tree = open_tree(source, "", WHOLE_TREE | OpenTreeFlags::AT_EMPTY_PATH)?;
     restrict_mount(&tree, attributes, true)?;
     match (place.symlink_metadata(), FileType::from_raw_mode(fstat(&tree)?.st_mode)) {
         (Ok(_), _) => {}

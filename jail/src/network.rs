@@ -9,7 +9,7 @@ use std::{
     mem::MaybeUninit,
     net::{Ipv4Addr, TcpListener, UdpSocket},
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
 };
@@ -21,13 +21,17 @@ use rustix::net::{
     SendFlags, netlink::NETFILTER, recvmsg, sendmsg,
 };
 
-use crate::netlink::{attribute, exchange, nested, notice, request};
+use crate::{
+    SocketSource,
+    netlink::{attribute, exchange, nested, notice, request},
+};
 
 /// The address at which the caller listens. The rest of `RANGE` is for the DNS stub's answers.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const RANGE: Ipv4Net = Ipv4Net::new_assert(GATEWAY, 15);
 const LOOPBACK_DEVICE: u32 = 1;
 const BACKLOG: i32 = 4096;
+const MOST_DESCRIPTORS: usize = 5;
 
 /// The sockets that listen inside the jail's network, and that the caller serves from outside.
 pub struct JailSockets {
@@ -35,13 +39,14 @@ pub struct JailSockets {
     /// The transparent listener, or `None` if the kernel does not let the jail add an nftables rule.
     pub transparent: Option<TcpListener>,
     pub dns: (UdpSocket, TcpListener),
+    pub source: SocketSource,
 }
 
 impl JailSockets {
     /// Builds the network. Also returns the netlink socket that set the rule. Closing that socket waits for the kernel,
     /// so it is best kept open until the end.
     #[expect(clippy::disallowed_methods, reason = "this namespace has no way out")]
-    pub(crate) fn build() -> Result<(Self, Option<OwnedFd>)> {
+    pub(crate) fn build(source: SocketSource) -> Result<(Self, Option<OwnedFd>)> {
         raise_loopback().context("cannot set up the loopback device")?;
         // This lets the command listen on its own port 80, as it can in a container.
         fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();
@@ -55,34 +60,47 @@ impl JailSockets {
         let rules = redirect_to(transparent.local_addr()?.port()).inspect_err(|error| {
             eprintln!("warning: transparent mode is off, since nftables cannot be used ({error}); `modprobe -a nft_nat nft_chain_nat` may help. Only tools that use the proxy variables have a way out");
         });
-        Ok((Self { proxy, transparent: rules.is_ok().then_some(transparent), dns }, rules.ok()))
+        Ok((Self { proxy, transparent: rules.is_ok().then_some(transparent), dns, source }, rules.ok()))
     }
 
     pub(crate) fn send(self, to: &UnixStream) -> io::Result<()> {
-        let always = [self.proxy.as_fd(), self.dns.0.as_fd(), self.dns.1.as_fd()];
-        let sockets: Vec<_> = always.into_iter().chain(self.transparent.as_ref().map(AsFd::as_fd)).collect();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
-        let mut enclosed = SendAncillaryBuffer::new(&mut space);
-        enclosed.push(SendAncillaryMessage::ScmRights(&sockets));
-        Ok(sendmsg(to, &[IoSlice::new(&[0])], &mut enclosed, SendFlags::NOSIGNAL).map(drop)?)
+        let always = [self.proxy.as_fd(), self.dns.0.as_fd(), self.dns.1.as_fd(), self.source.0.as_fd()];
+        send_descriptors(
+            to,
+            &Vec::from_iter(always.into_iter().chain(self.transparent.as_ref().map(AsFd::as_fd))),
+        )
     }
 
     pub(crate) fn receive(from: &UnixStream) -> io::Result<Option<Self>> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
-        let mut enclosed = RecvAncillaryBuffer::new(&mut space);
-        rustix::io::retry_on_intr(|| {
-            recvmsg(from, &mut [IoSliceMut::new(&mut [0])], &mut enclosed, RecvFlags::CMSG_CLOEXEC)
-        })?;
-        let Some(RecvAncillaryMessage::ScmRights(mut sockets)) = enclosed.drain().next() else {
-            return Ok(None);
-        };
+        let mut sockets = receive_descriptors(from)?.into_iter();
         let mut whole = || {
             let proxy = sockets.next()?.into();
             let dns = (sockets.next()?.into(), sockets.next()?.into());
-            Some(Self { proxy, dns, transparent: sockets.next().map(Into::into) })
+            let source = SocketSource(sockets.next()?.into());
+            Some(Self { proxy, dns, source, transparent: sockets.next().map(Into::into) })
         };
         Ok(whole())
     }
+}
+
+pub(crate) fn send_descriptors(to: &UnixStream, descriptors: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut enclosed = SendAncillaryBuffer::new(&mut space);
+    enclosed.push(SendAncillaryMessage::ScmRights(descriptors));
+    Ok(sendmsg(to, &[IoSlice::new(&[0])], &mut enclosed, SendFlags::NOSIGNAL).map(drop)?)
+}
+
+/// Returns the descriptors of one message. There are none if the sender has gone.
+pub(crate) fn receive_descriptors(from: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut enclosed = RecvAncillaryBuffer::new(&mut space);
+    rustix::io::retry_on_intr(|| {
+        recvmsg(from, &mut [IoSliceMut::new(&mut [0])], &mut enclosed, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    Ok(match enclosed.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(descriptors)) => descriptors.collect(),
+        _ => Vec::new(),
+    })
 }
 
 /// Does the same as `ip link set lo up; ip address add 198.18.0.1/15 dev lo`. On the loopback device,

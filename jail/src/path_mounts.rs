@@ -115,6 +115,9 @@ impl PathMounts<'_> {
             return;
         }
         self.layout.show(&trace);
+        if let Some(packages) = trace.real.parent().filter(|_| trace.real.ends_with("node_modules/.bin")) {
+            self.part(packages);
+        }
         if let Some(root) = trace.real.parent().filter(|_| is_for_programs(&trace.real)) {
             // In a home folder and in its `.local`, `share` is where applications keep their data.
             let is_personal = self.home.is_some_and(|home| {

@@ -4,12 +4,13 @@ use std::{
     ffi::OsString,
     io::{self, Read, Write},
     os::unix::net::UnixStream,
+    time::Duration,
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 
-/// The command's home folder, which starts empty and is lost at the end.
+/// The path of the command's home folder.
 pub const HOME: &str = "/run/home";
 
 /// The command to run, and what it may see. Paths are absolute. They are held as `OsString`, which can be serialised
@@ -23,6 +24,14 @@ pub struct JailSpec {
     pub working_dir: OsString,
     /// The caller's home folder. Even if that folder is shown, its entries that begin with a dot are hidden.
     pub callers_home: Option<OsString>,
+    /// The machine's folder that is shown at [`HOME`]. With none, the home is in memory and is lost at the end.
+    pub kept_home: Option<OsString>,
+    /// Files to make in the home if it lacks them, each by its path below the home.
+    pub home_files: Vec<(OsString, String)>,
+    /// Settings for git in the jail, beside the caller's own that are only data.
+    pub git_settings: Vec<(String, String)>,
+    /// Whether to show what git needs of the checkout that the working directory is a part of.
+    pub shows_checkout: bool,
     /// The caller's variables with which git finds its program and its settings outside.
     pub git_env: Vec<(OsString, OsString)>,
     pub mounts: Vec<Mount>,
@@ -32,6 +41,18 @@ pub struct JailSpec {
     pub guarded: Vec<OsString>,
     pub files: Vec<File>,
     pub unix_sockets: Option<UnixSockets>,
+    pub limits: Limits,
+}
+
+/// The most that the command and all that it starts may use together.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Limits {
+    pub memory_bytes: Option<u64>,
+    /// Thousandths of a CPU.
+    pub millicpus: Option<u32>,
+    /// Processes and threads.
+    pub pids: Option<u32>,
+    pub time: Option<Duration>,
 }
 
 /// A file or folder that is shown at its own path.
@@ -49,7 +70,7 @@ pub struct File {
     pub bytes: Vec<u8>,
 }
 
-/// Which Unix sockets the command can connect to. The default is `Own` if the kernel supports it, and otherwise `None`.
+/// Which Unix sockets the command can connect to. The default is `Own`, or `None` where `Own` cannot be held.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum UnixSockets {
     /// The sockets that were made inside the jail.

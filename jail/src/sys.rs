@@ -2,16 +2,25 @@
 
 #![expect(unsafe_code, reason = "the one module that may")]
 
+pub(crate) mod calls;
+
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+    os::{
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
 };
 
 use nix::{
     sys::signal::{SigHandler, Signal, signal},
     unistd::ForkResult,
 };
-use rustix::mount::MountAttrFlags;
+use rustix::{
+    mount::MountAttrFlags,
+    process::{Resource, Rlimit, setrlimit},
+};
 
 /// Closes every descriptor above standard error except `kept`, and takes ownership of `kept`. The helper calls this
 /// before anything else, so nothing in the process owns any of those descriptors.
@@ -56,6 +65,38 @@ pub(crate) fn restrict_mount(
     check(unsafe {
         libc::syscall(libc::SYS_mount_setattr, mount, c"".as_ptr(), flags, &raw const change, size)
     })
+}
+
+/// Makes `command` join cgroups before it runs, through their open `cgroup.procs` files, and take `tasks` as its
+/// limit on processes.
+pub(crate) fn limit_at_start(command: &mut Command, cgroups: Vec<OwnedFd>, tasks: Option<u64>) {
+    let prepare = move || {
+        for cgroup in &cgroups {
+            rustix::io::write(cgroup, b"0")?;
+        }
+        if tasks.is_some() {
+            setrlimit(Resource::Nproc, Rlimit { current: tasks, maximum: tasks })?;
+        }
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls, so it needs no lock that another thread held at the fork.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Connects `socket` to an address that is given as the bytes of a `sockaddr`.
+pub(crate) fn connect(socket: impl AsFd, address: &[u8]) -> io::Result<()> {
+    let length = address.len() as libc::socklen_t;
+    // SAFETY: the kernel only reads `length` bytes of `address`.
+    check(unsafe { libc::connect(socket.as_fd().as_raw_fd(), address.as_ptr().cast(), length) }.into())
+}
+
+/// Opens the file that a Unix socket is bound to. This needs `CAP_NET_ADMIN` in the socket's network.
+pub(crate) fn file_of_socket(socket: impl AsFd) -> io::Result<OwnedFd> {
+    const SIOCUNIXFILE: libc::Ioctl = 0x89e0;
+    // SAFETY: the call takes only numbers.
+    let file = unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), SIOCUNIXFILE) };
+    // SAFETY: the call has returned a new descriptor.
+    check(file.into()).map(|()| unsafe { OwnedFd::from_raw_fd(file) })
 }
 
 fn check(returned: libc::c_long) -> io::Result<()> {

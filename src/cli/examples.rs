@@ -5,6 +5,9 @@ use clap::Command;
 /// Each example is shown in the help of its command, and of that command's parents.
 const EXAMPLES: &[&str] = &[
     "serve --config settings.yaml",
+    "profile show github",
+    "profile show claude --rules",
+    "doctor api.example.org",
     "console --person ana",
     "policy allow example.org '*.cdn.example.org'",
     "policy deny paste.example.org",

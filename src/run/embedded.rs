@@ -4,7 +4,6 @@
 use std::{
     collections::BTreeSet,
     env,
-    net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -15,10 +14,7 @@ use lockkeeper_audit::Trail;
 use lockkeeper_config::{ListKind, Settings};
 use lockkeeper_control::{CheckedSecret, EphemeralSession, NewEphemeralSession, create_first_org};
 use lockkeeper_credentials::Taint;
-use lockkeeper_policy::{
-    Actor, ActorKind, Egress, HumanDuration, Mode, Otherwise, Policy, Rule, StubRange, Target, Traffic,
-    exemption_for,
-};
+use lockkeeper_policy::{Actor, ActorKind, HumanDuration, Mode, Otherwise, Policy, Rule, StubRange, Target};
 use lockkeeper_proxy::{Proxy, ProxyCredentials, RecentRefusal};
 use lockkeeper_state::ReplicaState;
 use lockkeeper_store::{Keyring, Store};
@@ -26,17 +22,17 @@ use prometheus_client::registry::Registry;
 
 use super::{
     RunArgs, StartingJail,
+    advice::{allow_flags, exemption_flags},
     approvals::{RunApprovals, RunAsker},
     env::SessionEnv,
-    learn, secrets, summary,
+    learn::Learning,
+    ports::PortPair,
+    profile::FromProfiles,
+    secrets, server_addresses, summary,
 };
 use crate::{
-    cli::{
-        bad_input, own_command,
-        policy::{self, Offline},
-        shell_word,
-    },
-    data_dir::{API_URL, DataDir, FIRST_ORG},
+    cli::{bad_input, own_command, policy, shell_word},
+    data_dir::{DataDir, FIRST_ORG},
     descriptors::Descriptors,
     keys, wiring,
 };
@@ -45,7 +41,7 @@ use crate::{
 pub struct EmbeddedConfig {
     policy: Policy,
     secrets: Vec<CheckedSecret>,
-    learn: Option<PathBuf>,
+    learn: Option<Learning>,
     config: Option<PathBuf>,
     org: String,
     program: String,
@@ -53,7 +49,12 @@ pub struct EmbeddedConfig {
 
 impl EmbeddedConfig {
     /// Adds to `key_files` each file that a key is read from.
-    pub fn of(options: &RunArgs, settings: &Settings, key_files: &mut Vec<PathBuf>) -> Result<Self> {
+    pub fn of(
+        options: &RunArgs,
+        profiles: &FromProfiles,
+        settings: &Settings,
+        key_files: &mut Vec<PathBuf>,
+    ) -> Result<Self> {
         let mut policy = options
             .policy
             .as_deref()
@@ -61,9 +62,14 @@ impl EmbeddedConfig {
             .transpose()?
             .map(|read| read.policy)
             .unwrap_or_default();
+        if options.policy.is_none() {
+            policy.egress.turn_on();
+        }
+        profiles.add_to(&mut policy.egress);
         policy::lists_for(&policy.egress, settings)?;
-        let secrets = secrets::read(options, &wiring::google_token_url(settings)?, key_files)?;
+        let secrets = secrets::read(options, profiles, &wiring::google_token_url(settings)?, key_files)?;
         let mut added = policy::typed_rules(&options.allow, ListKind::Allow)?;
+        added.extend(profiles.allow.iter().cloned());
         let in_lists =
             policy.egress.allow_lists.iter().filter_map(|name| settings.lists.rules.get(name)).flatten();
         let written: Vec<_> = policy.egress.allow.iter().chain(in_lists).chain(&added).collect();
@@ -72,8 +78,8 @@ impl EmbeddedConfig {
         let for_secrets = secrets::rules_for(&secrets, &written, is_open);
         added.extend(for_secrets);
         policy.egress.turn_on();
-        if let Some(file) = &options.learn {
-            learn::check_free(file)?;
+        let learn = options.learn.as_deref().map(|file| Learning::new(file, profiles)).transpose()?;
+        if learn.is_some() {
             policy.egress.mode = Mode::Open;
         }
         if options.ask {
@@ -93,9 +99,9 @@ impl EmbeddedConfig {
         Ok(Self {
             policy,
             secrets,
-            learn: options.learn.clone(),
+            learn,
             config: options.config.clone(),
-            org: options.org.clone(),
+            org: options.org.clone().unwrap_or_else(|| FIRST_ORG.into()),
             program: program.display().to_string(),
         })
     }
@@ -129,8 +135,21 @@ impl EmbeddedConfig {
         let keyring = Arc::new(Keyring::new(&Keyring::generate_master_key())?);
         let trail = Trail::new(store.clone(), &mut metrics);
         let actor = Actor { kind: ActorKind::Person, id: env::var("USER").unwrap_or_else(|_| "run".into()) };
-        let new =
-            NewEphemeralSession { org: wiring::org(&store, &org).await?, actor, policy, secrets, program };
+        let ports = [("published", &sandbox.ports.published), ("host_ports", &sandbox.ports.of_host)];
+        let listed = |pairs: &[PortPair]| Vec::from_iter(pairs.iter().map(ToString::to_string)).join(", ");
+        let ports = ports
+            .into_iter()
+            .filter(|(_, pairs)| !pairs.is_empty())
+            .map(|(key, pairs)| (key, listed(pairs)))
+            .collect();
+        let new = NewEphemeralSession {
+            org: wiring::org(&store, &org).await?,
+            actor,
+            policy,
+            secrets,
+            program,
+            ports,
+        };
         let (mut ephemeral, standalone) = EphemeralSession::open(new, &keyring, &trail)?;
         let ca_pem = standalone.authority.pem.clone();
         let placeholders = std::mem::take(&mut ephemeral.placeholders);
@@ -210,8 +229,8 @@ impl EmbeddedConfig {
             &format!("{own_command} audit list{org} --session {}", ephemeral.id),
         );
         // If the command did not start, there is nothing to learn a policy from.
-        if let Some(file) = learn.filter(|_| !matches!(status, Err(_) | Ok(125..=127))) {
-            learn::write(&file, &trail, &ephemeral, callers_umask).await?;
+        if let Some(learning) = learn.filter(|_| !matches!(status, Err(_) | Ok(125..=127))) {
+            learning.write(&trail, &ephemeral, callers_umask).await?;
         }
         status
     }
@@ -229,42 +248,15 @@ async fn open_store(settings: &Settings, folder: &DataDir) -> Result<Arc<Store>>
     Ok(store)
 }
 
-/// Returns the addresses where a server with these settings would listen, and the API address that a server on this
-/// data folder has announced.
-fn server_addresses(settings: &Settings, folder: &DataDir) -> Vec<SocketAddr> {
-    let announced = folder.read(API_URL).ok().flatten().and_then(|url| url.split_once("://")?.1.parse().ok());
-    settings.listen.all().into_iter().chain(announced).collect()
-}
-
-/// Returns the `--allow` flags for those `unlisted` rules that would let their targets through.
-fn allow_flags(
-    unlisted: Vec<(Rule, Target)>,
-    egress: &Egress,
-    settings: &Settings,
-    org: &str,
-) -> Option<String> {
-    let mut egress = egress.clone();
-    egress.allow.extend(unlisted.iter().map(|(rule, _)| rule.clone()));
-    let offline = Offline::new(&egress, settings, org).ok()?;
-    let helping = unlisted.into_iter().filter(|(_, target)| offline.decide(target, Traffic::Tunnel).is_ok());
-    summary::as_words("--allow ", helping.map(|(rule, _)| rule))
-}
-
-/// Returns the `--allow` flags that stop the inspection of those `targets` for which no rule needs it.
-fn exemption_flags(targets: &[Target], egress: &Egress, settings: &Settings, org: &str) -> Option<String> {
-    let offline = Offline::new(egress, settings, org).ok()?;
-    let exemption = |target| exemption_for(target, |target| offline.decide(target, Traffic::Tunnel).ok());
-    summary::as_words("--allow ", targets.iter().filter_map(exemption))
-}
-
 /// Warns of a rule that names loopback. Those names are in `NO_PROXY`, since the command may serve on the sandbox's own
 /// loopback, so their traffic does not reach the proxy.
 fn warn_of_loopback(rules: &[Rule], options: &RunArgs) {
     let is_own = |rule: &&Rule| matches!(rule.host.base().as_str(), "localhost" | "127.0.0.1" | "::1");
     let is_set = options.env.iter().any(|asked| asked.as_encoded_bytes().starts_with(b"no_proxy="));
     if let Some(rule) = rules.iter().find(is_own).filter(|_| !is_set) {
+        let port = rule.port.map_or_else(|| "PORT".into(), |port| port.to_string());
         eprintln!(
-            "warning: {rule} is the sandbox's own loopback. For this machine's, add --env no_proxy= --env NO_PROXY= and an exception in network.private_hosts"
+            "warning: {rule} is the sandbox's own loopback. For this machine's, write --host-port {port}"
         );
     }
 }

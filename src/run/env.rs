@@ -6,7 +6,7 @@ use std::{
     ffi::{OsStr, OsString},
     fs,
     net::SocketAddr,
-    os::unix::ffi::OsStrExt,
+    os::unix::{ffi::OsStrExt, fs::DirBuilderExt},
     path::{Path, PathBuf, absolute},
 };
 
@@ -15,8 +15,9 @@ use lockkeeper_certs::{chromium_policy, java_keystore};
 use lockkeeper_config::Settings;
 use lockkeeper_control::network_variables;
 use lockkeeper_jail::{File, HOME, JailSpec, Mount, tool_variables};
+use rustix::process::geteuid;
 
-use super::RunArgs;
+use super::{RunArgs, options::HomeName, profile::FromProfiles};
 use crate::{
     cli::bad_input,
     data_dir::{DataDir, MASTER_KEY, OPERATOR_KEY},
@@ -24,8 +25,22 @@ use crate::{
 };
 
 /// The caller's variables that the command always gets. It also gets the locale's `LC_` variables.
-const PASSED: [&str; 9] =
-    ["PATH", "TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME"];
+const PASSED: [&str; 14] = [
+    "PATH",
+    "TERM",
+    "COLORTERM",
+    "NO_COLOR",
+    "LANG",
+    "LANGUAGE",
+    "TZ",
+    "USER",
+    "LOGNAME",
+    "EMAIL",
+    "GIT_AUTHOR_NAME",
+    "GIT_AUTHOR_EMAIL",
+    "GIT_COMMITTER_NAME",
+    "GIT_COMMITTER_EMAIL",
+];
 /// The caller's variables that say which git they use, and where its settings are.
 const GITS: [&str; 6] =
     ["PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
@@ -69,6 +84,7 @@ impl JailDraft {
     /// `key_files` are hidden from the command, like the files and folders that the settings keep secrets in.
     pub fn of(
         options: &RunArgs,
+        profiles: FromProfiles,
         settings: &mut Settings,
         folder: &DataDir,
         key_files: Vec<PathBuf>,
@@ -85,8 +101,12 @@ impl JailDraft {
             path.iter().take_while(|part| !part.to_string_lossy().contains("{org")).collect::<PathBuf>()
         };
         let hidden = hidden.chain(key_files).chain(settings.secret_files().map(for_all_orgs)).collect();
-        let guarded =
-            options.policy.iter().chain(&settings.lists.files).chain(&settings.network.extra_ca_files);
+        let guarded = options
+            .policy
+            .iter()
+            .chain(&profiles.files)
+            .chain(&settings.lists.files)
+            .chain(&settings.network.extra_ca_files);
 
         let home = env::home_dir();
         let is_passed =
@@ -99,17 +119,27 @@ impl JailDraft {
                 .chain([("HOME".into(), HOME.into())])
                 // Each folder that is shown is a mount, at whose edge git would stop looking for `.git`.
                 .chain([("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into())])
+                // Root's tar would fail to give files to users that the sandbox does not have.
+                .chain(geteuid().is_root().then(|| ("TAR_OPTIONS".into(), "--no-same-owner".into())))
                 .collect(),
             working_dir: env::current_dir().context("cannot find the working directory")?.into(),
             callers_home: home.map(Into::into),
+            kept_home: options.home.as_ref().map(|name| kept_home(name, folder)).transpose()?,
+            home_files: profiles.home_files.into_iter().collect(),
+            git_settings: profiles.git_settings,
+            shows_checkout: !options.hide_checkout,
             git_env: env::vars_os().filter(|(name, _)| GITS.iter().any(|known| name == known)).collect(),
             mounts: options.mounts.iter().map(|typed| mount(typed)).collect::<Result<_>>()?,
             hidden: whole(hidden),
             guarded: whole(guarded.cloned().collect()),
             files: Vec::new(),
-            unix_sockets: options.unix_sockets,
+            unix_sockets: options.unix_sockets.map(Into::into),
+            limits: options.limits.for_jail(),
         };
-        let asked = options.env.iter().filter_map(|typed| variable(typed, options).transpose());
+        let of_flags = options.secrets.iter().filter_map(|secret| secret.split('=').next()).map(str::trim);
+        let secrets: Vec<_> =
+            of_flags.chain(profiles.secrets.iter().map(|(name, _)| name.as_str())).collect();
+        let asked = options.env.iter().filter_map(|typed| variable(typed, &secrets).transpose());
         let extra_roots = settings.network.extra_ca_files.iter().map(fs::read_to_string);
         let extra_roots =
             extra_roots.collect::<Result<Vec<_>, _>>().context("network.extra_ca_files")?.join("\n");
@@ -165,6 +195,14 @@ impl JailDraft {
     }
 }
 
+/// Returns the folder of a kept home, which is made if it is new.
+fn kept_home(HomeName(name): &HomeName, folder: &DataDir) -> Result<OsString> {
+    let path = absolute(folder.path())?.join("homes").join(name);
+    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&path);
+    made.with_context(|| format!("cannot make the home {}", path.display()))?;
+    Ok(path.into())
+}
+
 fn mount(typed: &OsStr) -> Result<Mount> {
     let bytes = typed.as_bytes();
     let path = bytes.strip_suffix(b":rw").or(bytes.strip_suffix(b":ro")).unwrap_or(bytes);
@@ -178,18 +216,15 @@ fn mount(typed: &OsStr) -> Result<Mount> {
     }
 }
 
-/// Parses one `--env` argument. Returns `None` if it names a variable that the caller does not have.
-fn variable(typed: &OsStr, options: &RunArgs) -> Result<Option<(OsString, OsString)>> {
+/// Parses one `--env` argument. Returns `None` if it names a variable that the caller does not have. `secrets` are the
+/// variables that hold placeholders.
+fn variable(typed: &OsStr, secrets: &[&str]) -> Result<Option<(OsString, OsString)>> {
     let mut parts = typed.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
     let name = parts
         .next()
         .filter(|name| !name.is_empty())
         .ok_or_else(|| bad_input("--env: write NAME or NAME=VALUE"))?;
-    if options
-        .secrets
-        .iter()
-        .any(|secret| secret.split('=').next().is_some_and(|secret| name == secret.trim()))
-    {
+    if secrets.iter().any(|secret| name == *secret) {
         return Err(bad_input(format!(
             "--env {} would take the place of that secret's placeholder; leave it out",
             name.display()

@@ -1,9 +1,9 @@
 //! Runs the command in a session on a running server. The session's policy, grants and records are on that server, and
 //! the session's token stays outside the jail.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, io, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use lockkeeper_certs::Roots;
 use lockkeeper_config::Diagnostic;
 use lockkeeper_policy::{Rule, Target};
@@ -56,8 +56,14 @@ impl RemoteSession {
         let tls = has_tls.then(|| Roots::of_pem(&ca_bundle).client_config()).transpose()?;
         let forwarder =
             Forwarder::new(server.clone(), tls, &id, &sandbox_token, Descriptors::claim().connections);
-        let began =
-            forwarder.authenticate().await.with_context(|| format!("cannot join the session at {server}"))?;
+        let began = forwarder.authenticate().await.map_err(|error| {
+            let advice = format!(
+                "\nIf the session is resting, resume it: lockkeeper session resume {}",
+                shell_word(&id)
+            );
+            let advice = if error.kind() == io::ErrorKind::PermissionDenied { advice.as_str() } else { "" };
+            anyhow!("cannot join the session at {server}: {error}{advice}")
+        })?;
         let session_env = SessionEnv { env, files, ca_pem, ca_bundle };
 
         let status = sandbox.run(session_env, |sockets| forwarder.clone().serve(sockets)).await;

@@ -1,4 +1,4 @@
-//! Reads the secrets that the command line names.
+//! Reads the secrets that the command line and the profiles name.
 //!
 //! Each secret has the name of its variable. Messages avoid quoting more than that name, in case a
 //! value was typed by mistake.
@@ -9,22 +9,46 @@ use anyhow::Result;
 use lockkeeper_config::{ListKind, read_rules};
 use lockkeeper_control::{CheckedSecret, NewSecret, check_variable};
 use lockkeeper_credentials::SecretValue;
-use lockkeeper_policy::{Endpoint, Host, OtherCredentials, Rule, holds_known_key};
+use lockkeeper_policy::{Endpoint, Host, OtherCredentials, Rule, holds_known_key, placeholder_for};
 
-use super::{RunArgs, secret_file};
+use super::{
+    RunArgs,
+    profile::{FromProfiles, VariableSecret},
+    secret_file,
+};
 use crate::cli::bad_input;
 
 const ADVICE: &str =
     "write ENV=HOST,…, such as API_TOKEN=api.example.org, and keep the value in that variable";
+/// The beginnings by which clients tell a key's kind. A client may refuse a placeholder that lacks them.
+const KNOWN_PREFIXES: [&str; 14] = [
+    "AIza",
+    "gho_",
+    "ghp_",
+    "ghs_",
+    "ghu_",
+    "github_pat_",
+    "glpat-",
+    "hf_",
+    "sk-ant-oat01-",
+    "sk-ant-",
+    "sk-proj-",
+    "xapp-",
+    "xoxb-",
+    "xoxp-",
+];
+/// The user name that goes with a token as git's password. GitHub asks for it, and other forges take any.
+const GIT_USER: &str = "x-access-token";
 
-/// Returns the secrets of `--secret` and `--secret-file`. Adds to `key_files` each file that a key is read from.
+/// Returns the secrets of the profiles, `--secret` and `--secret-file`. Adds to `key_files` each file that a key is read from.
 pub fn read(
     options: &RunArgs,
+    profiles: &FromProfiles,
     google_token_url: &Endpoint,
     key_files: &mut Vec<PathBuf>,
 ) -> Result<Vec<CheckedSecret>> {
     let mut secrets = Vec::<CheckedSecret>::new();
-    for (name, new) in of_flags(options)? {
+    for (name, new) in of_variables(options, profiles)? {
         secrets.push(
             new.check(&name, google_token_url)
                 .map_err(|error| bad_input(format!("--secret {name}: {error}")))?,
@@ -45,10 +69,34 @@ pub fn read(
     Ok(secrets)
 }
 
-fn of_flags(options: &RunArgs) -> Result<BTreeMap<String, NewSecret>> {
-    let mut secrets = BTreeMap::<String, NewSecret>::new();
+fn of_variables(options: &RunArgs, profiles: &FromProfiles) -> Result<BTreeMap<String, NewSecret>> {
+    let mut all = Vec::new();
+    let mut missing = String::new();
+    for (name, wanted) in &profiles.secrets {
+        let variables: Vec<_> = [name].into_iter().chain(&wanted.or).map(String::as_str).collect();
+        match variables
+            .iter()
+            .find_map(|variable| env::var(variable).ok().filter(|value| !value.trim().is_empty()))
+        {
+            Some(value) => all.extend(of_profile(name, wanted, &value)?),
+            None => {
+                let hosts = wanted.hosts.iter().chain(&wanted.git).map(|rule| rule.host.to_string());
+                let hosts = Vec::from_iter(hosts).join(", ");
+                missing += &format!(
+                    "a profile needs your key for {hosts}; set {}, as in `export {name}=…`\n",
+                    variables.join(" or ")
+                );
+            }
+        }
+    }
+    if !missing.is_empty() {
+        return Err(bad_input(missing));
+    }
     for text in &options.secrets {
-        let (name, new) = read_one(text)?;
+        all.push(read_one(text)?);
+    }
+    let mut secrets = BTreeMap::<String, NewSecret>::new();
+    for (name, new) in all {
         match secrets.get_mut(&name) {
             Some(known) => known.hosts.extend(new.hosts),
             None => drop(secrets.insert(name, new)),
@@ -138,14 +186,40 @@ fn read_one(text: &str) -> Result<(String, NewSecret)> {
         return Err(not_hosts());
     }
 
-    let secret = NewSecret {
-        value: Some(SecretValue::read(&value).map_err(|why| problem(&why))?),
-        hosts: rules,
+    Ok((name.into(), in_variable(name, &value, rules).map_err(|why| problem(&why))?))
+}
+
+/// Returns the secret that a placeholder in the variable `name` stands for.
+fn in_variable(name: &str, value: &str, hosts: Vec<Rule>) -> Result<NewSecret, String> {
+    let prefix = KNOWN_PREFIXES.iter().find(|prefix| value.trim_start().starts_with(**prefix));
+    Ok(NewSecret {
+        value: Some(SecretValue::read(value).map_err(|why| why.to_string())?),
+        hosts,
         anywhere: true,
         env: Some(name.into()),
+        placeholder: prefix.map(|prefix| format!("{prefix}{}", placeholder_for(name))),
         ..NewSecret::default()
+    })
+}
+
+fn of_profile(name: &str, wanted: &VariableSecret, value: &str) -> Result<Vec<(String, NewSecret)>> {
+    let at = |hosts: &Vec<Rule>| {
+        let new = in_variable(name, value, hosts.clone()).map_err(|why| bad_input(format!("{name}: {why}")));
+        new.map(|new| NewSecret { other_credentials: wanted.other_credentials, ..new })
     };
-    Ok((name.into(), secret))
+    let mut secrets = Vec::new();
+    if !wanted.hosts.is_empty() {
+        let header = wanted.header.clone();
+        secrets.push((name.into(), NewSecret { anywhere: header.is_none(), header, ..at(&wanted.hosts)? }));
+    }
+    if !wanted.git.is_empty() {
+        // Git then needs no credential helper, which some agents switch off.
+        let username = Some(GIT_USER.into());
+        let for_git =
+            NewSecret { username, anywhere: false, env: None, placeholder: None, ..at(&wanted.git)? };
+        secrets.push((format!("{name}-git"), for_git));
+    }
+    Ok(secrets)
 }
 
 /// Whether `text` holds the value of the variable `name`, or a key in a well-known form.

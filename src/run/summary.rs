@@ -78,11 +78,10 @@ fn listed<'a>(title: &str, refusals: impl Iterator<Item = &'a RecentRefusal>) ->
         // The reason for a missing rule says whom to ask. It is left out, since the advice says that better.
         let reason =
             refusal.reason.as_deref().filter(|_| !is_for_want_of_a_rule(refusal)).unwrap_or_default();
-        let what = refusal
-            .method
-            .as_ref()
-            .filter(|method| *method != "CONNECT")
-            .map_or(place.clone(), |method| format!("{method} {place}"));
+        let what =
+            refusal.method.as_ref().filter(|method| *method != "CONNECT").map_or(place.clone(), |method| {
+                format!("{method} {place}{}", refusal.path.as_deref().unwrap_or_default())
+            });
         *counts.entry((what, &refusal.code, reason)).or_default() += refusal.count.unwrap_or(1);
     }
     let rows = counts.iter().take(MOST_LINES).map(|((what, code, reason), count)| {
@@ -112,7 +111,9 @@ fn missing_rules(refusals: &[RecentRefusal]) -> MissingRules {
                 } else {
                     target.to_string()
                 };
-                targets.extend(rule.parse::<Rule>().ok().map(|rule| (rule, target)));
+                targets.extend(
+                    rule.parse().ok().and_then(|rule| narrowed(rule, refusal)).map(|rule| (rule, target)),
+                );
             }
         }
         targets.into_iter().take(MOST_LINES)
@@ -124,6 +125,19 @@ fn missing_rules(refusals: &[RecentRefusal]) -> MissingRules {
         inspected: targets(is_for_inspection).map(|(_, target)| target).collect(),
         foreign: targets(|refusal| refusal.code == "foreign_credential").map(|(_, target)| target).collect(),
     }
+}
+
+/// Narrows `rule` to the method and path of a request that its host's rules have refused. A rule for the whole host
+/// would undo those rules.
+fn narrowed(rule: Rule, refusal: &RecentRefusal) -> Option<Rule> {
+    if refusal.code != "request_not_allowed" || !is_for_want_of_a_rule(refusal) {
+        return Some(rule);
+    }
+    // The trail does not keep a part of a path that looks like a key.
+    let parts =
+        refusal.path.as_deref()?.split('/').map(|part| if part.contains("[redacted") { "*" } else { part });
+    let path = Vec::from_iter(parts).join("/").parse().ok()?;
+    Some(Rule { methods: vec![refusal.method.clone()?], paths: vec![path], ..rule })
 }
 
 /// Formats `rules` as shell words, such as ` --allow a --allow b` where `before` is `--allow `. Returns

@@ -15,6 +15,8 @@ pub struct NewEphemeralSession {
     pub secrets: Vec<CheckedSecret>,
     /// The command's name. Its arguments may hold secrets, and are not recorded.
     pub program: String,
+    /// The ports that are forwarded past the proxy, as details for the session's first record.
+    pub ports: Vec<(&'static str, String)>,
 }
 
 /// A session that exists only in memory, for the life of one command.
@@ -29,7 +31,7 @@ impl EphemeralSession {
     /// Opens the session and records its creation. The session gets a certificate authority of its own. That
     /// authority's key and the session's secrets are sealed with `keyring`.
     pub fn open(new: NewEphemeralSession, keyring: &Keyring, trail: &Trail) -> Result<(Self, Standalone)> {
-        let NewEphemeralSession { org, actor, policy, secrets, program } = new;
+        let NewEphemeralSession { org, actor, policy, secrets, program, ports } = new;
         let authority = authorities::generate(keyring, &org.id)?;
         let seal = |(number, CheckedSecret { name, binding, sealed })| {
             if !binding.is_for(&actor) {
@@ -54,7 +56,7 @@ impl EphemeralSession {
         ephemeral.record(
             trail,
             Kind::SessionCreated,
-            [("run", program), ("egress", summary(&policy.egress))].into_iter().chain(grants),
+            [("run", program), ("egress", summary(&policy.egress))].into_iter().chain(grants).chain(ports),
         );
         Ok((ephemeral, Standalone { org, authority, policy, secrets, session }))
     }

@@ -226,11 +226,16 @@ pub(super) fn sift(settings: GitConfig, around: &Surroundings) -> (GitConfig, Ve
 }
 
 /// Returns the checkout that a submodule's git folder names in `core.worktree`.
-pub(super) fn checkout_of(git: &Git, folder: &Path) -> Option<PathBuf> {
+pub(crate) fn checkout_of(git: &Git, folder: &Path) -> Option<PathBuf> {
     let named = ["config.worktree", "config"]
         .into_iter()
         .find_map(|name| read(git, &folder.join(name)).ok()?.remove("core.worktree")?.pop());
     fs::canonicalize(folder.join(named?)).ok()
+}
+
+/// Whether a key is only data, and holds for a whole repository rather than for one branch or remote.
+pub(super) fn is_preference(key: &str) -> bool {
+    DATA.contains(&key)
 }
 
 /// Whether a key's value is never a program or a file to run.

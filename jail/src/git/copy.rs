@@ -80,20 +80,23 @@ impl RepositoryCopy {
         children(real).into_iter().filter(|path| is_folder(path)).filter_map(claim).collect()
     }
 
-    /// Makes git in the jail ignore the path `short` in each checkout. The base gets the same line in `info/exclude`,
-    /// so that the line is never carried out.
-    pub fn ignore(&self, short: &Path) -> io::Result<()> {
-        let mut line = b"\n/".to_vec();
-        for byte in short.as_os_str().as_bytes() {
-            match byte {
-                b'\n' => line.push(b'?'),
-                b'\\' | b'*' | b'?' | b'[' | b' ' => line.extend([b'\\', *byte]),
-                _ => line.push(*byte),
+    /// Makes git in the jail ignore the paths `shorts` in each checkout. The base gets the same lines in
+    /// `info/exclude`, so that they are never carried out.
+    pub fn ignore(&self, shorts: &[&Path]) -> io::Result<()> {
+        let mut lines = Vec::new();
+        for short in shorts {
+            lines.extend(b"\n/");
+            for byte in short.as_os_str().as_bytes() {
+                match byte {
+                    b'\n' => lines.push(b'?'),
+                    b'\\' | b'*' | b'?' | b'[' | b' ' => lines.extend([b'\\', *byte]),
+                    _ => lines.push(*byte),
+                }
             }
         }
-        line.push(b'\n');
+        lines.push(b'\n');
         for file in [self.base(), self.inside()].map(|folder| folder.join("info/exclude")) {
-            let text = [fs::read(&file).unwrap_or_default(), line.clone()].concat();
+            let text = [fs::read(&file).unwrap_or_default(), lines.clone()].concat();
             files::Lock::take(&file)?.write(&text)?;
         }
         Ok(())
@@ -133,7 +136,9 @@ impl RepositoryCopy {
             if !OWN_FOLDERS.contains(&name) && !name.starts_with(OURS) {
                 // Some people keep a bare repository's worktrees in it.
                 let is_checkout = exists(&path.join(".git"));
-                layout.nodes.entry(path).or_insert(LayoutNode::Shown { is_writable: is_checkout });
+                if !is_checkout || !layout.is_added_repository(real) {
+                    layout.nodes.entry(path).or_insert(LayoutNode::Shown { is_writable: is_checkout });
+                }
             }
         }
     }
@@ -173,7 +178,7 @@ fn fill(real: &Path, store: &Path, layout: &Layout) -> io::Result<()> {
     }
     fs::create_dir_all(base.join("refs"))?;
     for linked in &worktrees {
-        if !checkout_of_linked(linked).is_some_and(|root| layout.is_writable(&root)) {
+        if !checkout_of_linked(linked).is_some_and(|root| layout.is_given(&root)) {
             let short = linked.strip_prefix(real).map_err(io::Error::other)?;
             // `locked` keeps git from pruning a worktree whose checkout it cannot see.
             for marker in [base.join(short).join(NOT_GIVEN), inside.join(short).join("locked")] {

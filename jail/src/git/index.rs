@@ -28,6 +28,14 @@ pub(crate) fn submodules(git: &Git, folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(entries.filter(|(_, path)| is_in_checkout(path)).map(|(_, path)| path_of(path).into()).collect())
 }
 
+/// Returns the files in the checkout `root` that the index of `folder` does not list, ignored or not. A folder with no
+/// tracked file stands for all that is in it.
+pub(crate) fn untracked(git: &Git, folder: &Path, root: &Path) -> Result<Vec<PathBuf>> {
+    let call = git.at(folder).env("GIT_WORK_TREE", root).args([Path::new("-C"), root]);
+    let listed = call.args(["ls-files", "--others", "--directory", "-z"]).run()?;
+    Ok(records(&listed).map(|path| root.join(path_of(path)).components().collect()).collect())
+}
+
 impl IndexEntries {
     pub fn read(call: GitCommand) -> Result<Self> {
         let mut entries = BTreeMap::<_, Vec<_>>::new();

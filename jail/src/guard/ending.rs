@@ -75,7 +75,7 @@ impl WorkspaceGuard {
         }
 
         if let Some(git) = &self.git {
-            let guarded = self.guarded.keys().cloned().collect();
+            let guarded = self.guarded.keys().chain(&self.unwritable).cloned().collect();
             for copy in unloaded {
                 copy.publish(git, &mut disarmer, &guarded, report);
             }

@@ -9,7 +9,7 @@ use std::{
 use crate::{git::folder::is_gits, layout::Layout};
 
 /// Files and folders from which a shell, an editor, an agent or a hook manager takes commands to run.
-const SETTINGS: [&str; 37] = [
+pub(super) const SETTINGS: [&str; 37] = [
     ".aider.conf.yml",
     ".amazonq",
     ".claude",

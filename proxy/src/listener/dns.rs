@@ -115,6 +115,17 @@ impl Proxy {
             }
             return Err(if is_lasting { ResponseCode::NXDomain } else { ResponseCode::ServFail });
         }
+        // A client such as MongoDB's cannot go on without the record, and says little of why. apt does go on.
+        let is_for_the_web = query.name.iter().next().is_some_and(|service| service.starts_with(b"_http"));
+        if query.query_type == RecordType::SRV
+            && !is_for_the_web
+            && self.recent_refusals.is_news((session.id.clone(), host.clone()), Instant::now().into_std())
+        {
+            let denial = Denial::BadRequest(
+                "SRV records are not answered; give the client its servers' own names and ports".into(),
+            );
+            self.record_refusal(session, peer, &RequestSummary::lookup(Some(host.clone())), denial.into());
+        }
         Ok(wants_address.then(|| {
             let address = session.names.lock().address_of(&host, range);
             Record::from_rdata(query.name.clone(), TTL, RData::A(address.into()))

@@ -137,7 +137,7 @@ impl Forwarder {
         if head != ESTABLISHED {
             let status =
                 String::from_utf8_lossy(&head).lines().next().unwrap_or_default().escape_debug().to_string();
-            return Err(io::Error::other(format!("it answered {status}")));
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("it answered {status}")));
         }
         let mut answer = Vec::new();
         timeout(PATIENCE, server.take(LARGEST_ANSWER).read_to_end(&mut answer)).await??;

@@ -48,6 +48,8 @@ pub struct RecentRefusal {
     pub host: Option<String>,
     pub port: Option<u16>,
     pub method: Option<String>,
+    /// The path, if the rules of its host did not allow the request.
+    pub path: Option<String>,
     pub reason: Option<String>,
     /// The number of refusals, if several were coalesced into one record. `hosts` then lists some of their hosts.
     pub count: Option<u64>,
@@ -83,6 +85,9 @@ impl RecentRefusal {
             let was_allowed = decision == Decision::Allow;
             for mut record in trail.search(org, &search).await.ok()?.records {
                 if !record.contains_key("tool") && (!was_allowed || went_wrong(&record)) {
+                    if record.get("code").is_none_or(|code| code != "request_not_allowed") {
+                        record.remove("path");
+                    }
                     record.insert("was_allowed".into(), was_allowed.into());
                     found.extend(serde_json::from_value(record.into()).ok());
                 }
