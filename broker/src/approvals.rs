@@ -21,6 +21,7 @@ use self::frozen::{Frozen, Work};
 use crate::{
     CallFailure, CallStore, Calls, Card, FileInfo, FileReader, Files, HeldTraffic,
     calls::{CallError, CallView, FIRST_WAIT, job::Job},
+    held::PRIVATE,
     now,
 };
 
@@ -184,7 +185,7 @@ impl Approvals {
         let was_approved = row.progress.facts.approved_by.is_some();
         match choice {
             _ if status == CallStatus::PendingApproval => {}
-            // The person may take back an approval that has not been used, and may allow more at a host.
+            // The person may take back an approval that has not been used, and may allow more or nothing at a host.
             Choice::Reject if status == CallStatus::Approved => row.progress.facts.approved_by = None,
             Choice::Approve
                 if let Work::Host(about) = &frozen.work
@@ -197,6 +198,12 @@ impl Approvals {
                     return Ok(None);
                 }
                 return Ok(Some(self.held.answer_host(change, row, answer, &approver.author).await?));
+            }
+            Choice::Reject
+                if let Work::Host(about) = &frozen.work
+                    && was_approved =>
+            {
+                return Ok(Some(self.held.answer_host(change, row, about.clone(), &approver.author).await?));
             }
             Choice::Approve if was_approved => return Ok(None),
             Choice::Reject if row.progress.code == Some(CallCode::Rejected) => return Ok(None),
@@ -252,6 +259,10 @@ impl Approvals {
         // Show an expired call as denied already, since the reaper will end it within moments.
         let has_expired = view.status == CallStatus::PendingApproval && card.expires_at <= now();
         let kind = work.kind();
+        // A request is frozen with its card, but a host will be sent whatever the session has read since.
+        let is_private =
+            self.replica.session(row.session.as_str()).is_some_and(|session| session.is_private());
+        let card = card.warn_if(kind == ApprovalKind::Host && is_private, PRIVATE);
         let result = view.result.as_ref().filter(|_| kind != ApprovalKind::Call);
         let result: Value =
             result.and_then(|result| serde_json::from_str(result.get()).ok()).unwrap_or_default();

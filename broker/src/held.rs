@@ -33,7 +33,7 @@ use lockkeeper_state::{
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::freeze::FrozenRequest;
+pub(crate) use self::{freeze::FrozenRequest, request_card::PRIVATE};
 use crate::{CallFailure, CallStore, Files};
 
 /// Makes the cards about sandboxes' traffic, and applies their answers.

@@ -30,7 +30,7 @@ const NETWORK_AFTER_READ: Choices = &[
     ("allowlist", "Reaches only the allowed domains"),
     ("off", "Loses the internet"),
 ];
-const UNLISTED: Choices = &[("refuse", "Is refused"), ("ask", "Is put to the session's person")];
+const UNLISTED: Choices = &[("refuse", "Is refused"), ("ask", "Ask the session's person")];
 const TOOLS_AFTER_READ: Choices =
     &[("keep", "Follow the same rules"), ("ask", "Ask wherever data could leave")];
 

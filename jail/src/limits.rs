@@ -18,8 +18,7 @@ use self::cgroup::{Cgroups, Controller};
 pub(crate) use self::watch::UsageWatch;
 use crate::{Limits, report::say, sys};
 
-const HOW_TO_GET_A_CGROUP: &str =
-    "start it with `systemd-run --user --scope lockkeeper run …`, or leave the limit out";
+const HOW_TO_GET_A_CGROUP: &str = "start it with `systemd-run --user --scope lockkeeper run …`";
 /// The most processes that the caller is taken to have already, on a kernel that counts those outside the jail too.
 const MOST_EARLIER_TASKS: u64 = 20_000;
 
@@ -91,7 +90,7 @@ fn say_reached(controller: Controller) {
 fn choose_cpus(millicpus: u32) -> Result<CpuSet> {
     ensure!(
         millicpus.is_multiple_of(1000),
-        "--cpus: a part of a CPU needs a cgroup, and you have none here. Write a whole number, {HOW_TO_GET_A_CGROUP}"
+        "--cpus: a part of a CPU needs a cgroup, and you have none here. Write a whole number, or {HOW_TO_GET_A_CGROUP}"
     );
     let callers = sched_getaffinity(None)?;
     let all: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| callers.is_set(*cpu)).collect();
@@ -116,7 +115,7 @@ fn tasks_so_far() -> Result<u64> {
     match lowest {
         Some(lowest @ 1..) => Ok(lowest - 1),
         _ => bail!(
-            "--pids cannot be held: you have no cgroup here, and a resource limit does not bind root; {HOW_TO_GET_A_CGROUP}"
+            "--pids cannot be held: you have no cgroup here, and a resource limit does not bind root. Leave the limit out, or {HOW_TO_GET_A_CGROUP}"
         ),
     }
 }

@@ -16,19 +16,23 @@ use anyhow::{Context as _, Result, bail};
 use clap::{Args, Subcommand};
 use lockkeeper_broker::Choice;
 use lockkeeper_policy::{ApprovalKind, CallStatus, HostAccess};
-use rustix::termios::{QueueSelector, tcflush};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    termios::{QueueSelector, tcflush},
+};
+use serde_json::Value;
 
 use self::source::{Found, Sources};
 use super::{
     Context, bad_input,
     output::{Column, say, say_json},
-    prompt::read_line,
 };
 
-const COLUMNS: [Column; 5] = [
+const COLUMNS: [Column; 6] = [
     ("id", "/id"),
     ("kind", "/kind"),
     ("wants to", "/card/title"),
+    ("url", "/url"),
     ("session", "/session"),
     ("expires", "/card/expires_at"),
 ];
@@ -71,7 +75,7 @@ enum ApprovalCommand {
         #[arg(long, short)]
         yes: bool,
     },
-    /// Reject a card, or take back an approval that has not been used
+    /// Reject a card, or take back a host or an approval that has not been used
     Reject {
         /// The card's id or its link
         id: String,
@@ -87,7 +91,8 @@ pub fn run(ApprovalArgs { command, person, context }: ApprovalArgs) -> Result<()
     let mut sources = Sources::open(&context, person)?;
     match command {
         ApprovalCommand::List => {
-            let waiting = Vec::from_iter(sources.waiting()?.into_iter().map(|found| found.json));
+            let item = |found: Found| if context.json { found.json } else { with_url(found) };
+            let waiting = Vec::from_iter(sources.waiting()?.into_iter().map(item));
             context.print_list(&waiting, &COLUMNS, &format!("Nothing waits.{}", sources.advice()))
         }
         ApprovalCommand::Show { id, save } => {
@@ -102,9 +107,12 @@ pub fn run(ApprovalArgs { command, person, context }: ApprovalArgs) -> Result<()
                 card::print(&found.approval)?;
             }
             let is_open = found.approval.status == CallStatus::PendingApproval || access.is_some();
-            let answer =
-                if must_confirm && is_open { ask(&found, access)? } else { Some((Choice::Approve, access)) };
-            send(&context, &mut sources, &found, answer.context("not answered; the card still waits")?)
+            let answer = if must_confirm && is_open {
+                ask(&mut sources, &found, access)?
+            } else {
+                Some((Choice::Approve, access))
+            };
+            send(&context, &mut sources, &found, answer.context("you have not answered")?)
         }
         ApprovalCommand::Reject { id } => {
             let found = sources.find(&id)?;
@@ -112,6 +120,19 @@ pub fn run(ApprovalArgs { command, person, context }: ApprovalArgs) -> Result<()
         }
         ApprovalCommand::Watch => watch(&context, &mut sources),
     }
+}
+
+/// Adds the beginning of a request's URL to a card, for a list.
+fn with_url(Found { approval, mut json, .. }: Found) -> Value {
+    let url = approval
+        .card
+        .fields
+        .iter()
+        .find(|field| approval.kind == ApprovalKind::Request && field.label == "URL");
+    if let Some((fields, url)) = json.as_object_mut().zip(url) {
+        fields.insert("url".into(), format!("{:.80}", url.value).into());
+    }
+    json
 }
 
 fn watch(context: &Context, sources: &mut Sources) -> Result<()> {
@@ -127,7 +148,7 @@ fn watch(context: &Context, sources: &mut Sources) -> Result<()> {
                 say("")?;
                 card::print(&found.approval)?;
                 if stdin().is_terminal()
-                    && let Some(answer) = ask(&found, None)?
+                    && let Some(answer) = ask(sources, &found, None)?
                     && let Err(error) = send(context, sources, &found, answer)
                 {
                     eprintln!("error: {error:#}");
@@ -142,8 +163,8 @@ fn watch(context: &Context, sources: &mut Sources) -> Result<()> {
     }
 }
 
-/// Asks at the terminal. Returns `None` if the person leaves the card waiting.
-fn ask(found: &Found, access: Option<HostAccess>) -> Result<Option<Answer>> {
+/// Asks at the terminal. Returns `None` if the person leaves the card waiting, or it is answered elsewhere.
+fn ask(sources: &mut Sources, found: &Found, access: Option<HostAccess>) -> Result<Option<Answer>> {
     let must_choose = found.approval.kind == ApprovalKind::Host && access.is_none();
     let choices = match access {
         None if must_choose => "d for downloads only, a for all",
@@ -153,10 +174,17 @@ fn ask(found: &Found, access: Option<HostAccess>) -> Result<Option<Answer>> {
     loop {
         // What was typed before the card appeared is no answer to it.
         tcflush(stdin(), QueueSelector::IFlush)?;
-        let typed = read_line(&format!(
-            "{}? Type {choices}, n to reject, or nothing to leave it",
-            found.approval.card.title
-        ))?;
+        eprint!("{}? Type {choices}, n to reject, or nothing to leave it: ", found.approval.card.title);
+        while poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], Some(&LOOK_EVERY.try_into()?)).unwrap_or(0)
+            == 0
+        {
+            let status = sources.find(found.approval.id.as_str()).map(|now| now.approval.status);
+            if status.ok() != Some(found.approval.status) {
+                eprintln!("\nIt has been answered elsewhere, or has ended.");
+                return Ok(None);
+            }
+        }
+        let typed = stdin().lines().next().transpose()?.unwrap_or_default();
         return Ok(Some(match typed.trim().to_ascii_lowercase().as_str() {
             "" => return Ok(None),
             "n" | "no" | "reject" => (Choice::Reject, None),

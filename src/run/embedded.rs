@@ -219,6 +219,11 @@ impl EmbeddedConfig {
                 exemption_flags(&wanted.inspected, &egress, settings, &org)
                     .map(|flags| format!("To relay its TLS unopened:{flags}")),
                 (!flags.is_empty()).then(|| format!("If that host issues tokens of its own:{flags}")),
+                wanted.has_unanswered.then(|| {
+                    format!(
+                        "To answer in time, keep this open in another terminal: {own_command} approval watch"
+                    )
+                }),
             ];
             lines.into_iter().flatten().collect()
         };

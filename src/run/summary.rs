@@ -23,6 +23,8 @@ pub struct MissingRules {
     pub inspected: Vec<Target>,
     /// The targets that were sent a credential which is not the session's.
     pub foreign: Vec<Target>,
+    /// Whether a question went unanswered while its client waited.
+    pub has_unanswered: bool,
 }
 
 /// Prints the summary, or nothing if all went well. `advice` returns lines that say how to add the missing rules, and
@@ -78,6 +80,8 @@ fn listed<'a>(title: &str, refusals: impl Iterator<Item = &'a RecentRefusal>) ->
         // The reason for a missing rule says whom to ask. It is left out, since the advice says that better.
         let reason =
             refusal.reason.as_deref().filter(|_| !is_for_want_of_a_rule(refusal)).unwrap_or_default();
+        // The reason names the card, which has gone with a run that had no server.
+        let reason = if has_lost_its_card(refusal) { "it was not approved in time" } else { reason };
         let what =
             refusal.method.as_ref().filter(|method| *method != "CONNECT").map_or(place.clone(), |method| {
                 format!("{method} {place}{}", refusal.path.as_deref().unwrap_or_default())
@@ -89,6 +93,11 @@ fn listed<'a>(title: &str, refusals: impl Iterator<Item = &'a RecentRefusal>) ->
     });
     let more = counts.len().checked_sub(MOST_LINES + 1).map(|more| format!("\n  and {} more", more + 1));
     (!counts.is_empty()).then(|| format!("{title}\n{}{}", table(rows), more.unwrap_or_default()))
+}
+
+fn has_lost_its_card(refusal: &RecentRefusal) -> bool {
+    refusal.code == "approval_pending"
+        && refusal.reason.as_deref().is_some_and(|reason| reason.contains("`lockkeeper approval"))
 }
 
 fn is_for_want_of_a_rule(refusal: &RecentRefusal) -> bool {
@@ -121,6 +130,7 @@ fn missing_rules(refusals: &[RecentRefusal]) -> MissingRules {
     let is_for_inspection =
         |refusal: &RecentRefusal| Denial::comes_of_inspection(&refusal.code, refusal.reason.as_deref());
     MissingRules {
+        has_unanswered: refusals.iter().any(has_lost_its_card),
         unlisted: targets(is_for_want_of_a_rule).collect(),
         inspected: targets(is_for_inspection).map(|(_, target)| target).collect(),
         foreign: targets(|refusal| refusal.code == "foreign_credential").map(|(_, target)| target).collect(),

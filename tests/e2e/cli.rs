@@ -293,7 +293,11 @@ fn the_manuals_examples_are_read_as_it_says() {
         lockkeeper_config::read_policy(block(policy, "yaml")).unwrap().policy,
         lockkeeper_policy::Policy::default()
     );
-    assert_eq!(lockkeeper_config::read_policy(block(policy, "text")).unwrap().policy.egress.allow.len(), 4);
+    let (_, plain_lists) = policy.split_once("## Plain lists").unwrap();
+    assert_eq!(
+        lockkeeper_config::read_policy(block(plain_lists, "text")).unwrap().policy.egress.allow.len(),
+        4
+    );
     let settings = lockkeeper_config::Settings::read(block(operations, "yaml"), "/".as_ref()).unwrap();
     let [connectors, approvals] =
         [include_str!("../../docs/connectors.md"), include_str!("../../docs/approvals.md")]

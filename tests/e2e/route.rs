@@ -1,14 +1,22 @@
 //! Lockkeeper as the only route: `run`, transparent mode and walls.
 
 mod accounts;
+mod agents;
 mod asking;
+mod checkouts;
 mod clients;
 mod confinement;
 mod deploy;
+mod doctor;
 mod escapes;
+mod homes;
 mod hosts;
+mod inner_sandboxes;
 mod joining;
+mod limits;
 mod planting;
+mod ports;
+mod profiles;
 mod repositories;
 mod running;
 mod summary;
@@ -67,6 +75,28 @@ impl Caller {
     async fn records(&self, filter: &str) -> Vec<Value> {
         let line = format!("audit list --json -n 1000 {filter}");
         serde_json::from_value(lockkeeper(&self.launch, line.trim()).await.json()).unwrap()
+    }
+}
+
+impl Caller {
+    /// Runs a script outside the sandbox, in the home, and returns what it prints.
+    async fn in_home(&self, script: &str) -> String {
+        let mut shell = crate::outside::bare("sh");
+        shell.args(["-ec", script]).env("HOME", self.launch.path("")).current_dir(self.launch.path(""));
+        run(shell, "").await.ok()
+    }
+
+    /// Runs the command in `folder`, which is below the home.
+    async fn run_in(&self, folder: &str, flags: &[&str], script: &str) -> Ran {
+        let mut command = self.command(flags, script);
+        command.current_dir(self.launch.path(folder));
+        run(command, "").await
+    }
+
+    /// Puts the coding agents on `PATH`.
+    fn install_agents(&mut self) {
+        let programs = reference("agents/node_modules/.bin");
+        self.launch.env.push(("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap())));
     }
 }
 

@@ -162,7 +162,7 @@ async fn the_readmes_first_commands_work_as_written() {
     in_namespace!();
     let (dns, origin, launch) = first_start().await;
     let example =
-        include_str!("../../README.md").split("```").find(|block| block.contains("lockkeeper run --"));
+        include_str!("../../README.md").split("```").find(|block| block.contains("lockkeeper run --allow"));
 
     let said = follow(&launch, example.unwrap().lines().skip(1).collect()).await;
 

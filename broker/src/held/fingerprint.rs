@@ -16,7 +16,7 @@ use super::multipart;
 use crate::failure::Result;
 
 /// The headers that differ from one attempt to the next. A name that ends in a hyphen stands for all that begin so.
-const OF_ONE_ATTEMPT: [&str; 29] = [
+const OF_ONE_ATTEMPT: [&str; 30] = [
     // Framing.
     "content-length",
     "expect",
@@ -40,6 +40,8 @@ const OF_ONE_ATTEMPT: [&str; 29] = [
     "traceparent",
     "tracestate",
     "uber-trace-id",
+    // botocore lists its features there in another order in each process.
+    "user-agent",
     "x-amzn-trace-id",
     "x-b3-",
     "x-cloud-trace-context",

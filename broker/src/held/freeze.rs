@@ -1,6 +1,10 @@
 //! Freezes a sandbox's request: seals its body into a file as it arrives, and fixes its head.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{
@@ -83,6 +87,7 @@ impl HeldTraffic {
         }
 
         let limit = session.effective_policy().limits().file;
+        let allowance = session.effective_policy().limits().session_upload;
         let mut splitter = Splitter::new(multipart::boundary(&request.headers).as_deref());
         let mut size = 0;
         while let Some(piece) = body.next().await? {
@@ -91,6 +96,13 @@ impl HeldTraffic {
                 return Err(Denial::TooLargeToAsk(limit));
             } else if of_push.is_none() {
                 splitter.feed(&piece);
+            }
+            // A body is stored before it is known to be a repeat, so a sandbox could otherwise keep the disk busy for ever.
+            if file.is_ok() && session.frozen_bytes.fetch_add(piece.len() as u64, Relaxed) > allowance.0 {
+                let why = format!(
+                    "the session has asked about {allowance} of requests, as much as limits.session_upload allows"
+                );
+                file = Err(CallFailure::new(CallCode::SizeLimit, why));
             }
             // The reading goes on past a full quota, since an approved request must still be recognised.
             if let Ok(writer) = &mut file

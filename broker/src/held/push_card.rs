@@ -14,11 +14,14 @@ use crate::{Card, failure::Result};
 
 /// How much of the pack's beginning is searched for commits.
 const PACK_READ: u64 = 2 << 20;
+/// A header that counts no objects, and a checksum.
+const LONGEST_EMPTY_PACK: u64 = 12 + 32;
 const MOST_COMMITS: usize = 100;
 const MOST_TEXT: usize = 256 << 10;
 /// The most refs for which the card works out whether history is kept, and warns by name.
 const MOST_CHECKED: usize = 20;
 
+const WHERE_IT_MAY_BE: &str = "The server may have it already, or it may lie deeper in the pack.";
 const NO_FILES: &str = "The card cannot show the files in these commits, or anything else in the pack. Names and \
     dates are as the sandbox wrote them.";
 
@@ -34,10 +37,15 @@ type History = HashMap<String, Entry>;
 pub(super) async fn add(mut card: Card, push: &Push, body: &mut StoredBody) -> Result<Card> {
     let pack = push.pack_at as u64..body.file.size;
     let is_sha256 = push.updates.iter().any(|update| update.new.len() == 64);
-    let objects = leading_objects(&body.read(&pack, PACK_READ).await?, is_sha256);
+    let beginning = body.read(&pack, PACK_READ).await?;
+    let has_objects = beginning.get(8..12) != Some(&[0; 4]) || pack.end - pack.start > LONGEST_EMPTY_PACK;
+    let objects = leading_objects(&beginning, is_sha256);
     let history: History = objects.into_iter().map(|(id, object)| (id, Entry::of(&object))).collect();
 
-    card = card.long_text("Refs", &Vec::from_iter(push.updates.iter().map(in_words)).join("\n"));
+    card = match push.updates.as_slice() {
+        [only] => card.text("Refs", &in_words(only)),
+        all => card.long_text("Refs", &Vec::from_iter(all.iter().map(in_words)).join("\n")),
+    };
     for update in push.updates.iter().take(MOST_CHECKED) {
         card = warn_of(card, update, &history);
     }
@@ -49,11 +57,11 @@ pub(super) async fn add(mut card: Card, push: &Push, body: &mut StoredBody) -> R
         card = card.text("Push option", if option.is_empty() { "(empty)" } else { option });
     }
     card = add_commits(card, push, &history)
-        .text("git's capabilities", &push.capabilities.join(" "))
+        .long_text("git's capabilities", &push.capabilities.join(" "))
         .text("History cut off at", &push.shallow.join(" "));
     if !pack.is_empty() {
         body.attach("push.pack", pack).await?;
-        card = card.warn_if(true, NO_FILES);
+        card = card.warn_if(has_objects, NO_FILES);
     }
     Ok(body.list_on(card))
 }
@@ -75,16 +83,28 @@ fn warn_of(card: Card, update: &RefUpdate, history: &History) -> Card {
         return card.warn_if(true, &format!("This deletes {name}."));
     }
     let keeps_history = update.creates() || reached([&update.new], history).contains(&&update.old);
-    let unseen = format!(
-        "The card cannot show the commit that {name} would be at. The server may have it already, or it may lie \
-         deeper in the pack."
-    );
+    if !history.contains_key(&update.new) {
+        let unseen = format!("The card cannot show the commit that {name} would be at. {WHERE_IT_MAY_BE}");
+        let unknown = format!("Lockkeeper cannot tell whether this is a force push to {name}.");
+        return card.warn_if(true, &unseen).warn_if(!keeps_history, &unknown);
+    }
     let forced = format!("This may be a force push: the commits here do not build on where {name} is now.");
-    card.warn_if(!history.contains_key(&update.new), &unseen).warn_if(!keeps_history, &forced)
+    card.warn_if(!keeps_history, &forced)
 }
 
 fn add_commits(mut card: Card, push: &Push, history: &History) -> Card {
     let ids = reached(push.updates.iter().map(|update| &update.new), history);
+    let is_named = |id: &String| push.updates.iter().any(|update| [&update.old, &update.new].contains(&id));
+    let unseen = Vec::from_iter(
+        ids.iter().filter(|id| !history.contains_key(**id) && !is_named(id)).map(|id| format!("{id:.12}")),
+    );
+    if let Some((first, more)) = unseen.split_first() {
+        let more = if more.is_empty() { String::new() } else { format!(" and {} more", more.len()) };
+        card = card.warn_if(
+            true,
+            &format!("These commits build on {first}{more}, which the card cannot show. {WHERE_IT_MAY_BE}"),
+        );
+    }
     let entries = Vec::from_iter(ids.into_iter().filter_map(|id| history.get_key_value(id)));
     let mut room = MOST_TEXT;
     let mut shown = 0;

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{Card, failure::Result};
 
-const PRIVATE: &str = "This session has read private data, and could be sending some of it.";
+pub(crate) const PRIVATE: &str = "This session has read private data, and could be sending some of it.";
 const SENT_BEFORE: &str =
     "The same request has been approved and sent before. Approving sends it a second time.";
 const UNENCRYPTED: &str = "It goes without TLS, so others on the way can read it.";

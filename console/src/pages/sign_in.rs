@@ -64,7 +64,7 @@ fn choices(cx: &PageContext) -> Response {
             p { "To answer an approval or connect an account, ask for a sign-in link in the application where you work." }
         }
         section { (form.post("/sign-in", by_key)) }
-        p.hint { "On the server, " code { "lockkeeper console" } " prints a link for an admin." }
+        p.hint { "On the server, " code { "lockkeeper console" } " prints a link for an admin, and " code { "lockkeeper console --person ID" } " one for a person." }
     };
     cx.screen("Sign in", body)
 }

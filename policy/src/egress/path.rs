@@ -76,7 +76,12 @@ impl FromStr for PathPattern {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        if !text.starts_with('/') {
+        if let Some((_, after_scheme)) = text.split_once("://").filter(|_| !text.starts_with('/')) {
+            invalid!(
+                "write the path alone, with no host: /{}",
+                after_scheme.split_once('/').unwrap_or_default().1
+            );
+        } else if !text.starts_with('/') {
             invalid!("a path starts with a slash; write /{text}");
         }
         if text.len() > 1024 || text.contains(['?', '#']) || text.chars().any(char::is_control) {

@@ -162,15 +162,17 @@ impl Request {
     }
 
     /// Whether the request could carry a GraphQL document to the endpoint at `path`. Routers often overlook letter
-    /// case and spare slashes.
+    /// case, spare slashes, and whatever follows the endpoint's path, such as `/x` or `.json`.
     pub(crate) fn may_be_graphql_at(&self, path: &PathPattern) -> bool {
         let bare = |text: &str| Vec::from_iter(text.split('/').filter(|part| !part.is_empty())).join("/");
-        let endpoint = bare(&path.to_string());
+        let endpoint = bare(&path.to_string()).to_ascii_lowercase();
         let is_empty =
             self.is_read() && !self.has_body && self.uri.query().is_none() && self.method != Method::POST;
         !is_empty
             && self.may_have_path(|reading| {
-                path.matches(reading) || bare(reading).eq_ignore_ascii_case(&endpoint)
+                let is_end = |rest: &str| rest.is_empty() || rest.starts_with(['/', '.', ';']);
+                path.matches(reading)
+                    || bare(reading).to_ascii_lowercase().strip_prefix(&endpoint).is_some_and(is_end)
             })
     }
 
@@ -183,6 +185,7 @@ impl Request {
     pub(crate) fn can_be_shown(&self) -> bool {
         !self.overrides_method()
             && !self.reflects
+            && (self.is_push() || !self.may_be_push())
             && self.readings().is_some()
             && !matches!(self.content(), Some(Content::UnreadablePush(_)))
     }

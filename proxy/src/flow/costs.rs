@@ -34,6 +34,11 @@ pub(crate) fn of_frozen(length: Option<u64>) -> u64 {
     4 * length.map_or(CHUNK, |length| length.min(CHUNK))
 }
 
+/// The memory for the commands of a git push, once they have been parsed, copied for a card, and answered one by one.
+pub(crate) fn of_push_head(bytes: usize) -> u64 {
+    8 * bytes as u64
+}
+
 pub(crate) fn of_fields(fields: &HeaderMap) -> u64 {
     (fields_size(fields) + fields.len() * PER_FIELD) as u64
 }

@@ -96,7 +96,11 @@ async fn settle(
         match guard.release_hold(request) {
             Ok(()) => return Ok(Settled::Allowed),
             Err(Refused { need: Some(Need::Content(kind)), .. }) if request.content().is_none() => {
-                request.set_content(body.read_content(kind, head).await?);
+                let content = body.read_content(kind, head).await?;
+                if let Content::Push(push) = &content {
+                    guard.reserve_more(costs::of_push_head(push.pack_at), BufferUse::Request)?;
+                }
+                request.set_content(content);
             }
             Err(refused @ Refused { need: Some(Need::Approval), .. }) => break refused,
             Err(refused) => return Err(refused),
@@ -148,6 +152,14 @@ async fn ask(
     drop(room);
     flow.log().approval = Some(question.link.id.clone());
 
+    // A client that closes its side once it has sent a request looks as if it had gone. It can still use an approval
+    // that was given before it came.
+    if question.new_title.is_none() {
+        match approval.wait(Instant::now()).await {
+            Err(Denial::ApprovalPending(_)) => {}
+            approved => return Ok((approved?, approval)),
+        }
+    }
     let deadline = Instant::now() + session.effective_policy().wait().duration();
     let approved = tokio::select! {
         biased;

@@ -114,7 +114,8 @@ impl<'a> Sources<'a> {
         }
         self.renew_token()?;
         let missing = || anyhow!("no running `lockkeeper run` has the card {id}.{}", self.advice());
-        Found::new(self.server().ok_or_else(missing)?.page(&["approvals", id], &[])?, None)
+        let card = self.server().ok_or_else(missing)?.page(&["approvals", id], &[]);
+        Found::new(card.with_context(|| format!("cannot read this person's card {id}"))?, None)
     }
 
     pub fn answer(&mut self, found: &Found, decision: Choice, access: Option<HostAccess>) -> Result<Value> {

@@ -22,11 +22,26 @@ pub fn row(record: &Value) -> Vec<String> {
         let port = given("/port").map(|port| format!(":{port}"));
         format!("{host}{}{}", port.unwrap_or_default(), given("/path").unwrap_or_default())
     });
+    // A card about a sandbox's traffic has a host. The record's kind already says what has become of it.
+    let call = given("/tool").map(|tool| {
+        if place.is_some() && ["request", "host"].contains(&tool.as_str()) {
+            cell(record, "/call")
+        } else {
+            format!("{tool} {}", cell(record, "/outcome"))
+        }
+    });
+    let refs = record
+        .get("refs")
+        .and_then(Value::as_array)
+        .map(|refs| Vec::from_iter(refs.iter().map(|update| cell(update, "/ref"))).join(" "));
     let what = [
-        given("/tool").map(|tool| format!("{tool} {}", cell(record, "/outcome"))).or(given("/connector")),
+        call.or(given("/connector")),
         given("/recipients").map(|all| format!("to {all}")),
         given("/method"),
         place,
+        refs,
+        given("/graphql"),
+        given("/mutations"),
         given("/status").map(|status| format!("-> {status}")),
         given("/count")
             .zip(given("/hosts").filter(|_| given("/host").is_none()))

@@ -81,7 +81,13 @@ fn in_words(judgement: &Value, is_allowed: bool) -> String {
     let text = |name| judgement.get(name).and_then(Value::as_str).map(printable);
     let why = text("code").zip(text("reason")).map(|(code, reason)| format!("({code}): {reason}"));
     let verdict = match why {
-        _ if cell(judgement, "/decision") == "ask" => "asks the session's person; an agent is refused".into(),
+        _ if cell(judgement, "/decision") == "ask" => {
+            let cause = text("reason").unwrap_or_default();
+            format!(
+                "asks the session's person; an agent is refused\n  why: {}",
+                cause.split(';').next().unwrap_or_default()
+            )
+        }
         _ if cell(judgement, "/decision") == "depends" => {
             "depends on the body; give it with --push REF or --graphql DOCUMENT".into()
         }

@@ -59,6 +59,12 @@ impl EffectivePolicy {
         self.org.policy.egress.names_method_of(&self.org.lists, target, request)
     }
 
+    /// Whether the organisation's policy leaves requests to `target` to the person. A restriction can ask too, but must
+    /// not widen anything by it.
+    pub fn asks_about_requests(&self, target: &Target) -> bool {
+        self.org.policy.egress.asks_about_requests(&self.org.lists, target)
+    }
+
     /// Whether `traffic` only reads, with a credential that marks the session private. `after_private_read` leaves such
     /// reads open, or else the first of them would cut itself off.
     pub(super) fn reads_private_data(&self, target: &Target, traffic: Traffic<'_>) -> bool {

@@ -41,6 +41,8 @@ pub struct Session {
     /// Locked while a card is found or made for the sandbox, so that parallel connections queue here and not at the
     /// database.
     pub asking: tokio::sync::Mutex<()>,
+    /// The bytes of the sandbox's requests that this replica has stored in order to ask about them.
+    pub frozen_bytes: AtomicU64,
     pub(crate) token: TokenHash,
     pub(crate) authority: AuthorityId,
     pub(crate) created_at: Timestamp,
@@ -117,6 +119,7 @@ impl Session {
             cookies: Cookies::default(),
             marking: Arc::default(),
             asking: Default::default(),
+            frozen_bytes: AtomicU64::new(0),
             org,
             token: row.sandbox_hash,
             authority: row.authority.clone(),

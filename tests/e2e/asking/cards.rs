@@ -137,7 +137,7 @@ async fn a_push_shows_the_commits_that_its_ids_prove_and_warns_of_what_it_cannot
         let stranger = "f".repeat(id("main").len());
         assert_says(
             &warnings(&asked.asks(pushing(&stranger, &id("main"), &pack)).await),
-            &["may be a force push"],
+            &["may be a force push", &format!("build on {:.12}, which the card cannot show", id("main~4"))],
         );
         let decoy = asked.asks(pushing(&id("main~4"), &stranger, &pack)).await;
         assert!(

@@ -141,3 +141,20 @@ async fn a_client_that_knows_of_no_proxy_gets_an_address_and_is_held_when_it_con
     let request = format!("GET / HTTP/1.1\r\nHost: {}\r\n\r\n", asked.origin.at("new.test"));
     tokio::join!(socket.ask(request), approve).0.assert_ok();
 }
+
+#[tokio::test]
+async fn a_hosts_card_warns_of_private_data_that_was_read_later_and_its_answer_can_be_taken_back() {
+    let asked = Asked::new().await;
+    asked.ask_about_hosts(json!({"after_private_read": {"network": "keep"}})).await;
+    let host = asked.origin.at("b.test");
+    let approval = asked.asks_about(&host).await;
+    asked.service.patch(&session_path(&asked.sandbox), json!({"private": true})).await.ok();
+    let now = asked.ana.get(&approval_path(&approval)).await.ok();
+    assert_says(&now["card"]["warnings"].to_string(), &["has read private data"]);
+
+    answer(&asked.ana, &approval, json!({"decision": "approve", "access": "all"})).await.ok();
+    asked.sandbox.fetch(Way::Plain, &host, get_with("/", &[])).await.assert_ok();
+    asked.answer(&approval, "reject").await.ok();
+    let refused = asked.sandbox.fetch(Way::Plain, &host, get_with("/", &[])).await;
+    assert_eq!((refused.header("lockkeeper-denial"), asked.origin.take().len()), (Some("rejected"), 1));
+}

@@ -236,3 +236,31 @@ async fn frozen_bodies_are_sealed_count_towards_the_quota_and_are_deleted_once_s
     assert!(asked.origin.only().body == "a-frozen-marker ".repeat(3 << 16).as_bytes());
     eventually("the body to be deleted", async || (asked.stored_bytes().await < 100_000).then_some(())).await;
 }
+
+#[tokio::test]
+async fn a_session_can_have_no_more_frozen_than_it_may_upload_and_its_approved_request_still_passes() {
+    let asked = Asked::new().await;
+    asked.set(json!({}), json!({"limits": {"session_upload": "100KiB"}})).await;
+    let body = "x".repeat(40 << 10);
+    let approval = asked.asks(posted("/deploy", &[("user-agent", "m/a,b")], &body)).await;
+    asked.asks(posted("/second", &[], &body)).await;
+    assert_says(&asked.send(posted("/third", &[], &body)).await.text(), &["limits.session_upload"]);
+    asked.approve(&approval).await;
+    asked.send(posted("/deploy", &[("user-agent", "m/b,a")], &body)).await.assert_ok();
+    assert_eq!(asked.origin.only().header("user-agent"), Some("m/a,b"));
+}
+
+#[tokio::test]
+async fn a_request_that_only_some_servers_take_for_a_push_or_for_graphql_is_neither_sent_nor_asked_about() {
+    let asked = Asked::new().await;
+    let typed = [("content-type", "application/x-git-receive-pack-request")];
+    let push = posted("/app.git/git-receive-pack?x", &typed, commands(&["refs/heads/main"], "report-status"));
+    assert_eq!(asked.send(push).await.status, 403);
+    asked.set(json!({"download_only": false, "graphql": "/graphql"}), json!({})).await;
+    for path in ["/graphql/x", "/graphql.json"] {
+        let mutation = posted(path, &[("content-type", "application/json")], r#"{"query": "mutation {a}"}"#);
+        assert_eq!(asked.send(mutation).await.status, 403);
+    }
+    assert!(asked.waiting().await.is_empty());
+    asked.assert_nothing_left();
+}

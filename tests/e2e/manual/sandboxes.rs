@@ -117,3 +117,34 @@ async fn a_wall_is_put_up_and_taken_down() {
     assert_says(&said, &["tap0", "172.16.0.2"]);
     assert!(!reader.types("nft list ruleset").await.contains("172.16.0.2"));
 }
+
+#[tokio::test]
+#[ignore = "needs namespaces, curl and jq"]
+async fn a_coding_agent_runs_under_profiles() {
+    in_namespace!();
+    let reader = Reader::new().await;
+    let [first, _waits_for_ever, copying, own, login, doctor, listing] = blocks("agents.md");
+    let readme = fs::read_to_string(project_file("README.md")).unwrap();
+    assert!(readme.split("```sh\n").nth(1).unwrap().starts_with(&first));
+    let ask_the_model =
+        r#"curl -fsS -d '{}' -H "x-api-key: $ANTHROPIC_API_KEY" https://api.anthropic.com/v1/messages"#;
+    reader.program("bin/claude", ask_the_model);
+    reader.program("bin/gh", "echo a-token-of-the-forge");
+    let keys = filled(first.rsplit_once("lockkeeper run").unwrap().0, &[("…", SECRET)]);
+    let [own_file, login_file] = fenced("agents.md", "yaml").try_into().unwrap();
+    reader.write("agent.yaml", own_file);
+    reader.write("login.yaml", login_file);
+    reader.types("mkdir ~/notes").await;
+
+    reader.types(&filled(&first, &[("…", SECRET)])).await;
+    reader.types(&format!("{keys}{copying}{own}")).await;
+    assert_eq!(reader.arrivals("x-api-key"), vec![format!("POST /v1/messages {SECRET}"); 3]);
+    reader.types(&login).await;
+    assert_eq!(reader.arrivals("x-api-key"), ["POST /v1/messages -"]);
+    assert_says(&reader.types(&doctor).await, &["answered over TLS"]);
+    reader.types(&listing).await;
+    assert_says(
+        &reader.types("lockkeeper policy check https://api.anthropic.com/v1/messages --method POST").await,
+        &["allowed"],
+    );
+}

@@ -4,12 +4,12 @@ use super::*;
 use crate::cli::spawn_piped;
 
 impl Caller {
-    async fn approval(&self, line: &str) -> Ran {
+    pub(super) async fn approval(&self, line: &str) -> Ran {
         lockkeeper(&self.launch, &format!("approval {line}")).await
     }
 
     /// Returns the id of the card with this title, once it waits.
-    async fn card(&self, title: &str) -> String {
+    pub(super) async fn card(&self, title: &str) -> String {
         eventually(title, async || {
             let waiting = self.approval("list --json").await.json();
             let card =

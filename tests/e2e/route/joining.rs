@@ -51,6 +51,12 @@ async fn a_joined_command_has_the_sessions_policy_and_grants_and_not_its_tokens(
     assert_eq!(world.records(&format!("session={}&host=b.test", sandbox.id())).await.len(), 2);
     assert_eq!(caller.run(&flags, "true").await.err, "");
 
+    world.service.post(&format!("{}/rest", session_path(&sandbox)), json!({})).await.ok();
+    assert_says(
+        &caller.run(&flags, "true").await.err,
+        &[&format!("lockkeeper session resume {}", sandbox.id())],
+    );
+
     world.service.delete(&session_path(&sandbox)).await.ok();
     let ran = caller.run(&flags, "touch ran").await;
     assert!(

@@ -33,7 +33,7 @@ async fn streams_and_the_status_pass_through_and_nothing_is_added() {
 
 #[tokio::test]
 #[ignore = "needs namespaces, curl"]
-async fn a_service_on_this_machine_is_reached_as_the_warning_says() {
+async fn a_service_on_this_machine_is_reached_through_the_proxy_with_an_exception() {
     in_namespace!();
     let (mut caller, _dns) = Caller::alone().await;
     caller.launch.settings["network"]["private_hosts"] =
@@ -42,7 +42,7 @@ async fn a_service_on_this_machine_is_reached_as_the_warning_says() {
     let script = "curl -sSk https://127.0.0.1/";
 
     let ran = caller.run(&["--allow", "127.0.0.1"], script).await;
-    assert!(ran.err.contains("--env no_proxy= --env NO_PROXY=") && origin.connections() == 0, "{}", ran.err);
+    assert!(ran.err.contains("--host-port PORT") && origin.connections() == 0, "{}", ran.err);
 
     let ran = caller.run(&["--allow", "127.0.0.1", "--env", "no_proxy=", "--env", "NO_PROXY="], script).await;
     assert_eq!((ran.out.as_str(), ran.err.as_str()), ("ok", ""));
@@ -181,7 +181,8 @@ async fn refusals_are_summed_up_with_the_flags_that_let_them_through() {
     let advice = said.iter().find_map(|line| line.strip_prefix("To let it through: ")).unwrap();
     assert_eq!(
         advice,
-        "--allow a.example.org --allow b.example.org:8443 --allow c.example.org --allow get.example.org"
+        "--allow a.example.org --allow b.example.org:8443 --allow c.example.org \
+         --allow '{host: \"get.example.org\", methods: [POST], paths: [\"/\"]}'"
     );
 
     let listing = said.last().unwrap().split_once(" audit list ").unwrap().1;
@@ -189,7 +190,12 @@ async fn refusals_are_summed_up_with_the_flags_that_let_them_through() {
     assert_eq!(records.len(), 7);
     assert_has(&records[6], json!({"kind": "lookup", "host": "c.example.org", "code": "host_not_allowed"}));
 
-    let flags: Vec<_> = ["--policy", "policy.yaml"].into_iter().chain(advice.split(' ')).collect();
+    let (plain, quoted) = advice.split_once(" '").unwrap();
+    let flags: Vec<_> = ["--policy", "policy.yaml"]
+        .into_iter()
+        .chain(plain.split(' '))
+        .chain([quoted.trim_end_matches('\'')])
+        .collect();
     let ran = caller.run(&flags, &script).await;
     assert!(ran.out == "ok\n".repeat(5) && !ran.err.contains("--allow"), "{}{}", ran.out, ran.err);
 }

@@ -53,3 +53,32 @@ async fn a_cut_is_in_the_summary_whether_or_not_the_request_was_seen() {
         assert!(said.contains("Allowed, but cut or failed:") && said.lines().any(is_about_it), "{said}");
     }
 }
+
+#[tokio::test]
+#[ignore = "needs namespaces, curl and Node"]
+async fn a_refused_request_is_offered_the_narrowest_rule_and_an_srv_look_up_is_named() {
+    in_namespace!();
+    let (caller, _dns) = Caller::alone().await;
+    let origin = public_origin(443).await;
+    let mut flags = vec!["--allow", "{host: '*.example.org', download_only: true}"];
+    let script = format!("curl -fs https://{ORIGIN}/read; curl -fs -d x https://{ORIGIN}/v1/items?a=b");
+    let ran = caller.run(&flags, &script).await;
+    assert_says(&ran.err, &[&format!("POST {ORIGIN}:443/v1/items")]);
+    let advice = ran.err.lines().find_map(|line| line.strip_prefix("To let it through:")).unwrap();
+    flags.extend(advice.split('\'').map(str::trim).filter(|word| !word.is_empty()));
+    origin.take();
+    caller
+        .run(
+            &flags,
+            &format!("{script}; curl -d x https://{ORIGIN}/other; curl -X DELETE https://{ORIGIN}/v1/items"),
+        )
+        .await;
+    assert_eq!(Vec::from_iter(origin.take().into_iter().map(|seen| seen.target)), ["/read", "/v1/items?a=b"]);
+
+    let look_up = |name: &str| format!("node -e 'dns.resolveSrv(\"{name}._tcp.{ORIGIN}\", () => 0)'");
+    assert_says(
+        &caller.run(&flags, &look_up("_mongodb")).await.err,
+        &[ORIGIN, "SRV records are not answered"],
+    );
+    assert_eq!(caller.run(&flags, &look_up("_https")).await.err, "");
+}

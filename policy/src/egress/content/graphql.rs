@@ -128,9 +128,9 @@ fn document_of(json: &str) -> Result<String, Operations> {
 
 /// Returns the top-level fields of a document's mutations, or `None` if it has only queries.
 fn mutations_in(document: &str) -> Result<Option<BTreeSet<String>>, Operations> {
-    // Some servers end a comment at these characters, and would run what follows.
-    let is_odd = |c: char| c.is_control() && !"\t\n\r".contains(c) || matches!(c, '\u{2028}' | '\u{2029}');
-    if document.contains(is_odd) {
+    // Servers differ on whether these characters end a comment, and on where a block string ends.
+    let is_odd = |c: char| c.is_control() && !"\t\n".contains(c) || matches!(c, '\u{2028}' | '\u{2029}');
+    if document.replace("\r\n", "\n").contains(is_odd) {
         return Err(UNREADABLE);
     }
     let tree = Parser::new(document).token_limit(MOST_TOKENS).recursion_limit(MOST_DEPTH).parse();
@@ -157,7 +157,8 @@ fn mutations_in(document: &str) -> Result<Option<BTreeSet<String>>, Operations> 
         }
     }
     if mutations.is_empty() {
-        return if has_query { Ok(None) } else { Err(UNREADABLE) };
+        let may_hide_one = document.contains(r#"""""#) && document.contains("mutation");
+        return if has_query && !may_hide_one { Ok(None) } else { Err(UNREADABLE) };
     }
     Ok(Some(top_level_fields(mutations, fragments)))
 }
@@ -214,7 +215,10 @@ mod tests {
             ("query A {...F} fragment F on Query {a}", Operations::Queries),
             ("query A {a} mutation B {b}", mutations(&["b"])),
             ("\u{feff},,mutation{viewer: deleteRef{id}}", mutations(&["deleteRef"])),
-            ("{a} #\rmutation{b}", mutations(&["b"])),
+            ("{a} #\r\nmutation{b}", mutations(&["b"])),
+            ("query A{a(x: #\r\"\n1)} query C{a(x:1 #\"\n)}", UNREADABLE),
+            ("{a} #\rquery B{b}", UNREADABLE),
+            (r#"{a(x: """ \""") } mutation {b} """)}"#, UNREADABLE),
             ("mutation{...F ... on M {c}} fragment F on M {b ...F}", mutations(&["b", "c"])),
             ("{a} #\u{2028}mutation{b}", UNREADABLE),
             ("subscription{a}", SUBSCRIBES),

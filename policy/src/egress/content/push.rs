@@ -11,10 +11,13 @@ use super::refs::is_ref_name;
 /// The most bytes that may come before the pack. That is enough for about 2,000 refs.
 pub const LONGEST_PUSH_HEAD: usize = 256 << 10;
 const LONGEST_PACKET: usize = 65_520;
+/// The most capabilities, and the most options. Each takes many times the memory of its few bytes.
+const MOST_WORDS: usize = 100;
 
 const MALFORMED: &str = "this push's commands cannot be read, so its refs cannot be checked";
 const SIGNED: &str = "a signed push cannot be checked; push with --no-signed";
 const ENCODED: &str = "a compressed push cannot be checked; send it with no Content-Encoding";
+const TOO_MANY_WORDS: &str = "this push has more than 100 options or capabilities";
 const TOO_LONG: &str = "this push's commands are longer than 256KiB; push fewer refs at once";
 
 /// All that a push says before its pack.
@@ -93,6 +96,9 @@ impl PushReader {
                 (_, None) => self.section = Section::Pack,
                 (Section::Commands, Some(line)) => self.read_command(line)?,
                 (_, Some(option)) => self.push.options.push(option.to_owned()),
+            }
+            if self.push.options.len().max(self.push.capabilities.len()) > MOST_WORDS {
+                return Err(TOO_MANY_WORDS);
             }
         }
         // What follows must be a pack, or nothing. A lenient server might read further packets as commands.

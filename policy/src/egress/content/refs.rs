@@ -40,7 +40,13 @@ impl FromStr for RefPattern {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let text = text.trim();
         if !text.starts_with("refs/") {
-            let name = text.trim_start_matches('/').trim_start_matches("refs/").trim_start_matches("heads/");
+            let name = text
+                .rsplit(':')
+                .next()
+                .unwrap_or(text)
+                .trim_start_matches('/')
+                .trim_start_matches("refs/")
+                .trim_start_matches("heads/");
             invalid!("a ref is written in full; for a branch, write refs/heads/{name}");
         }
         if text.split('/').any(|segment| segment.contains("**") && segment != "**") {

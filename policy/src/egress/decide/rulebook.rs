@@ -113,6 +113,11 @@ impl Rulebook {
         self.most_specific(lists, target).iter().any(|entry| entry.rule.names_method_of(request))
     }
 
+    /// Whether one of the rules that decide on `target` has `otherwise: ask`.
+    pub fn asks_about_requests(&self, lists: &Lists, target: &Target) -> bool {
+        self.most_specific(lists, target).iter().any(|entry| !entry.rule.otherwise.refuses())
+    }
+
     pub fn host_rules<'a>(&'a self, lists: &'a Lists, host: &'a Host) -> HostRules<'a> {
         let rules = |side: &'a RuleSet| side.matching(lists, host).map(|entry| &entry.rule).collect();
         HostRules {

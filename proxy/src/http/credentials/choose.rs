@@ -87,7 +87,11 @@ pub(super) async fn credentials(
             hosts.iter().any(|rule| rule.allows_target(&flow.target) && rule.names_method_of(request))
                 || flow.session.effective_policy().names_method_of(&flow.target, request)
         };
-        if is_wanted && !request.is_read() && !is_named() && !request.is_approved() && !flow.is_held() {
+        let is_left_to_person = || {
+            (request.is_approved() || flow.is_held())
+                && flow.session.effective_policy().asks_about_requests(&flow.target)
+        };
+        if is_wanted && !request.is_read() && !is_named() && !is_left_to_person() {
             return Err(ONLY_READS);
         }
         let Some(connections) = &sources.connections else { continue };

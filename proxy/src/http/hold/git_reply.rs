@@ -10,6 +10,8 @@ const RESULT: HeaderValue = HeaderValue::from_static("application/x-git-receive-
 const FLUSH: &[u8] = b"0000";
 /// The most data that a packet of the narrower side band holds.
 const BAND_DATA: usize = 995;
+/// The most refs for which the reason is given in full.
+const MOST_EXPLAINED: usize = 20;
 
 /// Rejects every ref of `push`. Returns `None` if the client has asked for no report.
 pub(super) fn refusal(push: &Push, denial: &Denial) -> Option<Response<ResponseBody>> {
@@ -18,7 +20,8 @@ pub(super) fn refusal(push: &Push, denial: &Denial) -> Option<Response<ResponseB
     }
     let reason = format!("Lockkeeper, {}: {denial}", denial.code()).replace(char::is_control, " ");
     let mut report = packet(&[b"unpack ok\n"]);
-    for update in &push.updates {
+    for (number, update) in push.updates.iter().enumerate() {
+        let reason = if number < MOST_EXPLAINED { &reason } else { "as above" };
         report.extend(packet(&[format!("ng {} {reason}\n", update.name).as_bytes()]));
     }
     report.extend(FLUSH);
