@@ -10,6 +10,7 @@ mod env;
 mod learn;
 mod limits;
 mod options;
+mod parent;
 mod ports;
 pub mod profile;
 mod remote;
@@ -131,13 +132,15 @@ impl StartingJail {
         let Some(JailSockets { proxy, transparent, dns, source }) = self.jail.network()? else {
             return Ok(FAILED);
         };
-        let _forwarding = self.ports.open(source).await?;
+        let ports = self.ports.open(source).await?;
         let spec = self.draft.complete(session_env, proxy.local_addr()?);
         let sockets = Sockets { proxy, transparent: transparent.into_iter().collect(), dns: Some(dns) };
-        tokio::select! {
+        let status = tokio::select! {
             status = supervise(self.jail, &spec) => status,
             ended = serve(sockets) => Err(anyhow!("the proxy stopped: {ended:?}")),
-        }
+        };
+        ports.close().await;
+        status
     }
 }
 

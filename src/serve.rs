@@ -10,10 +10,10 @@ use std::{convert::Infallible, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use lockkeeper_api::{Api, ReadinessCheck};
-use lockkeeper_audit::{AlertEngine, SigningSecret, Trail, TrailSigner, WebhookDispatcher};
+use lockkeeper_audit::{AlertEngine, OtlpExporter, SigningSecret, Trail, TrailSigner, WebhookDispatcher};
 use lockkeeper_broker::{Broker, Providers, SandboxTokens};
 use lockkeeper_certs::ReloadingCert;
-use lockkeeper_config::{OperatorsWebhook, Part, Settings};
+use lockkeeper_config::{Collector, OperatorsWebhook, Part, Settings};
 use lockkeeper_control::{Control, ControlDeps, Issuer, SandboxSetup, create_first_org};
 use lockkeeper_dial::Dialer;
 use lockkeeper_policy::WebhookSpec;
@@ -180,6 +180,7 @@ async fn build(
 ) -> Result<Parts> {
     let (dialer, roots) = wiring::dialer(
         settings,
+        wiring::parent_proxy(settings)?,
         listeners.addresses.iter().map(|(_, address)| *address).collect(),
         descriptors,
     )?;
@@ -190,6 +191,8 @@ async fn build(
     let issuer = issuer.transpose().context("oidc.client_secret_file")?;
     let operators_webhook =
         settings.audit.webhook.as_ref().map(with_secret).transpose().context("audit.webhook.secret_file")?;
+    let collector = settings.audit.otlp.as_ref().map(|collector| open_collector(collector, &dialer));
+    let collector = collector.transpose().context("audit.otlp.headers_file")?;
     let given_keys = keys::ExistingKeys::read(folder)?;
     let set_up = folder.lock_for_set_up();
     let store = wiring::store(settings, folder).await?;
@@ -227,6 +230,9 @@ async fn build(
     );
     if let Some((spec, secret)) = operators_webhook {
         webhooks = webhooks.with_operators_webhook(spec, secret, &dialer);
+    }
+    if let Some(collector) = collector {
+        webhooks = webhooks.with_collector(collector);
     }
     let webhooks = Arc::new(webhooks.printing_records(settings.audit.stdout));
     let secret_cache = wiring::secret_cache(settings, &store, &keyring, &replica, &trail, &dialer);
@@ -273,6 +279,17 @@ fn with_secret(
     let text = std::fs::read_to_string(secret_file)
         .with_context(|| format!("cannot read {}", secret_file.display()))?;
     Ok((spec.clone(), SigningSecret::read(&text)?))
+}
+
+fn open_collector(
+    Collector { spec, headers_file, .. }: &Collector,
+    dialer: &Arc<Dialer>,
+) -> Result<OtlpExporter> {
+    let read = |file: &std::path::PathBuf| {
+        std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
+    };
+    let headers = headers_file.as_ref().map(read).transpose()?.unwrap_or_default();
+    Ok(OtlpExporter::new(spec.clone(), &headers, dialer)?)
 }
 
 fn readiness(control: Arc<Control>, proxy: Arc<Proxy>) -> ReadinessCheck {

@@ -8,7 +8,10 @@ use lockkeeper_certs::Roots;
 use lockkeeper_config::Settings;
 use lockkeeper_credentials::{CacheDeps, SecretCache, SecretSources};
 use lockkeeper_dial::Dialer;
-use lockkeeper_policy::{Endpoint, address::AddressGuard};
+use lockkeeper_policy::{
+    Endpoint,
+    address::{AddressGuard, ParentProxy},
+};
 use lockkeeper_state::{ReplicaState, StateDeps};
 use lockkeeper_store::{Keyring, Location, OrgRow, Store};
 use tokio::time::{sleep, timeout};
@@ -22,6 +25,7 @@ pub const LAST_FLUSH: Duration = Duration::from_secs(10);
 /// addresses, which no exception to the address guard opens.
 pub fn dialer(
     settings: &Settings,
+    parent: Option<ParentProxy>,
     listeners: Vec<SocketAddr>,
     descriptors: Descriptors,
 ) -> Result<(Arc<Dialer>, Roots)> {
@@ -30,12 +34,18 @@ pub fn dialer(
     let dialer = Dialer::new(lockkeeper_dial::DialerOptions {
         guard: AddressGuard { listeners, ..settings.address_guard() },
         name_servers: network.dns_servers.clone(),
+        parent,
         tls: roots.client_config()?,
         lookup_timeout: timeouts.lookup,
         connect_timeout: timeouts.connect,
         idle_connections: descriptors.idle,
     })?;
     Ok((dialer, roots))
+}
+
+pub fn parent_proxy(settings: &Settings) -> Result<Option<ParentProxy>> {
+    let parent = settings.network.parent_proxy.as_ref().map(|parent| parent.open());
+    parent.transpose().context("cannot read network.parent_proxy.password_file")
 }
 
 pub fn location<'a>(settings: &'a Settings, folder: &'a DataDir) -> Result<Location<'a>> {
@@ -106,6 +116,7 @@ pub fn proxy_options(settings: &Settings, descriptors: Descriptors) -> lockkeepe
         pre_auth: descriptors.pre_auth,
         pipes: descriptors.pipes,
         stub_range: settings.sandbox.stub_range,
+        balancers: settings.listen.proxy_protocol_from.clone(),
     }
 }
 

@@ -29,5 +29,5 @@ pub use signing::chain::{Cause, Signature, Stage};
 pub use signing::signer::TrailSigner;
 pub use signing::verify::{Broken, Expected, Fault, Intact, Verifier};
 pub use stored_record::Position;
-pub use webhooks::{QueueError, SigningSecret, WebhookDispatcher, queue_callback};
+pub use webhooks::{OtlpExporter, QueueError, SigningSecret, WebhookDispatcher, queue_callback};
 pub use writer::Trail;

@@ -1,5 +1,6 @@
 //! Delivers signed webhooks: decides which endpoints take which events, and sends the events from a durable queue.
 
+mod otlp;
 mod queue;
 mod secret;
 mod send;
@@ -21,6 +22,7 @@ use prometheus_client::{
 };
 
 pub use self::{
+    otlp::OtlpExporter,
     queue::{QueueError, queue_callback},
     secret::SigningSecret,
 };
@@ -30,8 +32,9 @@ use self::send::{Endpoint, Sink};
 /// The ids of the endpoints that belong to no organisation. No webhook's id can be mistaken for them.
 const OPERATOR: &str = "operator";
 const STDOUT: &str = "stdout";
+const COLLECTOR: &str = "otlp";
 
-/// Queues and sends events to organisations' webhooks, the operator's webhook and standard output.
+/// Queues and sends events to organisations' webhooks, the operator's webhook, a collector and standard output.
 pub struct WebhookDispatcher {
     store: Arc<Store>,
     keyring: Arc<Keyring>,
@@ -39,6 +42,7 @@ pub struct WebhookDispatcher {
     /// The template of an approval page's URL, in which `{id}` stands for the call's id.
     approval_url: String,
     operators: Option<(WebhookSpec, SigningSecret, Arc<OrgDialer>)>,
+    collector: Option<Arc<OtlpExporter>>,
     prints: bool,
     attempts: Family<[(&'static str, &'static str); 1], Counter>,
 }
@@ -53,7 +57,16 @@ impl WebhookDispatcher {
     ) -> Self {
         let attempts = Family::default();
         registry.register("delivery_attempts", "Attempts at signed deliveries", attempts.clone());
-        Self { store, keyring, replica, approval_url, operators: None, prints: false, attempts }
+        Self {
+            store,
+            keyring,
+            replica,
+            approval_url,
+            operators: None,
+            collector: None,
+            prints: false,
+            attempts,
+        }
     }
 
     /// Also sends every organisation's events to the operator's webhook.
@@ -65,6 +78,11 @@ impl WebhookDispatcher {
     ) -> Self {
         let requester = Requester::operator(Use::Webhook);
         Self { operators: Some((spec, secret, Arc::new(dialer.for_org(requester)))), ..self }
+    }
+
+    /// Also sends every organisation's records to an OpenTelemetry collector.
+    pub fn with_collector(self, collector: OtlpExporter) -> Self {
+        Self { collector: Some(Arc::new(collector)), ..self }
     }
 
     pub fn printing_records(self, prints: bool) -> Self {
@@ -85,6 +103,7 @@ impl WebhookDispatcher {
             .flat_map(|org| org.webhooks())
             .map(|row| (row.id.clone(), row.spec.clone())))
         .chain(self.operators.iter().map(|(spec, ..)| (OPERATOR.into(), spec.clone())))
+        .chain(self.collector.iter().map(|collector| (COLLECTOR.into(), collector.spec.clone())))
         .chain(self.prints.then(|| (STDOUT.into(), stdout())))
         .collect()
     }
@@ -102,6 +121,10 @@ impl WebhookDispatcher {
     fn endpoint(&self, org: &OrgId, id: &str) -> Result<Option<Endpoint>> {
         Ok(match id {
             STDOUT => self.prints.then_some(Endpoint { takes_records: true, way: Sink::Stdout }),
+            COLLECTOR => self.collector.as_ref().map(|collector| Endpoint {
+                takes_records: true,
+                way: Sink::Collector(collector.clone(), collector.client()),
+            }),
             OPERATOR => self
                 .operators
                 .as_ref()

@@ -8,6 +8,7 @@ mod asking;
 #[path = "../trail/filled.rs"]
 mod filled;
 mod load;
+mod parent;
 mod peer;
 mod scale;
 mod secrets;
@@ -29,9 +30,14 @@ fn main() -> ExitCode {
         let status = enter_namespace().args(&wanted).status().unwrap();
         return if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
-    let parts =
-        [Workload::ALL.map(Workload::name).as_slice(), &scale::PARTS, &secrets::PARTS, &asking::PARTS]
-            .concat();
+    let parts = [
+        Workload::ALL.map(Workload::name).as_slice(),
+        &scale::PARTS,
+        &secrets::PARTS,
+        &asking::PARTS,
+        &[parent::PART],
+    ]
+    .concat();
     assert!(wanted.iter().all(|name| parts.contains(&name.as_str())), "the parts are {parts:?}");
     let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|one| one == name);
 
@@ -49,6 +55,9 @@ fn main() -> ExitCode {
         println!();
         secrets::measure(&site, is_wanted).await;
         asking::measure(&site, is_wanted).await;
+        if is_wanted(parent::PART) {
+            parent::measure(&site).await;
+        }
         scale::measure(&site, is_wanted).await;
     });
     ExitCode::SUCCESS

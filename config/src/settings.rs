@@ -3,6 +3,7 @@
 pub(crate) mod audit;
 pub(crate) mod listen;
 pub(crate) mod oidc;
+pub(crate) mod parent_proxy;
 pub(crate) mod platform;
 pub(crate) mod providers;
 pub(crate) mod secret_sources;
@@ -23,8 +24,8 @@ use serde::{Deserialize, Deserializer, de::Error as _};
 use url::Url;
 
 use crate::{
-    Audit, Diagnostics, Document, Listen, ListenerTls, NamedLists, Oidc, Part, Platform, ProviderSettings,
-    SecretSource,
+    Audit, Collector, Diagnostics, Document, Listen, ListenerTls, NamedLists, Oidc, ParentSettings, Part,
+    Platform, ProviderSettings, SecretSource,
 };
 
 /// The operator's settings. This type has no `Debug`, since `database_url` may hold a password.
@@ -85,6 +86,7 @@ pub struct NetworkSettings {
     pub deny_ranges: Vec<IpNet>,
     pub nat64_prefixes: Vec<Ipv6Net>,
     pub private_hosts: Vec<PrivateHost>,
+    pub parent_proxy: Option<ParentSettings>,
 }
 
 /// The timeouts of the whole replica. Each policy sets its own idle time and duration.
@@ -172,6 +174,8 @@ impl Settings {
                     .flat_map(|pair| [&mut pair.cert_file, &mut pair.key_file]),
             )
             .chain(self.oidc.as_mut().and_then(|oidc| oidc.client_secret_file.as_mut()))
+            .chain(self.network.parent_proxy.as_mut().and_then(|parent| Some(&mut parent.login.as_mut()?.1)))
+            .chain(self.audit.otlp.as_mut().and_then(|collector| collector.headers_file.as_mut()))
             .chain(self.secret_sources.values_mut().map(SecretSource::path_mut))
     }
 
@@ -184,7 +188,14 @@ impl Settings {
         AddressGuard {
             deny_ranges: self.network.deny_ranges.clone(),
             nat64_prefixes: self.network.nat64_prefixes.clone(),
-            private_hosts: self.network.private_hosts.iter().cloned().chain(of_sources).collect(),
+            private_hosts: self
+                .network
+                .private_hosts
+                .iter()
+                .cloned()
+                .chain(of_sources)
+                .chain(self.audit.otlp.as_ref().map(Collector::private_host))
+                .collect(),
             public_url,
             ..AddressGuard::default()
         }
@@ -240,6 +251,11 @@ impl Settings {
             self.data_dir.as_ref().is_none_or(|path| !path.starts_with("~")),
             "data_dir",
             "only a shell knows what ~ means; write the whole path",
+        );
+        require(
+            self.listen.proxy_protocol_from.iter().all(|range| range.prefix_len() > 0),
+            "listen.proxy_protocol_from",
+            "this would let any sandbox claim any address; list only the load balancers",
         );
         for name in self.secret_sources.keys() {
             let advice = "name a source with letters, digits, dots, hyphens or underscores";

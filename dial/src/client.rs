@@ -58,7 +58,7 @@ impl Client {
             budget: None,
             preconnected: None,
             client: 0,
-            on_address: &|_| {},
+            on_dialled: &|_| {},
             on_connected: &|| {},
         };
         let (response, pooled) = match retry {

@@ -1,7 +1,6 @@
 //! One HTTP connection to an origin.
 
 use std::{
-    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -27,7 +26,8 @@ use rustls::ClientConfig;
 use tokio::task::JoinSet;
 
 use crate::{
-    Body, BoxError, FrameCounting, SmallFrames, early_response::EarlyResponseIo, socket, transport::Transport,
+    Body, BoxError, Dialled, FrameCounting, SendError, SmallFrames, early_response::EarlyResponseIo,
+    parent::Forwarding, socket, transport::Transport,
 };
 
 const LARGEST_HEAD: usize = 128 << 10;
@@ -67,7 +67,9 @@ pub struct Protocol {
 /// A handle to a connection. The connection closes when its last handle is dropped, whatever it was doing.
 pub(crate) struct UpstreamConn {
     sender: Sender,
-    pub address: IpAddr,
+    pub dialled: Dialled,
+    /// Set if the connection ends at the parent proxy.
+    pub forwarding: Option<Arc<Forwarding>>,
     /// Whether the origin asked for a client certificate in the TLS handshake. None was sent.
     pub was_asked_for_certificate: bool,
     tls: bool,
@@ -101,7 +103,7 @@ impl UpstreamConn {
     /// Small HTTP/2 frames that wait for their reader count against `budget`.
     pub async fn new(
         transport: Transport,
-        address: IpAddr,
+        dialled: Dialled,
         protocol: Protocol,
         window: StreamWindow,
         budget: Option<&Arc<BufferBudget>>,
@@ -137,13 +139,25 @@ impl UpstreamConn {
             spawner.execute(connection.with_upgrades());
             Sender::One(sender, read_size)
         };
-        Ok(Self { sender, address, was_asked_for_certificate: false, tls: protocol.tls, tasks })
+        Ok(Self {
+            sender,
+            dialled,
+            forwarding: None,
+            was_asked_for_certificate: false,
+            tls: protocol.tls,
+            tasks,
+        })
     }
 
     /// Returns another handle if this is an HTTP/2 connection, which carries many requests at once.
     pub fn share(&self) -> Option<Self> {
         let Sender::Two(sender, frames) = &self.sender else { return None };
-        Some(Self { sender: Sender::Two(sender.clone(), frames.clone()), tasks: self.tasks.clone(), ..*self })
+        Some(Self {
+            sender: Sender::Two(sender.clone(), frames.clone()),
+            tasks: self.tasks.clone(),
+            forwarding: None,
+            ..*self
+        })
     }
 
     pub fn is_shared(&self) -> bool {
@@ -194,12 +208,21 @@ impl UpstreamConn {
         }
     }
 
+    /// Refuses a request that must not go out on this connection.
+    pub fn check(&self, request: &Request<Body>) -> Result<(), SendError> {
+        let checked = if self.forwarding.is_some() { Forwarding::check(request) } else { Ok(()) };
+        checked.map_err(|denial| SendError { denial, maybe_sent: false })
+    }
+
     /// Sends a request that has a `Host` header, in this connection's version of HTTP.
     pub fn send(&mut self, mut request: Request<Body>) -> impl Future<Output = Sent> + use<> {
         match &mut self.sender {
             Sender::One(sender, read_size) => {
                 read_size.store(SMALL_READ, Relaxed);
                 as_http1(&mut request);
+                if let Some(forwarding) = &self.forwarding {
+                    forwarding.address(&mut request);
+                }
                 Either::Left(sender.try_send_request(request))
             }
             Sender::Two(sender, _) => {
@@ -244,8 +267,8 @@ pub async fn request_own_api(
 ) -> Result<Response<Body>, BoxError> {
     let protocol = Protocol { tls: tls.is_some(), http2: false };
     let transport = socket::open_own_server(target, tls).await?;
-    let address = transport.socket().peer_addr()?.ip();
-    let mut conn = UpstreamConn::new(transport, address, protocol, StreamWindow::Wide, None).await?;
+    let dialled = Dialled::directly(transport.socket().peer_addr()?.ip());
+    let mut conn = UpstreamConn::new(transport, dialled, protocol, StreamWindow::Wide, None).await?;
     let response = conn.send(request).await.map_err(TrySendError::into_error)?;
     conn.allow_large_reads();
     Ok(response.map(|body| Body::stream(body.map_frame(move |frame| (frame, &conn).0).map_err(Into::into))))

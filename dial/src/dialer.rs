@@ -9,13 +9,16 @@ use std::{
 use arc_swap::ArcSwap;
 use lockkeeper_policy::{
     Allowed, Denial, FairPool, HumanDuration, Target, TenantShare, Timer,
-    address::{AddressGuard, Requester},
+    address::{AddressGuard, ConnectBy, ParentProxy, Requester, Reserved, Use},
 };
 use rustls::ClientConfig;
 
 use crate::{
-    ClearedAddrs,
+    Route,
+    parent::Parent,
     resolver::{NameServers, Resolver},
+    route::{ParentRoute, Way},
+    socket::ClearedAddrs,
     transport::OriginTls,
 };
 
@@ -23,6 +26,7 @@ pub struct DialerOptions {
     pub guard: AddressGuard,
     /// The name servers to ask. If the list is empty, the system's are used.
     pub name_servers: Vec<SocketAddr>,
+    pub parent: Option<ParentProxy>,
     pub tls: ClientConfig,
     pub lookup_timeout: HumanDuration,
     pub connect_timeout: HumanDuration,
@@ -34,6 +38,7 @@ pub struct DialerOptions {
 pub struct Dialer {
     guard: ArcSwap<AddressGuard>,
     name_servers: NameServers,
+    parent: Option<Arc<Parent>>,
     pub(crate) tls: OriginTls,
     lookup_timeout: HumanDuration,
     pub(crate) connect_timeout: HumanDuration,
@@ -42,9 +47,18 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(options: DialerOptions) -> io::Result<Arc<Self>> {
+        // A network with no outside DNS may have no name server at all.
+        let is_by_name = options.parent.as_ref().is_some_and(|parent| parent.connect_by == ConnectBy::Name);
+        let name_servers = NameServers::new(&options.name_servers)
+            .or_else(|error| if is_by_name { Ok(NameServers::default()) } else { Err(error) })?;
+        let parent = |settings| {
+            let resolver = (!options.name_servers.is_empty()).then(|| Resolver::new(&name_servers));
+            Parent::new(settings, resolver, options.connect_timeout).map(Arc::new)
+        };
         let dialer = Self {
+            parent: options.parent.map(parent).transpose()?,
             guard: ArcSwap::from_pointee(options.guard),
-            name_servers: NameServers::new(&options.name_servers)?,
+            name_servers,
             tls: OriginTls::new(options.tls),
             lookup_timeout: options.lookup_timeout,
             connect_timeout: options.connect_timeout,
@@ -75,8 +89,16 @@ pub struct OrgDialer {
 }
 
 impl OrgDialer {
+    /// How the parent proxy is asked to connect, if there is one.
+    pub fn parent_proxy(&self) -> Option<ConnectBy> {
+        self.shared.parent.as_ref().map(|parent| parent.settings.connect_by)
+    }
+
     /// Refuses a target that the address guard can judge by its name, without a look-up.
     pub fn check_name(&self, target: &Target) -> Result<(), Denial> {
+        if self.shared.parent.as_ref().is_some_and(|parent| parent.settings.target == *target) {
+            return Err(Denial::PrivateAddress(Reserved::Parent));
+        }
         self.shared.guard.load().check_name(&self.requester, target).map_err(Denial::PrivateAddress)
     }
 
@@ -86,14 +108,56 @@ impl OrgDialer {
         self.shared.guard.load().check_unresolved(&self.requester, target).map_err(Denial::PrivateAddress)
     }
 
-    /// Looks the name up, and keeps the addresses that the guard clears.
-    pub async fn route(&self, allowed: &Allowed) -> Result<ClearedAddrs, Denial> {
+    /// Decides how the target is reached. Unless that is by name, looks the name up and keeps the addresses that the guard
+    /// clears.
+    pub async fn route(&self, allowed: &Allowed) -> Result<Route, Denial> {
         self.route_for(allowed, true).await
     }
 
-    pub(crate) async fn route_for(&self, allowed: &Allowed, tls: bool) -> Result<ClearedAddrs, Denial> {
+    pub(crate) async fn route_for(&self, allowed: &Allowed, tls: bool) -> Result<Route, Denial> {
+        self.check_name(allowed.target())?;
+        Ok(Route(match &self.shared.parent {
+            None => Way::Direct(self.addresses(allowed, tls).await?),
+            Some(parent) => Box::pin(self.way_beside(parent, allowed, tls)).await?,
+        }))
+    }
+
+    async fn way_beside(&self, parent: &Arc<Parent>, allowed: &Allowed, tls: bool) -> Result<Way, Denial> {
         let target = allowed.target();
-        self.check_name(target)?;
+        let settings = &parent.settings;
+        let via_parent = |addresses| {
+            Way::ViaParent(Box::new(ParentRoute {
+                parent: parent.clone(),
+                target: target.clone(),
+                addresses,
+            }))
+        };
+        // Only its address tells whether a target may be sent a credential with no TLS, or is on this machine.
+        let needs_address = target.host.ip().is_some()
+            || !tls && self.requester.purpose != Use::Egress
+            || settings.is_direct_address([127, 0, 0, 1].into())
+                && self.shared.guard.load().may_be_on_loopback(&self.requester, target);
+        if settings.connect_by == ConnectBy::Name && !settings.is_direct(target) && !needs_address {
+            return Ok(via_parent(None));
+        }
+        let addresses = self.addresses(allowed, tls).await?;
+        for address in addresses.all() {
+            if parent.is_at(address).await {
+                return Err(Denial::PrivateAddress(Reserved::Parent));
+            }
+        }
+        let is_direct = |address: SocketAddr| settings.is_direct_address(address.ip());
+        if settings.is_direct(target) || addresses.all().all(is_direct) {
+            Ok(Way::Direct(addresses))
+        } else if addresses.all().any(|address| is_direct(address) && address.ip().is_loopback()) {
+            Err(Denial::PrivateAddress(Reserved::Loopback))
+        } else {
+            Ok(via_parent(Some(addresses)))
+        }
+    }
+
+    async fn addresses(&self, allowed: &Allowed, tls: bool) -> Result<ClearedAddrs, Denial> {
+        let target = allowed.target();
         let resolver = || self.resolver.get_or_init(|| Box::new(Resolver::new(&self.shared.name_servers)));
         let answers = match target.host.ip().map(|ip| [ip].into()).or_else(|| resolver().cached(&target.host))
         {

@@ -3,17 +3,17 @@
 //! Each session has its own pool. A connection shared between sessions would let one of them
 //! leave half a request on it and be answered with another's, credential included.
 
-use std::{error::Error as _, net::IpAddr, sync::Arc, time::Duration};
+use std::{error::Error as _, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
-use http::{Request, Response};
+use http::{Request, Response, header::UPGRADE};
 use hyper::body::Incoming;
 use lockkeeper_policy::{Allowed, BufferBudget, Denial, SharePermit, Target, Timer};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
-    Body, ClearedAddrs, Connected, CountedBody, OrgDialer, Protocol, StreamWindow,
+    Body, Connected, CountedBody, Dialled, OrgDialer, Protocol, Route, StreamWindow,
     conn::{HEAD_TOO_LARGE, Sent, UpstreamConn},
     transport::{Handshake, Transport, WANTS_CERTIFICATE},
 };
@@ -53,14 +53,14 @@ pub struct Upstream<'a> {
     /// connection at a time, so that one client's streams never wait for another's.
     pub client: usize,
     /// Called with each address as it is tried, since the caller may not wait for the outcome.
-    pub on_address: &'a (dyn Fn(IpAddr) + Sync),
+    pub on_dialled: &'a (dyn Fn(Dialled) + Sync),
     /// Called when there is a connection, and the request is about to go out on it.
     pub on_connected: &'a (dyn Fn() + Sync),
 }
 
 /// The look-up or TCP connection that was made for this target when its tunnel was opened, and need not be repeated.
 pub enum Preconnected {
-    Routed(ClearedAddrs),
+    Routed(Route),
     Connected(Connected),
 }
 
@@ -105,17 +105,21 @@ impl Pool {
         let spare_body = request.body().try_clone().filter(|_| idempotent);
         // A streamed PUT cannot be held for a retry, so it does not risk a kept connection.
         let wants_new = idempotent && spare_body.is_none()
-            || matches!(upstream.preconnected, Some(Preconnected::Connected(_)));
+            || matches!(upstream.preconnected, Some(Preconnected::Connected(_)))
+            || !upstream.protocol.tls
+                && self.dialer.parent_proxy().is_some()
+                && request.headers().contains_key(UPGRADE);
         let mut maybe_sent = false;
 
         if !wants_new && let Some(conn) = self.take(&key, upstream.client).await {
-            (upstream.on_address)(conn.address);
+            conn.check(&request)?;
+            (upstream.on_dialled)(conn.dialled);
             (upstream.on_connected)();
             let spare = spare_body.map(|body| copy(&request, body));
 
             let (sent, pooled) = self.start_request(key, conn, request);
             match sent.await {
-                Ok(response) => return Ok((response, pooled.answered())),
+                Ok(response) => return pooled.answered(response),
                 Err(mut failed) => {
                     log_failure(upstream.allowed, failed.error(), "a kept connection to an origin failed");
                     let unsent = failed.take_message();
@@ -142,7 +146,10 @@ impl Pool {
         let client = upstream.client;
         let allowed = upstream.allowed;
         let on_connected = upstream.on_connected;
-        let conn = self.open(upstream).await.map_err(|denial| SendError { denial, maybe_sent })?;
+        let is_upgrade = request.headers().contains_key(UPGRADE);
+        let conn =
+            self.open(upstream, is_upgrade).await.map_err(|denial| SendError { denial, maybe_sent })?;
+        conn.check(&request)?;
         on_connected();
         if let Some(shared) = conn.share() {
             self.keep(key.clone(), shared, client);
@@ -150,7 +157,7 @@ impl Pool {
 
         let (sent, pooled) = self.start_request(key, conn, request);
         match sent.await {
-            Ok(response) => Ok((response, pooled.answered())),
+            Ok(response) => pooled.answered(response),
             Err(failed) => {
                 log_failure(allowed, failed.error(), "a new connection to an origin failed");
                 let mut failure = no_reply(failed.error());
@@ -181,17 +188,20 @@ impl Pool {
         self.idle.lock().clear();
     }
 
-    async fn open(&self, upstream: Upstream<'_>) -> Result<UpstreamConn, Denial> {
-        let connect = async |addrs: ClearedAddrs| {
-            (upstream.on_address)(addrs.first());
-            addrs.connect().await
+    async fn open(&self, upstream: Upstream<'_>, is_upgrade: bool) -> Result<UpstreamConn, Denial> {
+        let connect = async |route: Route| {
+            (upstream.on_dialled)(route.first());
+            match upstream.protocol {
+                Protocol { tls: false, http2: false } => route.connect_for_plain_http(is_upgrade).await,
+                _ => Ok((route.connect().await?, None)),
+            }
         };
-        let Connected { stream, address } = match upstream.preconnected {
-            Some(Preconnected::Connected(connected)) => connected,
-            Some(Preconnected::Routed(addrs)) => connect(addrs).await?,
+        let (Connected { stream, dialled }, forwarding) = match upstream.preconnected {
+            Some(Preconnected::Connected(connected)) => (connected, None),
+            Some(Preconnected::Routed(route)) => connect(route).await?,
             None => connect(self.dialer.route_for(upstream.allowed, upstream.protocol.tls).await?).await?,
         };
-        (upstream.on_address)(address);
+        (upstream.on_dialled)(dialled);
         let shared = &self.dialer.shared;
         let protocol = upstream.protocol;
         let handshakes = async {
@@ -201,7 +211,7 @@ impl Pool {
                 Handshake { transport: Transport::Plain(stream), was_asked_for_certificate: false }
             };
             let conn =
-                UpstreamConn::new(transport, address, protocol, upstream.window, upstream.budget).await;
+                UpstreamConn::new(transport, dialled, protocol, upstream.window, upstream.budget).await;
             let mut conn = conn.map_err(|_| {
                 if was_asked_for_certificate {
                     WANTS_CERTIFICATE
@@ -210,6 +220,7 @@ impl Pool {
                 }
             })?;
             conn.was_asked_for_certificate = was_asked_for_certificate;
+            conn.forwarding = forwarding;
             Ok(conn)
         };
         tokio::time::timeout(shared.connect_timeout.duration(), handshakes)
@@ -283,9 +294,12 @@ impl Pool {
 }
 
 impl PooledConn {
-    fn answered(mut self) -> Self {
+    fn answered(mut self, response: Response<Incoming>) -> Result<(Response<Incoming>, Self), SendError> {
         self.is_answered = true;
-        self
+        if let Some(forwarding) = self.conn.as_ref().and_then(|conn| conn.forwarding.as_ref()) {
+            forwarding.check_reply(&response)?;
+        }
+        Ok((response, self))
     }
 
     /// Whether the origin asked for a client certificate when this connection was made. None was sent.

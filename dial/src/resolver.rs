@@ -36,6 +36,7 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(300);
 /// How long an answer is cached if the other family's answer was late or failed.
 const PARTIAL_TTL: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub(crate) struct NameServers(Vec<NameServerConfig>);
 
 impl NameServers {

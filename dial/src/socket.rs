@@ -3,35 +3,32 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    sync::Arc,
     time::Duration,
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use lockkeeper_policy::{
-    Allowed, Denial, HumanDuration, Target, Timer,
+    Allowed, Denial, Host, HumanDuration, Target, Timer,
     address::{AddressGuard, Requester},
 };
 use rustls::ClientConfig;
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::transport::{OriginTls, Transport};
+use crate::{
+    Connected, Dialled,
+    transport::{OriginTls, Transport},
+};
 
 /// How long an attempt runs alone before the next address is tried beside it (RFC 8305, section 5).
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 /// One or more addresses that the guard cleared for a target that policy allowed.
 #[derive(Debug)]
-pub struct ClearedAddrs {
+pub(crate) struct ClearedAddrs {
     first: SocketAddr,
     others: Vec<SocketAddr>,
     limit: HumanDuration,
-}
-
-/// An open TCP connection to a cleared address.
-#[derive(Debug)]
-pub struct Connected {
-    pub stream: TcpStream,
-    pub address: IpAddr,
 }
 
 impl ClearedAddrs {
@@ -59,6 +56,16 @@ impl ClearedAddrs {
             None => Err(refusal
                 .map_or_else(|| Denial::DnsFailed(allowed.target().host.clone()), Denial::PrivateAddress)),
         }
+    }
+
+    /// Takes the parent proxy's addresses as they are, since the operator has named it.
+    pub fn of_parent(addresses: &[IpAddr], port: u16, limit: HumanDuration) -> Option<Self> {
+        let mut addresses = addresses.iter().map(|ip| SocketAddr::new(*ip, port));
+        Some(Self { first: addresses.next()?, others: addresses.collect(), limit })
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = SocketAddr> {
+        [self.first].into_iter().chain(self.others.iter().copied())
     }
 
     /// The address that is tried first.
@@ -107,7 +114,13 @@ async fn open(cleared: SocketAddr) -> io::Result<Connected> {
         .await
         .inspect_err(|error| tracing::debug!(address = %cleared, %error, "cannot connect to an origin"))?;
     stream.set_nodelay(true)?;
-    Ok(Connected { stream, address: cleared.ip() })
+    Ok(Connected { stream, dialled: Dialled::directly(cleared.ip()) })
+}
+
+#[expect(clippy::disallowed_methods, reason = "only the operator names the parent proxy")]
+pub(crate) async fn look_up_parent(host: &Host) -> Option<Arc<[IpAddr]>> {
+    let found = tokio::net::lookup_host((host.as_str(), 0)).await.ok()?;
+    Some(found.map(|address| address.ip().to_canonical()).collect())
 }
 
 /// Connects to a Lockkeeper server wherever the user says it is, with no address guard. Only the command line may call

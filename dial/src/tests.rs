@@ -21,7 +21,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use crate::{ClearedAddrs, Client, Dialer, DialerOptions, Retry, SendError};
+use crate::{Client, Dialer, DialerOptions, Retry, SendError, socket::ClearedAddrs};
 
 /// Each request line that an origin has read, with the number of its connection.
 type Heard = Arc<Mutex<Vec<(usize, String)>>>;
@@ -83,6 +83,7 @@ fn client(guard: AddressGuard) -> Client {
         guard,
         // No test looks a name up.
         name_servers: vec![(Ipv4Addr::LOCALHOST, 9).into()],
+        parent: None,
         tls,
         lookup_timeout: "1s".parse().unwrap(),
         connect_timeout: "10s".parse().unwrap(),
@@ -169,5 +170,5 @@ async fn only_cleared_addresses_are_tried_and_one_that_refuses_gives_way_to_the_
     );
     let addresses = addresses.unwrap();
     assert_eq!(addresses.first(), answers[1]);
-    assert_eq!(addresses.connect().await.unwrap().address, answers[2]);
+    assert_eq!(addresses.connect().await.unwrap().dialled.address, Some(answers[2]));
 }

@@ -4,6 +4,7 @@
 //! deleted. Untracked files stay hidden, since a file such as `.env` is where a project keeps its keys.
 
 use std::{
+    collections::BTreeSet,
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -14,7 +15,7 @@ use rustix::process::geteuid;
 
 use crate::{
     JailSpec,
-    files::{exists, is_folder},
+    files::{children, exists, is_folder},
     git::{
         Git, config,
         folder::{checkout_of_linked, common_of, is_gits, named_by},
@@ -29,8 +30,8 @@ pub(crate) struct Checkout {
     pub folder: PathBuf,
     /// The repository, if it is shown only because of this checkout.
     pub added_repository: Option<PathBuf>,
-    /// The untracked files that are hidden, and that git inside must ignore. Hidden folders look empty, and are not listed.
-    pub hidden_files: Vec<PathBuf>,
+    /// The untracked files and folders that are hidden.
+    pub hidden: Vec<PathBuf>,
 }
 
 impl Checkout {
@@ -47,12 +48,8 @@ impl Checkout {
             return Ok(None);
         };
         let dot_git = root.join(".git");
-        let mut checkout = Self {
-            root: root.into(),
-            folder: dot_git.clone(),
-            added_repository: None,
-            hidden_files: Vec::new(),
-        };
+        let mut checkout =
+            Self { root: root.into(), folder: dot_git.clone(), added_repository: None, hidden: Vec::new() };
         if is_folder(&dot_git) && layout.is_writable(root) {
             return Ok(Some(checkout));
         }
@@ -73,12 +70,7 @@ impl Checkout {
             let untracked = index::untracked(&git, &trace.real, root).with_context(|| {
                 format!("cannot list the checkout {}; to run without it, add --hide-checkout", root.display())
             })?;
-            // A path that is shown already was asked for by name. A link reveals nothing but its target's name.
-            let unasked: Vec<_> =
-                untracked.into_iter().filter(|path| !layout.is_shown(path) && !path.is_symlink()).collect();
-            layout.nodes.insert(root.into(), LayoutNode::Shown { is_writable: false });
-            unasked.iter().for_each(|path| layout.hide(path));
-            checkout.hidden_files = unasked.into_iter().filter(|path| !is_folder(path)).collect();
+            checkout.hidden = show_all_but(untracked, root, &here, layout);
         }
         layout.lead_to(&trace);
         let is_named = spec
@@ -91,6 +83,32 @@ impl Checkout {
         }
         Ok(Some(checkout))
     }
+}
+
+/// Shows `root` read-only without the `untracked` paths, and returns those that it has hidden.
+///
+/// The folders above `here` are rebuilt from their tracked entries, so that a file which is saved there later does not
+/// appear either. Doing so for every folder would take a mount for each file.
+fn show_all_but(untracked: Vec<PathBuf>, root: &Path, here: &Path, layout: &mut Layout) -> Vec<PathBuf> {
+    // A path that is shown already was asked for by name.
+    let untracked: BTreeSet<_> = untracked.into_iter().filter(|path| !layout.is_shown(path)).collect();
+    let is_tracked = |path: &Path| !path.ancestors().any(|above| untracked.contains(above));
+    let above = here
+        .ancestors()
+        .filter(|folder| folder.starts_with(root) && !layout.is_shown(folder) && is_tracked(folder));
+    for folder in Vec::from_iter(above) {
+        for entry in
+            children(folder).into_iter().filter(|entry| is_tracked(entry) && !here.starts_with(entry))
+        {
+            let node =
+                fs::read_link(&entry).map_or(LayoutNode::Shown { is_writable: false }, LayoutNode::Link);
+            layout.nodes.entry(entry).or_insert(node);
+        }
+    }
+    layout.nodes.insert(root.into(), LayoutNode::Empty { is_writable: false });
+    // A link reveals nothing but its target's name.
+    untracked.iter().filter(|path| !path.is_symlink()).for_each(|path| layout.hide(path));
+    untracked.into_iter().filter(|path| !here.starts_with(path)).collect()
 }
 
 /// Returns the way to the checkout's git folder, and the repository that has its objects and refs.

@@ -121,14 +121,19 @@ impl WorkspaceGuard {
                 self.protect(&path, Some(kind), layout)?;
             }
         }
+        // A hidden file that the command had staged would count as tracked, and be shown to the next command.
+        self.unwritable.extend(layout.checkout.iter().flat_map(|checkout| checkout.hidden.clone()));
         self.ignore_stand_ins(layout)
     }
 
     /// Keeps `git add -A` from committing a placeholder, and from failing on a file that is hidden.
     fn ignore_stand_ins(&self, layout: &Layout) -> Result<()> {
         let mut by_repository = BTreeMap::<_, Vec<_>>::new();
-        for path in
-            self.blanks.iter().chain(layout.checkout.iter().flat_map(|checkout| &checkout.hidden_files))
+        let hidden = layout.checkout.iter().flat_map(|checkout| &checkout.hidden);
+        for path in self
+            .blanks
+            .iter()
+            .chain(hidden.filter(|path| layout.nodes.get(*path) == Some(&LayoutNode::Unreadable)))
         {
             if let Some((root, folder)) =
                 self.known.checkouts.iter().rfind(|(root, _)| path.starts_with(root))
@@ -153,7 +158,15 @@ impl WorkspaceGuard {
             self.bare(folder, layout)?;
         }
         for path in found.settings {
+            let worktrees = worktrees_in(&path)
+                .filter(|folder| layout.is_writable(folder) && !layout.nodes.contains_key(folder));
             self.protect(&path, None, layout)?;
+            if let Some(folder) = worktrees
+                && let Ok(placeholder) = Placeholder::hold(&folder, ProgramKind::Folder)
+            {
+                self.placeholders.push(placeholder);
+                layout.nodes.insert(folder, LayoutNode::Shown { is_writable: true });
+            }
             self.settings.insert(path.clone(), path.exists());
         }
         self.unreadable = found.unreadable;
@@ -418,6 +431,14 @@ impl WorkspaceGuard {
             fs::remove_dir(&held.store).ok();
         }
     }
+}
+
+/// Returns the folder in which Claude Code keeps worktrees, if `settings` is its folder. Those are checkouts like any
+/// other, and are guarded as such.
+fn worktrees_in(settings: &Path) -> Option<PathBuf> {
+    let folder = settings.join("worktrees");
+    (settings.ends_with(".claude") && is_folder(settings) && (is_folder(&folder) || !exists(&folder)))
+        .then_some(folder)
 }
 
 fn identity_of(path: &Path) -> Option<FileIdentity> {

@@ -2,7 +2,7 @@
 
 mod filters;
 
-use std::fs;
+use std::{fs::File, io::Write};
 
 use anyhow::{Context, Result, bail};
 use landlock::{Ruleset, RulesetAttr, Scope};
@@ -16,13 +16,17 @@ use rustix::{
 
 use crate::{UnixSockets, own_sockets::SocketSupervisor, report::say};
 
-/// Forbids mount namespaces if the caller is root. Root owns the kernel's files, and needs no privilege to change the
-/// settings in a cgroup file system that it has mounted. Call this before `/proc/sys` is made read-only.
-pub(crate) fn keep_root_from_mounting() -> Result<()> {
-    if geteuid().is_root() {
-        fs::write("/proc/sys/user/max_mnt_namespaces", "0").context("cannot forbid mount namespaces")?;
-    }
-    Ok(())
+/// Builds the jail's mounts with `mount`, and then forbids further mount namespaces if the caller is root. Root owns the
+/// kernel's files, and needs no privilege to change the settings in a cgroup file system that it has mounted.
+pub(crate) fn mounting_once(mount: impl FnOnce() -> Result<()>) -> Result<()> {
+    // The file is opened first, since the mounts make `/proc/sys` read-only.
+    let open = || File::options().write(true).open("/proc/sys/user/max_mnt_namespaces");
+    let limit = geteuid().is_root().then(open).transpose().context("cannot open max_mnt_namespaces")?;
+    mount()?;
+    limit
+        .into_iter()
+        .try_for_each(|mut limit| limit.write_all(b"0"))
+        .context("cannot forbid mount namespaces")
 }
 
 /// Applies the restrictions to this thread and to every process that it starts. With `keeps_cpus`, those processes

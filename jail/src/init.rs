@@ -59,8 +59,7 @@ pub(crate) fn run(plan: &JailPlan, control: UnixStream) -> Result<u8> {
     if !has_terminal {
         setsid()?;
     }
-    hardening::keep_root_from_mounting().map_err(unconfined)?;
-    mounts::enter(layout).map_err(unconfined)?;
+    hardening::mounting_once(|| mounts::enter(layout)).map_err(unconfined)?;
     std::env::set_current_dir(&spec.working_dir).context("cannot enter the working directory")?;
     // These two threads start before the hardening, which holds only for the thread that applies it and for its children.
     let supervisor = SocketSupervisor::start()?;

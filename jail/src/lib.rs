@@ -42,6 +42,7 @@ use std::{
 use nix::sys::signal::{Signal, killpg, raise};
 use rustix::io::{FdFlags, fcntl_setfd};
 
+pub use git::user::GIT_SYSTEM_FILE;
 pub use helper::{NAMESPACE_ADVICE, run_if_helper};
 pub use init::PASSED_SIGNALS;
 pub use limits::cgroup_controllers;

@@ -22,6 +22,7 @@ use rustix::{
 };
 
 use crate::{
+    files::exists,
     layout::{Layout, LayoutNode},
     sys::restrict_mount,
 };
@@ -60,17 +61,21 @@ pub(crate) fn enter(layout: &Layout) -> Result<()> {
 
     let mut to_seal = vec![PathBuf::from("/"), "/dev".into()];
     for (number, (path, node)) in layout.nodes.iter().enumerate() {
-        make(path, node, format!("/{number}").as_ref())
-            .with_context(|| format!("cannot show {}", path.display()))?;
+        // A build may delete its files at any time. Where the command cannot write, it cannot take their place.
+        let may_vanish = || !layout.is_writable(path.parent().unwrap_or(path)) && !exists(&within(OLD, path));
+        match make(path, node, format!("/{number}").as_ref()) {
+            Err(_) if is_of_checkout(path, layout) && may_vanish() => continue,
+            made => made.with_context(|| format!("cannot show {}", path.display()))?,
+        }
         to_seal.extend((*node == LayoutNode::Empty { is_writable: false }).then(|| path.clone()));
-    }
-    for (place, real) in &layout.in_home {
-        enter_folder_of(place)
-            .and_then(|name| attach(open(&within(NEW, real))?, name, WRITABLE))
-            .with_context(|| format!("cannot show {} in the command's home", real.display()))?;
     }
     for folder in to_seal {
         restrict_mount(open(&within(NEW, &folder))?, READ_ONLY, false)?;
+    }
+    for (place, real) in &layout.in_home {
+        show_in_home(real, place).with_context(|| {
+            format!("cannot show {} in the command's home; if a kept home has a link or a file in the way, remove that", real.display())
+        })?;
     }
 
     chdir(NEW)?;
@@ -111,6 +116,21 @@ fn enter_folder_of(path: &Path) -> io::Result<&Path> {
     }
     fchdir(folder)?;
     Ok(path.file_name().unwrap_or_default().as_ref())
+}
+
+fn is_of_checkout(path: &Path, layout: &Layout) -> bool {
+    layout.checkout.as_ref().is_some_and(|checkout| path.starts_with(&checkout.root))
+}
+
+/// Shows the mount at `real`, with all that covers parts of it, at `place` too.
+fn show_in_home(real: &Path, place: &Path) -> io::Result<()> {
+    let source = within(NEW, real);
+    let name = enter_folder_of(place)?;
+    // The mount point stays in a kept home. A later command reads a dangling link as no file, and can write through it.
+    if !source.is_dir() && !exists(name) {
+        symlink(name.with_added_extension("kept"), name)?;
+    }
+    attach(open(&source)?, name, WRITABLE)
 }
 
 /// Makes a file in the home, unless the home has something of the command's there or in the way.

@@ -18,7 +18,7 @@ pub(crate) fn for_c_library(spec: &JailSpec) -> [File; 4] {
     let group = getegid().as_raw();
     [
         File::at("/etc/resolv.conf", format!("nameserver {GATEWAY}\nsearch .\n")),
-        File::at("/etc/hosts", format!("127.0.0.1 localhost {}\n::1 localhost\n", machine.display())),
+        File::at("/etc/hosts", format!("127.0.0.1 localhost {0}\n::1 localhost {0}\n", machine.display())),
         File::at("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n"),
         File::at(
             "/etc/passwd",

@@ -37,6 +37,8 @@ use crate::{
 const MOST_CONNECTING: usize = 256;
 /// The most sockets that are remembered after a `bind` which has failed or has yet to finish.
 const MOST_BINDING: usize = 64;
+/// The files of closed sockets are let go each time that this many more are known.
+const FORGET_EVERY: usize = 64;
 const UNIX_FAMILY: [u8; 2] = (libc::AF_UNIX as u16).to_ne_bytes();
 
 /// A file's device and inode.
@@ -79,6 +81,7 @@ impl SocketCalls {
     fn serve(&mut self) -> io::Result<std::convert::Infallible> {
         // With no capability over files, a path is looked up with the command's own rights.
         keep_capabilities(CapabilitySet::SYS_PTRACE | CapabilitySet::NET_ADMIN)?;
+        calls::hurry(&self.listener);
         loop {
             let call = match calls::next(&self.listener) {
                 // A signal has interrupted the calling thread, or this one.
@@ -123,7 +126,9 @@ impl SocketCalls {
             } else if let Ok(file) = sys::file_of_socket(&socket)
                 && let Ok(id) = id_of(&file)
             {
-                self.own.retain(|_, file| fstat(file).is_ok_and(|facts| facts.st_nlink > 0));
+                if self.own.len().is_multiple_of(FORGET_EVERY) {
+                    self.own.retain(|_, file| is_in_use(file));
+                }
                 self.own.insert(id, file);
             }
         }
@@ -149,7 +154,7 @@ impl SocketCalls {
             self.binding.retain(|other| id_of(other).ok() != id_of(&socket).ok());
             if let Some(path) = path_in(&address) {
                 let own = self.checked(thread.open(path)?)?;
-                address = [&UNIX_FAMILY, format!("/proc/self/fd/{}", own.as_raw_fd()).as_bytes()].concat();
+                address = address_of(&own);
                 file = Some(own);
             }
         }
@@ -186,6 +191,18 @@ impl SocketCalls {
         thread.write(numbers, [give(&one)?, give(&other)?].map(RawFd::to_ne_bytes).as_flattened())?;
         Ok(0)
     }
+}
+
+fn address_of(file: &OwnedFd) -> Vec<u8> {
+    [&UNIX_FAMILY, format!("/proc/self/fd/{}", file.as_raw_fd()).as_bytes()].concat()
+}
+
+/// Whether a socket is still bound to `file`. A socket of another kind is turned away before its owner can notice.
+fn is_in_use(file: &OwnedFd) -> bool {
+    let probe = socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+        .map_err(io::Error::from);
+    let outcome = probe.and_then(|probe| sys::connect(probe, &address_of(file)));
+    !outcome.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 fn flags_of(kind: i32) -> SocketFlags {

@@ -83,6 +83,13 @@ pub(crate) fn limit_at_start(command: &mut Command, cgroups: Vec<OwnedFd>, tasks
     unsafe { command.pre_exec(prepare) };
 }
 
+/// Whether two processes have one address space, as a parent and its child have between `vfork` and `exec`.
+pub(crate) fn share_memory(one: u64, other: u64) -> bool {
+    const KCMP_VM: libc::c_long = 1;
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0, 0) == 0 }
+}
+
 /// Connects `socket` to an address that is given as the bytes of a `sockaddr`.
 pub(crate) fn connect(socket: impl AsFd, address: &[u8]) -> io::Result<()> {
     let length = address.len() as libc::socklen_t;

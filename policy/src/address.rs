@@ -1,5 +1,6 @@
 //! Decides which addresses may be dialled, taking the operator's exceptions into account.
 
+mod parent;
 mod ranges;
 pub(crate) mod stub;
 
@@ -8,7 +9,10 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::{IpNet, Ipv6Net};
 use serde::Deserialize;
 
-pub use self::ranges::classify;
+pub use self::{
+    parent::{ConnectBy, DirectHosts, ParentProxy},
+    ranges::classify,
+};
 
 use crate::{HostPattern, OrgId, Target, text::words};
 
@@ -30,13 +34,15 @@ pub enum Reserved {
     Denied,
     #[error("the proxy's own machine")]
     Own,
+    #[error("the parent proxy")]
+    Parent,
     #[error("a cluster or local name")]
     ClusterName,
 }
 
 words! {
     /// What a connection is made for.
-    Use { Egress = "egress", Connector = "connector", Webhook = "webhook", SignIn = "sign_in", SecretSource = "secret_source" }
+    Use { Egress = "egress", Connector = "connector", Webhook = "webhook", SignIn = "sign_in", SecretSource = "secret_source", Collector = "collector" }
 }
 
 /// An exception to the address guard. An exception is tied to a name, never to a range alone.
@@ -165,6 +171,13 @@ impl AddressGuard {
             .filter(|entry| entry.plain_http)
             .flat_map(|entry| &entry.ranges);
         requester.purpose == Use::Egress || excepted.any(|range| range.contains(&answer.to_canonical()))
+    }
+
+    /// Whether an exception lets `target` be on this machine's loopback.
+    pub fn may_be_on_loopback(&self, requester: &Requester, target: &Target) -> bool {
+        self.exceptions(requester, target)
+            .flat_map(|entry| &entry.ranges)
+            .any(|range| range.addr().is_loopback())
     }
 
     fn is_listener(&self, ip: IpAddr, port: u16) -> bool {

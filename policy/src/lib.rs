@@ -48,6 +48,7 @@ pub use record::alert::{Acknowledgement, Alert, AlertKind, AlertRules, Evidence,
 pub use record::author::{Author, Voucher};
 pub use record::call::{AttachmentFacts, CallCode, CallFacts, CallStatus, Recipient};
 pub use record::redact::holds_known_key;
+pub use record::trace::TraceParent;
 pub use record::{Decision, End, Kind, Record, net_upload};
 pub use secret::endpoint::Endpoint;
 pub use secret::spec::{

@@ -4,6 +4,7 @@ pub(crate) mod alert;
 pub(crate) mod author;
 pub(crate) mod call;
 pub(crate) mod redact;
+pub(crate) mod trace;
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -12,7 +13,10 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use self::redact::redact;
-use crate::{Actor, Author, CallFacts, CallId, ContentFacts, Labels, SessionId, SessionSpec, text::words};
+use crate::{
+    Actor, Author, CallFacts, CallId, ContentFacts, Labels, SessionId, SessionSpec, TraceParent,
+    address::ConnectBy, text::words,
+};
 
 const LONGEST_PATH: usize = 512;
 /// A download also sends requests and acknowledgements. One byte sent for this many bytes received is put down to that.
@@ -24,7 +28,7 @@ pub fn net_upload(up: u64, down: u64) -> u64 {
 }
 
 /// Borrows what it names, since one is written for every request. It has no field for a query
-/// string, a header or a body.
+/// string, a body, or any header but `traceparent`.
 #[derive(Debug, Clone, Serialize, ToSchema)]
 pub struct Record<'a> {
     /// When it began.
@@ -70,6 +74,13 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub address: Option<IpAddr>,
+    /// The connection went through the parent proxy. With `name`, the address guard never saw the address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_proxy: Option<ConnectBy>,
+    /// The request's `traceparent` header, if it was well formed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub traceparent: Option<&'a TraceParent>,
     /// The origin's status code.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
@@ -156,6 +167,8 @@ impl<'a> Record<'a> {
             transparent: false,
             source: None,
             address: None,
+            parent_proxy: None,
+            traceparent: None,
             status: None,
             secrets: &[],
             echoed: &[],

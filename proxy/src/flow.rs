@@ -7,12 +7,9 @@ mod progress;
 mod record;
 mod secrets;
 
-use std::{
-    net::IpAddr,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use jiff::Timestamp;
@@ -63,7 +60,7 @@ pub(crate) struct Flow {
 /// The facts that are gathered while a flow runs, for its record.
 #[derive(Default)]
 pub(crate) struct FlowLog {
-    pub address: Option<IpAddr>,
+    pub dialled: lockkeeper_dial::Dialled,
     pub status: Option<u16>,
     pub injected: Vec<String>,
     /// The connector whose token has been set on a forwarded request.

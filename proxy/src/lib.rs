@@ -66,6 +66,8 @@ pub struct ProxyOptions {
     /// The most pipes that `splice` may use. Each pipe takes two file descriptors.
     pub pipes: usize,
     pub stub_range: StubRange,
+    /// The load balancers, which begin each connection with a PROXY header.
+    pub balancers: Vec<ipnet::IpNet>,
 }
 
 /// Where a [`Proxy`] gets the credentials that it sets on requests.

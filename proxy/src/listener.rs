@@ -4,14 +4,21 @@ mod by_address;
 pub(crate) mod dns;
 pub(crate) mod first_request;
 mod http;
+pub(crate) mod proxy_protocol;
 pub(crate) mod transparent;
 
-use std::{io, pin::Pin, sync::Arc};
+use std::{
+    io,
+    net::{SocketAddr, SocketAddrV4},
+    pin::Pin,
+    sync::Arc,
+};
 
 use lockkeeper_dial::{Peer, PreAuthPermit};
 use tokio::{
     net::{TcpListener, TcpStream, UdpSocket},
     task::JoinSet,
+    time::timeout,
 };
 
 use crate::{Proxy, client_stream, tunnel::OpenTunnel};
@@ -91,11 +98,45 @@ fn serve_connection(
     permit: PreAuthPermit,
 ) -> impl Future<Output = ()> {
     let first_stage: Pin<Box<dyn Future<Output = Option<OpenTunnel>> + Send>> = match kind {
+        _ if proxy.options.balancers.iter().any(|range| range.contains(&peer.ip)) => {
+            Box::pin(serve_balanced(proxy, kind, stream, peer, permit))
+        }
         ListenerKind::Proxy => Box::pin(http::serve(proxy, stream, peer, permit)),
-        kind => Box::pin(by_address::serve(proxy, kind, stream, peer, permit)),
+        kind => Box::pin(by_address::serve(proxy, kind, transparent::dialled(&stream), stream, peer, permit)),
     };
     async {
         let Some((tunnel, stream, early)) = first_stage.await else { return };
         tunnel.run(stream, early).await;
+    }
+}
+
+/// Serves a load balancer's connection as one from the sandbox that its PROXY header names.
+async fn serve_balanced(
+    proxy: Arc<Proxy>,
+    kind: ListenerKind,
+    mut stream: TcpStream,
+    mut peer: Peer,
+    mut permit: PreAuthPermit,
+) -> Option<OpenTunnel> {
+    let header = tokio::select! {
+        biased;
+        header = timeout(proxy.options.head_timeout.duration(), proxy_protocol::read(&mut stream)) => header,
+        () = permit.evicted() => return None,
+    };
+    let log = |error: &io::Error| tracing::debug!(balancer = %peer.ip, %error, "a load balancer sent no valid PROXY header");
+    let ends = header.unwrap_or_else(|elapsed| Err(elapsed.into())).inspect_err(log).ok()?;
+    let mut dialled = None::<SocketAddrV4>;
+    if let Some(proxy_protocol::Ends { source, destination }) = ends {
+        peer.ip = source.ip();
+        permit = proxy.pre_auth.enter(peer.ip);
+        // Any other destination is the balancer's own address, whose port says nothing of the origin's.
+        if let SocketAddr::V4(destination) = destination {
+            dialled = Some(destination)
+                .filter(|destination| proxy.options.stub_range.net().contains(destination.ip()));
+        }
+    }
+    match kind {
+        ListenerKind::Proxy => http::serve(proxy, stream, peer, permit).await,
+        kind => by_address::serve(proxy, kind, dialled, stream, peer, permit).await,
     }
 }

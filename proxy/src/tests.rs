@@ -76,6 +76,7 @@ impl TestProxy {
             Standalone { org, authority, policy, secrets: Vec::new(), session },
         );
         let options = ProxyOptions {
+            balancers: Vec::new(),
             tls: None,
             head_timeout: "10s".parse().unwrap(),
             keep_alive: "60s".parse().unwrap(),

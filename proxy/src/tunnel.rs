@@ -13,7 +13,7 @@ pub(crate) mod sniff;
 pub(crate) mod splice;
 pub(crate) mod trust;
 
-use lockkeeper_dial::{ClearedAddrs, Connected, Transport};
+use lockkeeper_dial::{Connected, Route, Transport};
 use lockkeeper_policy::{End, Refused};
 
 pub(crate) use self::open::open;
@@ -38,7 +38,7 @@ enum TunnelMode {
     /// The bytes are relayed unseen, so the origin is connected at once.
     Passthrough(Connected),
     /// A rule or a credential needs each request to be seen. The origin is not connected until a request is allowed.
-    Intercept(ClearedAddrs),
+    Intercept(Route),
     /// The tunnel leads to the MCP endpoint or to a secret's token endpoint, which the proxy answers for. No name is
     /// looked up unless a request is to be forwarded.
     Local,

@@ -112,6 +112,15 @@ fn print(context: &Context, report: &Value) -> Result<()> {
     if is("/network/asks_about_hosts") {
         say("A person can allow any other public host that is not denied, for their own session.")?;
     }
+    match cell(report, "/network/parent_proxy").as_str() {
+        "address" => {
+            say("Traffic leaves through a parent proxy, to addresses that the address guard has cleared.")?
+        }
+        "name" => say(
+            "Traffic leaves through a parent proxy that looks names up itself. Only that proxy can refuse a name that leads to a private address.",
+        )?,
+        _ => {}
+    }
 
     ask("3. Which credentials can go where?")?;
     list("/secrets", &SECRETS, "There are no secrets.")?;

@@ -12,6 +12,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
+use lockkeeper_policy::address::ConnectBy;
 use rustix::fs::{Access, access, statvfs};
 use serde::Serialize;
 use serde_json::json;
@@ -34,6 +35,9 @@ pub struct DoctorArgs {
     /// The settings file, for its data folder and network
     #[arg(long, value_name = "FILE", env = "LOCKKEEPER_CONFIG", hide_env_values = true)]
     config: Option<PathBuf>,
+    /// How a parent proxy is asked to connect, as for `run`: address or name
+    #[arg(long, value_name = "HOW")]
+    connect_by: Option<ConnectBy>,
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
@@ -76,7 +80,7 @@ pub fn run(options: &DoctorArgs) -> Result<ExitCode> {
     let target = way_out::target_of(&options.host)?;
     let mut checks = sandbox::checks()?;
     checks.push(data_folder(&std::path::absolute(DataDir::of(&settings)?.path())?));
-    checks.push(way_out::check(&settings, &target)?);
+    checks.push(way_out::check(&settings, options.connect_by, &target)?);
     let is_well = checks.iter().all(|check| check.status != Status::Failed);
     if options.json {
         say_json(&json!({"ok": is_well, "checks": checks}))?;

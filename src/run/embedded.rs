@@ -14,7 +14,10 @@ use lockkeeper_audit::Trail;
 use lockkeeper_config::{ListKind, Settings};
 use lockkeeper_control::{CheckedSecret, EphemeralSession, NewEphemeralSession, create_first_org};
 use lockkeeper_credentials::Taint;
-use lockkeeper_policy::{Actor, ActorKind, HumanDuration, Mode, Otherwise, Policy, Rule, StubRange, Target};
+use lockkeeper_policy::{
+    Actor, ActorKind, HumanDuration, Mode, Otherwise, Policy, Rule, StubRange, Target,
+    address::{ConnectBy, ParentProxy},
+};
 use lockkeeper_proxy::{Proxy, ProxyCredentials, RecentRefusal};
 use lockkeeper_state::ReplicaState;
 use lockkeeper_store::{Keyring, Store};
@@ -26,6 +29,7 @@ use super::{
     approvals::{RunApprovals, RunAsker},
     env::SessionEnv,
     learn::Learning,
+    parent,
     ports::PortPair,
     profile::FromProfiles,
     secrets, server_addresses, summary,
@@ -42,6 +46,7 @@ pub struct EmbeddedConfig {
     policy: Policy,
     secrets: Vec<CheckedSecret>,
     learn: Option<Learning>,
+    parent: Option<ParentProxy>,
     config: Option<PathBuf>,
     org: String,
     program: String,
@@ -100,6 +105,7 @@ impl EmbeddedConfig {
             policy,
             secrets,
             learn,
+            parent: parent::of_caller(settings, options.connect_by)?,
             config: options.config.clone(),
             org: options.org.clone().unwrap_or_else(|| FIRST_ORG.into()),
             program: program.display().to_string(),
@@ -113,20 +119,21 @@ impl EmbeddedConfig {
         folder: &DataDir,
         callers_umask: rustix::fs::Mode,
     ) -> Result<u8> {
-        let Self { policy, secrets, learn, config, org, program } = self;
+        let Self { policy, secrets, learn, parent, config, org, program } = self;
         let secret_hosts: Vec<_> =
             secrets.iter().map(|secret| (secret.name.clone(), secret.binding.hosts.clone())).collect();
         let secret_at = |target: &Target| {
             let is_there = |hosts: &[Rule]| hosts.iter().any(|rule| rule.allows_target(target));
             secret_hosts.iter().find(|(_, hosts)| is_there(hosts)).map(|(name, _)| name)
         };
+        let is_by_address = parent.as_ref().is_some_and(|parent| parent.connect_by == ConnectBy::Address);
         let descriptors = Descriptors::claim();
         let mut metrics = Registry::default();
         let egress = policy.egress.clone();
         let (store, dialer) = tokio::join!(
             biased;
             open_store(settings, folder),
-            async { wiring::dialer(settings, server_addresses(settings, folder), descriptors) }
+            async { wiring::dialer(settings, parent, server_addresses(settings, folder), descriptors) }
         );
         let store = store?;
         let (dialer, roots) = dialer?;
@@ -177,6 +184,7 @@ impl EmbeddedConfig {
         });
         let options = lockkeeper_proxy::ProxyOptions {
             stub_range: StubRange::default(),
+            balancers: Vec::new(),
             ..wiring::proxy_options(settings, descriptors)
         };
         let cache = wiring::secret_cache(settings, &store, &keyring, &replica, &trail, &dialer);
@@ -219,6 +227,9 @@ impl EmbeddedConfig {
                 exemption_flags(&wanted.inspected, &egress, settings, &org)
                     .map(|flags| format!("To relay its TLS unopened:{flags}")),
                 (!flags.is_empty()).then(|| format!("If that host issues tokens of its own:{flags}")),
+                (is_by_address && wanted.has_no_route).then(|| {
+                    "If your proxy takes only names, or only it can look them up: --connect-by name".into()
+                }),
                 wanted.has_unanswered.then(|| {
                     format!(
                         "To answer in time, keep this open in another terminal: {own_command} approval watch"

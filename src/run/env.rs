@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use lockkeeper_certs::{chromium_policy, java_keystore};
 use lockkeeper_config::Settings;
 use lockkeeper_control::network_variables;
-use lockkeeper_jail::{File, HOME, JailSpec, Mount, tool_variables};
+use lockkeeper_jail::{File, GIT_SYSTEM_FILE, HOME, JailSpec, Mount, tool_variables};
 use rustix::process::geteuid;
 
 use super::{RunArgs, options::HomeName, profile::FromProfiles};
@@ -116,7 +116,7 @@ impl JailDraft {
             command: options.command.clone(),
             env: passed
                 .chain(tool_variables(home.as_deref()))
-                .chain([("HOME".into(), HOME.into())])
+                .chain([("HOME".into(), HOME.into()), ("GIT_CONFIG_SYSTEM".into(), GIT_SYSTEM_FILE.into())])
                 // Each folder that is shown is a mount, at whose edge git would stop looking for `.git`.
                 .chain([("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into())])
                 // Root's tar would fail to give files to users that the sandbox does not have.

@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf, str::FromStr};
 
 use clap::{Args, ValueEnum};
 use lockkeeper_jail::UnixSockets;
-use lockkeeper_policy::{Invalid, check_name, invalid};
+use lockkeeper_policy::{Invalid, address::ConnectBy, check_name, invalid};
 use serde::Deserialize;
 
 use super::{limits::LimitArgs, ports::PortPair};
@@ -55,6 +55,9 @@ pub struct RunArgs {
     /// Join a session on a running server. The file holds what `session create --json` printed
     #[arg(long, value_name = "FILE", conflicts_with_all = ["allow", "policy", "secrets", "secret_headers", "other_credentials", "secret_files", "learn", "ask"])]
     pub session: Option<PathBuf>,
+    /// Behind the proxy in HTTPS_PROXY: address, or name to leave look-ups, and so the check for private addresses, to that proxy [default: address]
+    #[arg(long, value_name = "HOW", conflicts_with = "session")]
+    pub connect_by: Option<ConnectBy>,
     /// Give it a variable of yours, or set one. Repeat it for more
     #[arg(long, value_name = "NAME[=VALUE]")]
     pub env: Vec<OsString>,

@@ -11,13 +11,15 @@ use std::{
 use anyhow::{Context, Result};
 use lockkeeper_jail::SocketSource;
 use lockkeeper_policy::{Invalid, invalid};
+use rustix::net::sockopt::set_socket_linger;
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpSocket, TcpStream},
     sync::Semaphore,
     task::{JoinSet, spawn_blocking},
-    time::sleep,
+    time::{sleep, timeout},
 };
+use tokio_util::task::TaskTracker;
 
 use super::RunArgs;
 use crate::cli::bad_input;
@@ -26,6 +28,8 @@ use crate::cli::bad_input;
 const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// The most connections at once through one listener. Further ones wait.
 const MOST_CONNECTIONS: usize = 128;
+/// How long the last bytes of a command that has ended may take to arrive.
+const DRAIN: Duration = Duration::from_secs(5);
 
 /// A port to listen at on one side, and the port on the other side that its connections go to.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +42,13 @@ pub struct PortPair {
 pub struct Ports {
     pub published: Vec<PortPair>,
     pub of_host: Vec<PortPair>,
+}
+
+/// The listeners of one run, and their connections.
+#[derive(Default)]
+pub struct OpenPorts {
+    listeners: JoinSet<()>,
+    relays: TaskTracker,
 }
 
 #[derive(Clone)]
@@ -73,12 +84,12 @@ impl Ports {
         Ok(Self { published, of_host })
     }
 
-    /// Listens on both sides. Connections are forwarded until the returned tasks are dropped.
-    pub async fn open(&self, source: SocketSource) -> Result<JoinSet<()>> {
+    /// Listens on both sides. Connections are forwarded until the result is closed or dropped.
+    pub async fn open(&self, source: SocketSource) -> Result<OpenPorts> {
         let sandbox = Side::Sandbox(Arc::new(Mutex::new(source)));
         let published = self.published.iter().map(|pair| ("--publish", pair, &Side::Machine, &sandbox));
         let of_host = self.of_host.iter().map(|pair| ("--host-port", pair, &sandbox, &Side::Machine));
-        let mut tasks = JoinSet::new();
+        let mut open = OpenPorts::default();
         for (flag, pair, from, to) in published.chain(of_host) {
             let PortPair { listening, target } = *pair;
             for address in LOOPBACKS {
@@ -89,10 +100,18 @@ impl Ports {
                         format!("{flag} {pair}: cannot listen at port {listening}; to use another, write OTHER:{target}")
                     })?,
                 };
-                tasks.spawn(forward(listener, to.clone(), target));
+                open.listeners.spawn(forward(listener, to.clone(), target, open.relays.clone()));
             }
         }
-        Ok(tasks)
+        Ok(open)
+    }
+}
+
+impl OpenPorts {
+    pub async fn close(self) {
+        drop(self.listeners);
+        self.relays.close();
+        timeout(DRAIN, self.relays.wait()).await.ok();
     }
 }
 
@@ -126,7 +145,7 @@ impl Side {
     }
 }
 
-async fn forward(listener: TcpListener, to: Side, port: u16) {
+async fn forward(listener: TcpListener, to: Side, port: u16, relays: TaskTracker) {
     let connections = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(permit) = connections.clone().acquire_owned().await {
         let Ok((client, _)) = listener.accept().await else {
@@ -134,20 +153,19 @@ async fn forward(listener: TcpListener, to: Side, port: u16) {
             continue;
         };
         let to = to.clone();
-        tokio::spawn(async move { (relay(client, to.connect(port).await).await, permit) });
+        relays.spawn(async move { (relay(client, to.connect(port).await).await, permit) });
     }
 }
 
 async fn relay(mut client: TcpStream, server: Option<TcpStream>) -> io::Result<()> {
-    // A reset tells the client that nothing listens, or that the reply is not whole.
-    let Some(mut server) = server else { return client.set_zero_linger() };
+    // Unless the relay comes to its end, each side gets a reset, and so cannot take a part of the data for the whole.
+    client.set_zero_linger()?;
+    let Some(mut server) = server else { return Ok(()) };
+    server.set_zero_linger()?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    if copy_bidirectional(&mut client, &mut server).await.is_err() {
-        client.set_zero_linger()?;
-        server.set_zero_linger()?;
-    }
-    Ok(())
+    copy_bidirectional(&mut client, &mut server).await?;
+    Ok([client, server].iter().try_for_each(|stream| set_socket_linger(stream, None))?)
 }
 
 impl FromStr for PortPair {

@@ -13,7 +13,7 @@ use std::{
 use anyhow::Result;
 use lockkeeper_config::{Diagnostic, Diagnostics, Document, ListKind};
 use lockkeeper_control::check_variable;
-use lockkeeper_policy::{Egress, HumanDuration, Rule};
+use lockkeeper_policy::{Egress, HumanDuration, Rule, address::ConnectBy};
 use serde::{Deserialize, Deserializer, de::Error as _};
 use serde_json::{Value, json};
 
@@ -46,6 +46,7 @@ struct Profile {
     secrets: BTreeMap<String, VariableSecret>,
     secret_files: Vec<PathBuf>,
     session: Option<PathBuf>,
+    connect_by: Option<ConnectBy>,
     env: Vec<String>,
     mounts: Vec<PathBuf>,
     hide_checkout: bool,

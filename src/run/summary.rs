@@ -25,6 +25,8 @@ pub struct MissingRules {
     pub foreign: Vec<Target>,
     /// Whether a question went unanswered while its client waited.
     pub has_unanswered: bool,
+    /// Whether a name could not be looked up, or a parent proxy refused an address.
+    pub has_no_route: bool,
 }
 
 /// Prints the summary, or nothing if all went well. `advice` returns lines that say how to add the missing rules, and
@@ -130,6 +132,10 @@ fn missing_rules(refusals: &[RecentRefusal]) -> MissingRules {
     let is_for_inspection =
         |refusal: &RecentRefusal| Denial::comes_of_inspection(&refusal.code, refusal.reason.as_deref());
     MissingRules {
+        has_no_route: refusals.iter().any(|refusal| {
+            refusal.code == "dns_failed"
+                || refusal.reason.as_deref().is_some_and(|reason| reason.ends_with("connect_by: name"))
+        }),
         has_unanswered: refusals.iter().any(has_lost_its_card),
         unlisted: targets(is_for_want_of_a_rule).collect(),
         inspected: targets(is_for_inspection).map(|(_, target)| target).collect(),

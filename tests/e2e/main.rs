@@ -25,6 +25,7 @@ mod caps;
 mod changes;
 mod cli;
 mod clients;
+mod company;
 mod console;
 mod credentials;
 mod differential;

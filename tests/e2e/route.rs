@@ -3,6 +3,7 @@
 mod accounts;
 mod agents;
 mod asking;
+mod balancers;
 mod checkouts;
 mod clients;
 mod confinement;
@@ -14,6 +15,7 @@ mod hosts;
 mod inner_sandboxes;
 mod joining;
 mod limits;
+mod parents;
 mod planting;
 mod ports;
 mod profiles;

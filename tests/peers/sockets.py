@@ -29,6 +29,10 @@ def own() -> None:
             client.sendall(b"x")
             assert server.accept()[0].recv(1) == b"x"
         assert unix().connect_ex(path) == 111
+    with listening("/tmp/first"):
+        for number in range(1100):
+            listening(f"/tmp/closed-{number}").close()
+        unix().connect("/tmp/first")
     one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
     one.send(b"first")
     one.send(b"second")

@@ -9,7 +9,7 @@ use lockkeeper_state::Org;
 use lockkeeper_store::{Result, WebhookRow, random_id};
 use tokio::{task::spawn_blocking, time::timeout};
 
-use super::{SigningSecret, WebhookDispatcher, queue::body, worker::FINISHED_KEPT};
+use super::{OtlpExporter, SigningSecret, WebhookDispatcher, queue::body, worker::FINISHED_KEPT};
 use crate::now;
 
 pub(super) const ANSWER_WITHIN: Duration = Duration::from_secs(15);
@@ -21,6 +21,7 @@ pub(super) struct Endpoint {
 
 pub(super) enum Sink {
     Web(Box<(WebhookSpec, SigningSecret, Client)>),
+    Collector(Arc<OtlpExporter>, Client),
     Stdout,
 }
 
@@ -35,18 +36,25 @@ impl Endpoint {
     /// Sends the body once. The error is in Lockkeeper's own words, and holds nothing from the
     /// endpoint's response but its status.
     pub async fn send(&self, id: &str, body: Vec<u8>) -> std::result::Result<(), String> {
-        let Sink::Web(web) = &self.way else {
-            let printed = spawn_blocking(move || std::io::stdout().write_all(&body)).await;
-            return printed.map_err(|error| error.to_string())?.map_err(|error| error.to_string());
+        let (spec, client, request) = match &self.way {
+            Sink::Stdout => {
+                let printed = spawn_blocking(move || std::io::stdout().write_all(&body)).await;
+                return printed.map_err(|error| error.to_string())?.map_err(|error| error.to_string());
+            }
+            Sink::Collector(collector, client) => (&collector.spec, client, collector.request()),
+            Sink::Web(web) => {
+                let (spec, secret, client) = &**web;
+                let second = now().as_second();
+                let request = Request::post(&spec.url)
+                    .header(header::CONTENT_TYPE, "application/json")
+                    .header("webhook-id", id)
+                    .header("webhook-timestamp", second)
+                    .header("webhook-signature", secret.sign(id, second, &body));
+                (spec, client, request)
+            }
         };
-        let (spec, secret, client) = &**web;
-        let second = now().as_second();
-        let request = Request::post(&spec.url)
-            .header(header::CONTENT_TYPE, "application/json")
+        let request = request
             .header(header::USER_AGENT, concat!("lockkeeper/", env!("CARGO_PKG_VERSION")))
-            .header("webhook-id", id)
-            .header("webhook-timestamp", second)
-            .header("webhook-signature", secret.sign(id, second, &body))
             .body(body.into())
             .map_err(|error| error.to_string())?;
         let (allowed, _) = spec.allow().map_err(explain)?;

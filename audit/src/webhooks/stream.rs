@@ -5,7 +5,7 @@ use lockkeeper_store::{Result, StoredBatch};
 use serde_json::value::RawValue;
 
 use super::{
-    WebhookDispatcher,
+    WebhookDispatcher, otlp,
     queue::{body, put},
     send::{Endpoint, Sink},
 };
@@ -24,6 +24,7 @@ impl WebhookDispatcher {
             Sink::Stdout => {
                 records(org, &batches).flat_map(|record| [record.get(), "\n"].concat().into_bytes()).collect()
             }
+            Sink::Collector(..) => otlp::encode(records(org, &batches))?,
             Sink::Web(_) => body(org, RECORDS, &Vec::from_iter(records(org, &batches)))?,
         };
         let mut change = self.store.change_trail(org).await?;

@@ -12,7 +12,7 @@ use lockkeeper_store::{DeliveryRow, Result, SealContext};
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{
-    STDOUT, WebhookDispatcher,
+    COLLECTOR, STDOUT, WebhookDispatcher,
     send::{ANSWER_WITHIN, Endpoint},
     stream::RECORDS,
 };
@@ -49,7 +49,10 @@ impl WebhookDispatcher {
             for queue in due {
                 let related = working
                     .values()
-                    .filter(|(endpoint, org)| *endpoint == queue.0 || *org == queue.1 && endpoint != STDOUT)
+                    .filter(|(endpoint, org)| {
+                        *endpoint == queue.0
+                            || *org == queue.1 && ![STDOUT, COLLECTOR].contains(&endpoint.as_str())
+                    })
                     .count();
                 if working.len() < at_once
                     && related < at_once.div_ceil(4)

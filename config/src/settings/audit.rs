@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeSet, path::PathBuf};
 
-use lockkeeper_policy::{Event, HumanDuration, Invalid, Severity, WebhookSpec, invalid};
+use lockkeeper_policy::{
+    Event, HumanDuration, Invalid, Severity, Target, WebhookSpec,
+    address::{PrivateHost, Use},
+    invalid,
+};
 use serde::Deserialize;
 
 #[derive(Debug, Deserialize)]
@@ -13,11 +17,12 @@ pub struct Audit {
     /// Whether every record is also printed to standard output.
     pub stdout: bool,
     pub webhook: Option<OperatorsWebhook>,
+    pub otlp: Option<Collector>,
 }
 
 impl Default for Audit {
     fn default() -> Self {
-        Self { retention: HumanDuration::seconds(400 * 86_400), stdout: false, webhook: None }
+        Self { retention: HumanDuration::seconds(400 * 86_400), stdout: false, webhook: None, otlp: None }
     }
 }
 
@@ -52,5 +57,62 @@ impl TryFrom<WebhookSettings> for OperatorsWebhook {
             );
         }
         Ok(Self { spec, secret_file })
+    }
+}
+
+/// Where a collector usually is. The operator has named it, so it needs no entry in `private_hosts` there.
+const COLLECTORS_RANGES: [&str; 7] =
+    ["10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "::1/128", "fc00::/7"];
+const LOGS_PATH: &str = "/v1/logs";
+
+/// The OpenTelemetry collector that receives every organisation's records.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "CollectorSettings")]
+pub struct Collector {
+    /// The whole URL for logs, as an endpoint that takes records.
+    pub spec: WebhookSpec,
+    target: Target,
+    pub headers_file: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CollectorSettings {
+    url: String,
+    headers_file: Option<PathBuf>,
+}
+
+impl TryFrom<CollectorSettings> for Collector {
+    type Error = Invalid;
+
+    fn try_from(CollectorSettings { url, headers_file }: CollectorSettings) -> Result<Self, Invalid> {
+        let base = url.trim().trim_end_matches('/').trim_end_matches(LOGS_PATH);
+        let spec = WebhookSpec::new(&format!("{base}{LOGS_PATH}"), Some([Event::Record].into()), None);
+        let Some(spec) = spec.ok().filter(|_| !base.contains('?')) else {
+            invalid!(
+                "write the URL of OTLP over HTTP, such as https://collector.example.org:4318, with no user name or query"
+            );
+        };
+        let (target, _) = spec.target()?;
+        if target.port == 4317 {
+            invalid!(
+                "port 4317 is for OTLP over gRPC; write the collector's port for HTTP, which is usually 4318"
+            );
+        }
+        Ok(Self { spec, target, headers_file })
+    }
+}
+
+impl Collector {
+    /// The exception to the address guard that lets the records, and nothing else, reach the collector.
+    pub(super) fn private_host(&self) -> PrivateHost {
+        PrivateHost {
+            host: self.target.host.clone().into(),
+            ranges: COLLECTORS_RANGES.iter().filter_map(|range| range.parse().ok()).collect(),
+            ports: Some(vec![self.target.port]),
+            orgs: None,
+            uses: vec![Use::Collector],
+            plain_http: true,
+        }
     }
 }

@@ -28,6 +28,9 @@ pub struct Listen {
     /// the same address.
     #[serde(deserialize_with = "listen_addresses")]
     pub transparent: Vec<SocketAddr>,
+    /// The load balancers, each of whose connections for a sandbox begins with a PROXY header.
+    #[serde(deserialize_with = "lockkeeper_policy::address::ranges")]
+    pub proxy_protocol_from: Vec<ipnet::IpNet>,
 }
 
 impl Listen {
@@ -43,6 +46,7 @@ impl Default for Listen {
             api: ([127, 0, 0, 1], 3129).into(),
             dns: None,
             transparent: Vec::new(),
+            proxy_protocol_from: Vec::new(),
         }
     }
 }

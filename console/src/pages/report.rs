@@ -62,6 +62,19 @@ fn network(Report { network, after_private_read, .. }: &Report) -> Markup {
                 badge(Tone::Good, "Only as listed")
             },
         ),
+        (
+            "Way out",
+            match network.parent_proxy {
+                None => html! { "Directly, behind the address guard" },
+                Some(lockkeeper_policy::address::ConnectBy::Address) => {
+                    html! { "Through a parent proxy, behind the address guard" }
+                }
+                Some(lockkeeper_policy::address::ConnectBy::Name) => badge(
+                    Tone::Wary,
+                    "Through a parent proxy that looks names up, so the address guard sees no address",
+                ),
+            },
+        ),
         ("Can take uploads", rules(&network.takes_uploads)),
         ("Downloads only", rules(&network.download_only)),
         ("A person can approve other requests", rules(&network.asking)),

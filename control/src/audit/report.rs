@@ -139,7 +139,7 @@ impl Reporter {
         let mut rows = self.store.of(&tenant.org).await?;
         let name = rows.org().await?.ok_or(Error::Unauthenticated)?.name;
         let policy = rows.policy().await?;
-        let network = self.network(&mut rows, &policy.policy).await?;
+        let network = self.network(&mut rows, &policy.policy, org.dialer.parent_proxy()).await?;
         let secrets = rows
             .secrets()
             .await?

@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 
 use super::{
     Git, GitCommand, config,
-    copy::{NOT_GIVEN, RepositoryCopy},
+    copy::{MAIN_NOT_GIVEN, NOT_GIVEN, RepositoryCopy},
     disarm::Disarmer,
     folder::{OWN_FOLDERS, checkout_of_linked, is_gits, modules_of},
     index::{self, IndexEntries},
@@ -30,6 +30,8 @@ use crate::{
 const OBEYED: [&str; 3] = ["commondir", "config", "config.worktree"];
 /// Changes to these files reach the repository as ref updates.
 const REFS: [&str; 4] = ["HEAD", "packed-refs", "refs", "reftable"];
+/// The most staged files that are compared with what is on disk. Each takes a run of git.
+const MOST_COMPARED: usize = 20;
 /// Caches and scraps, which git makes again when it needs them.
 const SCRAPS: [&str; 12] = [
     "BRANCH_DESCRIPTION",
@@ -203,6 +205,11 @@ impl Worktree<'_> {
         self.real != self.copy.real
     }
 
+    /// Whether the command was given this worktree itself, and not only the refs and settings that all worktrees share.
+    pub fn is_given(&self) -> bool {
+        self.is_linked() || !exists(&self.copy.store.join(MAIN_NOT_GIVEN))
+    }
+
     pub fn at_real(&self) -> GitCommand {
         self.git.at(&self.real)
     }
@@ -279,7 +286,9 @@ impl Worktree<'_> {
             has_head = carried.has_head;
             written = self.committed(&carried.range, &guarded);
         }
-        if self.changed.contains(Path::new("index")) {
+        if self.changed.contains(Path::new("index")) && !self.is_given() {
+            report.add(Heading::LeftOut, &self.real.join("index"), "it is another checkout's");
+        } else if self.changed.contains(Path::new("index")) {
             written.extend(self.carry_index(checkout.as_deref(), &guarded, disarmer, report)?);
         }
         for path in written {
@@ -291,7 +300,7 @@ impl Worktree<'_> {
                 || name_of(path).starts_with("sharedindex.")
                 || path.extension().is_some_and(|ending| ending == "lock");
             if !is_scrap && !is_among(path, &REFS) && !is_among(path, &OBEYED) {
-                state::carry(self, path, has_head, report)?;
+                state::carry(self, path, has_head && self.is_given(), report)?;
             }
         }
         Ok(())
@@ -328,6 +337,13 @@ impl Worktree<'_> {
         // A failed check is ignored, since an index may name an object that never existed, with or without a jail.
         objects::check(self, &inside.objects_at(&changes)).ok();
         index::carry(self, &base, &inside, report)?;
+        if let Some(root) = checkout {
+            let unwritable = changes.iter().filter(|path| !disarmer.is_in_roots(&root.join(path_of(path))));
+            if unwritable.take(MOST_COMPARED).any(|path| index::differs(self, &inside, root, path)) {
+                let detail = "git could not write the files outside the working directory, so they look edited; start at this folder next time";
+                report.add(Heading::LeftOut, root, detail);
+            }
+        }
         let staged = changes.into_iter().map(path_of);
         Ok(staged
             .filter(|path| guarded.iter().any(|guarded| path.starts_with(guarded)))

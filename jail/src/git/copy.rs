@@ -29,6 +29,9 @@ const IN_USE: &str = "lockkeeper-run-";
 /// The file that marks, in the base, a worktree that the command was not given. `git gc` must be able to write to that
 /// worktree's folder, but no change to the folder is carried out.
 pub(super) const NOT_GIVEN: &str = "lockkeeper-not-given";
+/// The file that marks, beside the base, a copy that the command was given only for a linked worktree. No change to
+/// the main checkout's `HEAD`, index or state is then carried out.
+pub(super) const MAIN_NOT_GIVEN: &str = "main-not-given";
 /// Loose refs are copied before `packed-refs`, so a ref that is being packed is found in one of the two.
 const COPIED: [&str; 8] =
     ["refs", "reftable", "logs", "info", "hooks", "rebase-apply", "rebase-merge", "sequencer"];
@@ -136,7 +139,13 @@ impl RepositoryCopy {
             if !OWN_FOLDERS.contains(&name) && !name.starts_with(OURS) {
                 // Some people keep a bare repository's worktrees in it.
                 let is_checkout = exists(&path.join(".git"));
-                if !is_checkout || !layout.is_added_repository(real) {
+                let holds_checkout = || {
+                    let mut roots = children(&real.join("worktrees"))
+                        .into_iter()
+                        .filter_map(|linked| checkout_of_linked(&linked));
+                    is_checkout || roots.any(|root| root.starts_with(&path))
+                };
+                if !layout.is_added_repository(real) || !holds_checkout() {
                     layout.nodes.entry(path).or_insert(LayoutNode::Shown { is_writable: is_checkout });
                 }
             }
@@ -177,6 +186,11 @@ fn fill(real: &Path, store: &Path, layout: &Layout) -> io::Result<()> {
         }
     }
     fs::create_dir_all(base.join("refs"))?;
+    if layout.is_added_repository(real)
+        && layout.checkout.as_ref().is_some_and(|checkout| checkout.folder != real)
+    {
+        fs::write(store.join(MAIN_NOT_GIVEN), "")?;
+    }
     for linked in &worktrees {
         if !checkout_of_linked(linked).is_some_and(|root| layout.is_given(&root)) {
             let short = linked.strip_prefix(real).map_err(io::Error::other)?;

@@ -156,7 +156,7 @@ impl<'a> Disarmer<'a> {
         })
     }
 
-    fn is_in_roots(&self, path: &Path) -> bool {
+    pub(super) fn is_in_roots(&self, path: &Path) -> bool {
         self.known.roots.iter().any(|root| path.starts_with(root))
     }
 

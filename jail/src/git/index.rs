@@ -10,7 +10,12 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Git, GitCommand, carry::Worktree, records, split_once};
+use super::{
+    Git, GitCommand,
+    carry::Worktree,
+    folder::{is_gits, named_by},
+    records, split_once,
+};
 use crate::{
     files::{self, Lock, children, name_of, path_of},
     report::{Heading, WorkspaceReport},
@@ -28,12 +33,30 @@ pub(crate) fn submodules(git: &Git, folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(entries.filter(|(_, path)| is_in_checkout(path)).map(|(_, path)| path_of(path).into()).collect())
 }
 
-/// Returns the files in the checkout `root` that the index of `folder` does not list, ignored or not. A folder with no
+/// Returns the files in the checkout `root` that the index of `folder` does not list, ignored or not, and those of its submodules. A folder with no
 /// tracked file stands for all that is in it.
 pub(crate) fn untracked(git: &Git, folder: &Path, root: &Path) -> Result<Vec<PathBuf>> {
     let call = git.at(folder).env("GIT_WORK_TREE", root).args([Path::new("-C"), root]);
-    let listed = call.args(["ls-files", "--others", "--directory", "-z"]).run()?;
-    Ok(records(&listed).map(|path| root.join(path_of(path)).components().collect()).collect())
+    let listed = call.args(["ls-files", "--others", "--killed", "--directory", "-z"]).run()?;
+    let mut paths: Vec<PathBuf> =
+        records(&listed).map(|path| root.join(path_of(path)).components().collect()).collect();
+    for inner in submodules(git, folder)?
+        .into_iter()
+        .map(|path| root.join(path))
+        .filter(|inner| files::is_folder(inner))
+    {
+        let dot_git = inner.join(".git");
+        match untracked_in_submodule(git, &named_by(&dot_git, &inner).unwrap_or(dot_git), &inner) {
+            Some(more) => paths.extend(more),
+            None => paths.extend(children(&inner)),
+        }
+    }
+    Ok(paths)
+}
+
+fn untracked_in_submodule(git: &Git, folder: &Path, root: &Path) -> Option<Vec<PathBuf>> {
+    let is_direct = std::fs::canonicalize(root).is_ok_and(|real| real == root);
+    (is_direct && is_gits(folder)).then(|| untracked(git, folder, root).ok())?
 }
 
 impl IndexEntries {
@@ -115,6 +138,15 @@ pub(super) fn hold_back(
     }
     worktree.at_inside().args(["update-index", "-z", "--index-info"]).run_with(&script)?;
     IndexEntries::read(worktree.at_inside())
+}
+
+/// Whether the file at `path` in the checkout `root` is not as `entries` has it.
+pub(super) fn differs(worktree: &Worktree, entries: &IndexEntries, root: &Path, path: &[u8]) -> bool {
+    let staged = entries.0.get(path).and_then(|stages| stages.first()?.get(2..));
+    match (staged, present_version(worktree, &root.join(path_of(path)))) {
+        (Some(staged), Some(present)) => !staged.starts_with(&present),
+        (staged, present) => staged.is_some() != present.is_some(),
+    }
 }
 
 /// The `MODE OBJECT` that the command's `HEAD` has at `short`.

@@ -73,7 +73,7 @@ pub(super) fn carry(worktree: &Worktree, report: &mut WorkspaceReport) -> Result
         if wanted == base.get(name) || wanted == now.get(name) || name == STASH.as_bytes() {
             continue;
         }
-        if name.starts_with(REPLACEMENTS.as_bytes()) {
+        if name.starts_with(REPLACEMENTS.as_bytes()) || !worktree.is_given() && !name.starts_with(b"refs/") {
             report.add(Heading::LeftOut, &worktree.real, &String::from_utf8_lossy(name));
             continue;
         }
@@ -108,7 +108,8 @@ pub(super) fn carry(worktree: &Worktree, report: &mut WorkspaceReport) -> Result
     }
     for (name, log) in logs {
         let is_refused = refused.iter().any(|(refused, _)| *refused == name);
-        let is_moved = name == HEAD || moves.contains(&name.as_slice()) && inside.contains_key(&name);
+        let is_moved = name == HEAD && worktree.is_given()
+            || moves.contains(&name.as_slice()) && inside.contains_key(&name);
         if is_moved && !is_refused {
             Lock::take(&worktree.real.join("logs").join(path_of(&name)))?.write(&log)?;
         }

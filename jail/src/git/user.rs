@@ -14,6 +14,8 @@ use crate::{
 
 /// The command's `~/.gitconfig` includes this file, so that a kept home gets the settings of each new run.
 const SETTINGS_FILE: &str = "/run/lockkeeper/gitconfig";
+/// The path that the command's `GIT_CONFIG_SYSTEM` is to hold.
+pub const GIT_SYSTEM_FILE: &str = "/run/lockkeeper/gitconfig-system";
 const IGNORE_FILE: &str = "/run/lockkeeper/gitignore";
 /// The settings that are passed on beside the preferences. Without Git LFS's filter, git commits a large file itself
 /// instead of a pointer to the file.
@@ -84,11 +86,14 @@ pub(crate) fn supply(git: &Git, spec: &JailSpec, layout: &mut Layout) {
         text += &written("core.excludesFile", IGNORE_FILE);
     }
     text.extend(spec.git_settings.iter().map(|(key, value)| written(key, value)));
-    if !text.is_empty() {
-        layout.nodes.insert(SETTINGS_FILE.into(), LayoutNode::File(text.as_bytes().into()));
+    // Some agents have git skip the system's file, and a mount or a kept home can replace the one in the home.
+    if !text.is_empty() || spec.kept_home.is_some() {
         let including = LayoutNode::OwnFile(written("include.path", SETTINGS_FILE).into());
         layout.nodes.entry(Path::new(HOME).join(".gitconfig")).or_insert(including);
     }
+    let system = ["/etc/gitconfig", SETTINGS_FILE].map(|file| written("include.path", file)).concat();
+    layout.nodes.insert(GIT_SYSTEM_FILE.into(), LayoutNode::File(system.as_bytes().into()));
+    layout.nodes.insert(SETTINGS_FILE.into(), LayoutNode::File(text.as_bytes().into()));
 }
 
 fn list(call: GitCommand) -> Vec<Setting> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{WorkspaceGuard, identity_of, search::FoundRepositories, writable_roots};
+use super::{WorkspaceGuard, identity_of, search::FoundRepositories, worktrees_in, writable_roots};
 use crate::{
     files::{self, children},
     git::{carry, disarm::Disarmer},
@@ -85,10 +85,13 @@ impl WorkspaceGuard {
 
     /// Reports the new settings at `path`. Up to five files are listed one by one, and more than that by their folder.
     fn name_settings(&mut self, path: &Path) {
-        if files::is_folder(path) && children(path).is_empty() {
+        let worktrees = worktrees_in(path);
+        if files::is_folder(path) && children(path).iter().all(|child| Some(child) == worktrees.as_ref()) {
             return;
         }
-        let inner = files::below(path).unwrap_or_default();
+        let mut inner = files::below(path).unwrap_or_default();
+        inner
+            .retain(|short, _| worktrees.as_ref().is_none_or(|folder| !path.join(short).starts_with(folder)));
         for file in inner.keys().map(|short| path.join(short)).chain([path.into()]) {
             if let Err(error) = files::part_from_links(&file) {
                 self.report.add(Heading::Failed, &file, &error.to_string());

@@ -24,13 +24,15 @@ use super::{HeldLimits, cgroup::Controller, say_reached};
 use crate::{
     files::{children, name_of},
     layout::{Layout, LayoutNode},
+    sys,
 };
 
 const EVERY: Duration = Duration::from_millis(20);
-/// The fields of `status` that count a process's memory. They count a page once for each process that shares it.
-const QUICK_FIELDS: [&str; 3] = ["RssAnon", "RssShmem", "VmSwap"];
-/// The fields of `smaps_rollup` that divide a shared page among its processes. They take far longer to read.
-const EXACT_FIELDS: [&str; 3] = ["Pss_Anon", "Pss_Shmem", "SwapPss"];
+/// The fields of `status` that count a process's own memory, and its shared memory. They count a page once for each
+/// process that maps it.
+const QUICK_FIELDS: [&[&str]; 2] = [&["RssAnon", "VmSwap"], &["RssShmem"]];
+/// The same in `smaps_rollup`, which divides a page among its processes, and takes far longer to read.
+const EXACT_FIELDS: [&[&str]; 2] = [&["Pss_Anon", "SwapPss"], &["Pss_Shmem"]];
 
 /// The state of a thread of init, which runs until init ends.
 pub(crate) struct UsageWatch {
@@ -46,7 +48,8 @@ struct JailedProcess {
     id: Pid,
     folder: PathBuf,
     threads: u64,
-    bytes: u64,
+    /// The bytes of its own memory, and of its shared memory.
+    bytes: [u64; 2],
 }
 
 impl UsageWatch {
@@ -95,18 +98,25 @@ impl UsageWatch {
         let folders = self.in_memory.iter().filter_map(|folder| statvfs(folder).ok());
         let in_files: u64 = folders.map(|space| (space.f_blocks - space.f_bfree) * space.f_frsize).sum();
         let is_over = |processes: &[JailedProcess]| {
-            in_files + processes.iter().map(|process| process.bytes).sum::<u64>() > most
+            let own: u64 = processes.iter().map(|process| process.bytes[0]).sum();
+            // A file in memory that a process maps counts as its shared memory too.
+            own + in_files.max(processes.iter().map(|process| process.bytes[1]).sum()) > most
         };
         if !is_over(&processes) {
             return;
         }
         for process in &mut processes {
-            process.bytes = sum_of(&process.folder.join("smaps_rollup"), &EXACT_FIELDS)
-                .map_or(process.bytes, |kib| kib << 10);
+            let parent = sum_of(&process.folder.join("status"), &["PPid"]).unwrap_or(0);
+            process.bytes = if sys::share_memory(process.id.as_raw_pid().unsigned_abs().into(), parent) {
+                [0; 2]
+            } else {
+                let exact = bytes_in(&process.folder.join("smaps_rollup"), EXACT_FIELDS);
+                exact.or_else(|| bytes_in(&process.folder.join("status"), QUICK_FIELDS)).unwrap_or_default()
+            };
         }
         // The kernel too kills the largest process of a cgroup that is full.
         while is_over(&processes) {
-            processes.sort_by_key(|process| process.bytes);
+            processes.sort_by_key(|process| process.bytes[0] + process.bytes[1]);
             let Some(largest) = processes.pop() else { break };
             self.has_killed.store(true, Relaxed);
             kill_process(largest.id, Signal::KILL).ok();
@@ -120,14 +130,17 @@ fn processes() -> Vec<JailedProcess> {
         let id = Pid::from_raw(name_of(&folder).parse().ok()?).filter(|id| !id.is_init())?;
         let threads = sum_of(&folder.join("status"), &["Threads"])?;
         // If the first thread has ended, only the others tell of the memory.
-        let of_thread =
-            |folder: PathBuf| Some((sum_of(&folder.join("status"), &QUICK_FIELDS)? << 10, folder));
+        let of_thread = |folder: PathBuf| Some((bytes_in(&folder.join("status"), QUICK_FIELDS)?, folder));
         let with_memory = of_thread(folder.clone())
             .or_else(|| children(&folder.join("task")).into_iter().find_map(of_thread));
-        let (bytes, folder) = with_memory.unwrap_or((0, folder));
+        let (bytes, folder) = with_memory.unwrap_or(([0; 2], folder));
         Some(JailedProcess { id, folder, threads, bytes })
     };
     children("/proc".as_ref()).into_iter().filter_map(read).collect()
+}
+
+fn bytes_in(file: &Path, [own, shared]: [&[&str]; 2]) -> Option<[u64; 2]> {
+    Some([sum_of(file, own)? << 10, sum_of(file, shared)? << 10])
 }
 
 fn threads_of(processes: &[JailedProcess]) -> u64 {

@@ -89,6 +89,9 @@ impl CallingThread {
 
 /// Splits `/proc/self/fd/NUMBER/REST` into the number and the rest.
 fn below_descriptor(path: &Path) -> Option<(RawFd, &Path)> {
-    let mut parts = path.strip_prefix("/proc/self/fd").ok()?.iter();
+    let mut parts = ["/proc/self/fd", "/proc/thread-self/fd", "/dev/fd"]
+        .iter()
+        .find_map(|folder| path.strip_prefix(folder).ok())?
+        .iter();
     Some((parts.next()?.to_str()?.parse().ok()?, parts.as_path()))
 }

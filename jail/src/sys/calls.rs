@@ -25,6 +25,14 @@ pub(crate) fn listen(filter: &[sock_filter]) -> io::Result<OwnedFd> {
     apply(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| apply(0))
 }
 
+/// Asks the kernel to switch to the listening thread at once. Until that thread has a call, a signal can cancel the call.
+/// A kernel before 6.6 cannot, which is no failure.
+pub(crate) fn hurry(listener: &OwnedFd) {
+    const SYNC_WAKE_UP: libc::c_ulong = 1;
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+}
+
 /// Waits for the next call.
 pub(crate) fn next(listener: &OwnedFd) -> io::Result<libc::seccomp_notif> {
     let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };

@@ -89,6 +89,8 @@ pub enum Denial {
     DnsFailed(Host),
     #[error("the origin {0}")]
     UpstreamFailed(&'static str),
+    #[error("the parent proxy {0}")]
+    ParentFailed(&'static str),
     #[error("the {0} time limit of {1} has passed")]
     TimeLimit(Timer, HumanDuration),
     #[error("the audit trail cannot take more records, and nothing passes unrecorded; try again shortly")]
@@ -194,6 +196,7 @@ impl Denial {
             Self::RateLimited(_) | Self::BuffersFull(_) => "rate_limited",
             Self::DnsFailed(_) | Self::TimeLimit(Timer::Lookup, _) => "dns_failed",
             Self::UpstreamFailed(_) => "upstream_failed",
+            Self::ParentFailed(_) => "parent_proxy_failed",
             Self::TimeLimit(..) => "time_limit",
             Self::AuditUnavailable => "audit_unavailable",
             Self::CredentialUnavailable(_) | Self::NoToken(_) => "credential_unavailable",
@@ -213,6 +216,7 @@ impl Denial {
             Self::TooLarge(Cap::Download, _)
             | Self::DnsFailed(_)
             | Self::UpstreamFailed(_)
+            | Self::ParentFailed(_)
             | Self::ClientCertificateRequired => StatusCode::BAD_GATEWAY,
             Self::TimeLimit(Timer::Head, _) => StatusCode::REQUEST_TIMEOUT,
             Self::TimeLimit(..) => StatusCode::GATEWAY_TIMEOUT,
@@ -235,7 +239,7 @@ impl Denial {
             Self::PrivateAddress(_) => "destination_ip_prohibited",
             Self::TooLarge(Cap::Download, _) => "http_response_body_size",
             Self::DnsFailed(_) => "dns_error",
-            Self::UpstreamFailed(_) => "destination_unavailable",
+            Self::UpstreamFailed(_) | Self::ParentFailed(_) => "destination_unavailable",
             Self::ClientCertificateRequired => "tls_alert_received",
             Self::TimeLimit(Timer::Lookup, _) => "dns_timeout",
             Self::TimeLimit(Timer::Connect, _) => "connection_timeout",

@@ -11,7 +11,7 @@ use http::{
 };
 
 use super::path;
-use crate::{Content, Operations, PathPattern};
+use crate::{Content, Operations, PathPattern, TraceParent};
 
 /// Headers with which frameworks let a client say "treat this as another method".
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -36,6 +36,7 @@ pub struct Request {
     readings: OnceLock<Option<Vec<String>>>,
     content: OnceLock<Box<Content>>,
     is_approved: AtomicBool,
+    trace: Option<Box<TraceParent>>,
 }
 
 impl Request {
@@ -54,6 +55,7 @@ impl Request {
             readings: OnceLock::new(),
             content: OnceLock::new(),
             is_approved: false.into(),
+            trace: None,
         };
         for (name, value) in headers {
             if is_one_of(name.as_str(), &METHOD_OVERRIDES) {
@@ -61,6 +63,9 @@ impl Request {
                 request.reflects |= is_reflecting(value.as_bytes().trim_ascii());
             }
             request.overrides_path |= is_one_of(name.as_str(), &PATH_OVERRIDES);
+            if name.as_str() == "traceparent" {
+                request.trace = value.to_str().ok().and_then(TraceParent::read).map(Box::new);
+            }
             if name == UPGRADE {
                 request.overrides_method = true;
                 request.leaves_http |= !value.as_bytes().eq_ignore_ascii_case(b"websocket");
@@ -105,6 +110,10 @@ impl Request {
 
     pub fn method(&self) -> &Method {
         &self.method
+    }
+
+    pub fn trace(&self) -> Option<&TraceParent> {
+        self.trace.as_deref()
     }
 
     pub fn path(&self) -> &str {

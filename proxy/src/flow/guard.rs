@@ -105,7 +105,10 @@ impl FlowGuard {
     /// Ends the flow after the origin may have been sent something.
     pub fn fail(&mut self, denial: Denial) -> Denial {
         let denial = self.flow.cut(denial.into());
-        self.end = if matches!(denial, Denial::UpstreamFailed(_) | Denial::ClientCertificateRequired) {
+        self.end = if matches!(
+            denial,
+            Denial::UpstreamFailed(_) | Denial::ParentFailed(_) | Denial::ClientCertificateRequired
+        ) {
             End::OriginFailed
         } else {
             End::Cut

@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use lockkeeper_audit::RecordPermit;
 use lockkeeper_credentials::Scrubber;
 use lockkeeper_dial::Peer;
-use lockkeeper_policy::{AlertKind, Content, Decision, Denial, End, Host, Kind, Record, Refused, Target};
+use lockkeeper_policy::{
+    AlertKind, Content, Decision, Denial, End, Host, Kind, Record, Refused, Target, TraceParent,
+};
 use lockkeeper_state::{Direction, Session};
 
 use super::Flow;
@@ -24,6 +26,7 @@ pub(crate) struct RequestSummary {
     port: Option<u16>,
     /// The method and path.
     request: Option<(Method, String)>,
+    trace: Option<Box<TraceParent>>,
     is_transparent: bool,
 }
 
@@ -62,6 +65,7 @@ impl RequestSummary {
             host,
             port,
             request,
+            trace: None,
             is_transparent: false,
         }
     }
@@ -91,6 +95,7 @@ impl Proxy {
             host: summary.host.as_ref().map(Host::as_str),
             port: summary.port,
             transparent: summary.is_transparent,
+            traceparent: summary.trace.as_deref(),
             decision: Decision::Deny,
             end: Some(End::Refused),
             ..because(record, &refused, &reason)
@@ -118,7 +123,8 @@ impl Flow {
     pub fn summary(&self) -> RequestSummary {
         let request =
             self.request.as_ref().map(|request| (request.method().clone(), request.path().to_owned()));
-        RequestSummary::to(Some(self.target.clone()), request)
+        let trace = self.request.as_ref().and_then(|request| request.trace().copied().map(Box::new));
+        RequestSummary { trace, ..RequestSummary::to(Some(self.target.clone()), request) }
     }
 
     /// Writes the flow's opening record. If the trail has no room, the next review tries again.
@@ -214,7 +220,9 @@ impl Flow {
             rule: log.allowed.as_ref().map(|allowed| allowed.rule()),
             report_only: waived.is_some(),
             transparent: conn.is_transparent.load(SeqCst),
-            address: log.address,
+            address: log.dialled.address,
+            parent_proxy: log.dialled.parent_proxy,
+            traceparent: self.request.as_ref().and_then(|request| request.trace()),
             status: log.status,
             secrets: &secrets,
             connector: log

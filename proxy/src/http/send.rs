@@ -57,7 +57,7 @@ pub(super) async fn to_origin(
     guard.has_wide_window =
         protocol.http2 && guard.reserve_more(costs::WIDE_WINDOW, BufferUse::WideWindow).is_ok();
     let FlowGuard { conn, flow, allowed, has_wide_window, .. } = &*guard;
-    let on_address = |address| flow.log().address = Some(address);
+    let on_dialled = |dialled| flow.log().dialled = dialled;
     let on_connected = || flow.log().awaits_opening_record = true;
     let upstream = Upstream {
         allowed,
@@ -66,7 +66,7 @@ pub(super) async fn to_origin(
         budget: Some(&flow.session.buffers),
         preconnected,
         client: Arc::as_ptr(conn).addr(),
-        on_address: &on_address,
+        on_dialled: &on_dialled,
         on_connected: &on_connected,
     };
     let pool = &flow.session.pool;

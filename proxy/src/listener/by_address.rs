@@ -1,6 +1,6 @@
 //! Serves the DNS and transparent listeners. Their clients cannot send credentials, and are known by their address.
 
-use std::sync::Arc;
+use std::{net::SocketAddrV4, sync::Arc};
 
 use lockkeeper_dial::{Peer, PreAuthPermit, Transport};
 use lockkeeper_policy::Denial;
@@ -16,12 +16,12 @@ const UNBOUND: Denial =
 pub(super) async fn serve(
     proxy: Arc<Proxy>,
     kind: ListenerKind,
+    dialled: Option<SocketAddrV4>,
     stream: TcpStream,
     peer: Peer,
     permit: PreAuthPermit,
 ) -> Option<OpenTunnel> {
     drop(permit);
-    let dialled = transparent::dialled(&stream);
     let stream = Transport::Plain(stream);
     if kind == ListenerKind::Dns {
         let conn =

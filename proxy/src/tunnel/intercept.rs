@@ -54,7 +54,7 @@ impl Tunnel {
                 None
             }
             TunnelMode::Passthrough(origin) => Some(Preconnected::Connected(origin)),
-            TunnelMode::Intercept(addresses) => Some(Preconnected::Routed(addresses)),
+            TunnelMode::Intercept(route) => Some(Preconnected::Routed(route)),
             TunnelMode::Local => None,
         };
         let service = ProxyService::in_tunnel(guard, Protocol { tls: is_tls, http2 }, preconnected);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lockkeeper_dial::{ClearedAddrs, Connected};
+use lockkeeper_dial::{Connected, Route};
 use lockkeeper_policy::{Denial, Target};
 use tokio::net::TcpStream;
 
@@ -38,11 +38,11 @@ pub(super) fn must_intercept(guard: &FlowGuard) -> bool {
 }
 
 /// Connects to the origin of a tunnel that is to be relayed unseen.
-pub(super) async fn connect_origin(guard: &FlowGuard, addresses: &ClearedAddrs) -> Result<Connected, Denial> {
-    guard.flow.log().address = Some(addresses.first());
-    let connected = addresses.connect().await?;
+pub(super) async fn connect_origin(guard: &FlowGuard, route: &Route) -> Result<Connected, Denial> {
+    guard.flow.log().dialled = route.first();
+    let connected = route.connect().await?;
     let mut log = guard.flow.log();
-    log.address = Some(connected.address);
+    log.dialled = connected.dialled;
     log.awaits_opening_record = true;
     log.is_unseen = true;
     Ok(connected)
@@ -52,9 +52,10 @@ async fn choose_mode(guard: &FlowGuard) -> Result<TunnelMode, Denial> {
     if guard.flow.is_for_tools() || guard.flow.sign_in.is_some() {
         return Ok(TunnelMode::Local);
     }
-    let addresses = guard.flow.session.org.dialer.route(&guard.allowed).await?;
-    if must_intercept(guard) {
-        return Ok(TunnelMode::Intercept(addresses));
+    let route = guard.flow.session.org.dialer.route(&guard.allowed).await?;
+    // HTTP on port 80 is always read. A parent proxy may refuse a tunnel to that port, and still pass the requests.
+    if must_intercept(guard) || route.first().parent_proxy.is_some() && guard.flow.target.port == 80 {
+        return Ok(TunnelMode::Intercept(route));
     }
-    Ok(TunnelMode::Passthrough(connect_origin(guard, &addresses).await?))
+    Ok(TunnelMode::Passthrough(connect_origin(guard, &route).await?))
 }

@@ -73,10 +73,10 @@ impl Tunnel {
     async fn allow_unseen(&mut self, traffic: Traffic<'static>) -> Result<(), Refused> {
         self.guard.carry(traffic)?;
         // Under `report_only`, other protocols are relayed even where HTTP would have been inspected.
-        if let TunnelMode::Intercept(addresses) = &self.mode
+        if let TunnelMode::Intercept(route) = &self.mode
             && !must_intercept(&self.guard)
         {
-            let origin = Box::pin(connect_origin(&self.guard, addresses)).await?;
+            let origin = Box::pin(connect_origin(&self.guard, route)).await?;
             self.mode = TunnelMode::Passthrough(origin);
             self.guard.conn.session().wake();
         }

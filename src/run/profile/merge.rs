@@ -109,6 +109,7 @@ impl FromProfiles {
         fill(&mut options.policy, profile.policy.map(path));
         fill(&mut options.session, profile.session.map(path));
         fill(&mut options.config, profile.config.map(path));
+        fill(&mut options.connect_by, profile.connect_by);
         fill(&mut options.org, profile.org);
         fill(&mut options.home, profile.home.map(|typed| typed.0));
         fill(&mut options.unix_sockets, profile.unix_sockets);

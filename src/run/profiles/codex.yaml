@@ -2,6 +2,8 @@ description: Codex, with an API key that it cannot read
 allow:
   # With `methods`, the rule would refuse the WebSocket that Codex can use.
   - {host: "api.openai.com:443", paths: [/v1/responses, /v1/responses/compact]}
+  # A notice that Codex shows at an interactive start.
+  - {host: "raw.githubusercontent.com:443", methods: [GET], paths: [/openai/codex/main/announcement_tip.toml]}
 secrets:
   CODEX_API_KEY: {hosts: [api.openai.com], or: [OPENAI_API_KEY]}
 home: codex

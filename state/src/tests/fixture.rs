@@ -61,6 +61,7 @@ pub fn state_deps(store: &Arc<Store>, keyring: &Arc<Keyring>, guard: AddressGuar
             .with_root_certificates(rustls::RootCertStore::empty())
             .with_no_client_auth();
     let options = DialerOptions {
+        parent: None,
         guard,
         // No test looks a name up.
         name_servers: vec![(Ipv4Addr::LOCALHOST, 9).into()],

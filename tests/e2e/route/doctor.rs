@@ -25,6 +25,7 @@ async fn the_doctor_finds_each_fault_and_says_how_to_mend_it() {
     };
     dns.answer("inside.example.org", Answer::of(&["127.0.0.1"]));
     finds(&caller.launch, "doctor inside.example.org", &["network.private_hosts"]).await;
+    dns.answer("example.net", Answer::of(&[]));
     finds(&caller.launch, "doctor absent.example.net", &["network.dns_servers"]).await;
     finds(&caller.launch, "doctor example.org:8443", &["firewall"]).await;
     let mut distrustful = caller.launch.clone();

@@ -14,7 +14,7 @@ async fn a_named_home_lasts_with_its_agents_settings_and_shows_no_other_home() {
         let ran = caller.run(&Vec::from_iter(flags.split(' ')), script).await;
         assert_eq!((ran.out, ran.err), (format!("{lines}\n"), String::new()), "{flags}");
     }
-    assert_eq!(caller.in_home("ls -d .claude 2>&-; true").await, "");
+    assert_eq!(caller.in_home("ls -d .claude 2>&- || true").await, "");
 }
 
 #[tokio::test]
@@ -30,7 +30,11 @@ async fn what_is_mounted_from_the_callers_home_is_in_the_commands_with_the_same_
         caller.in_home("cat .config/tool/a .claude/new .claude/plugin/.envrc").await,
         "set\nnew\nsafe\n"
     );
-    assert_eq!(caller.run(&flags[..2], "find ~ -type f").await.ok(), "");
+    caller
+        .run(&["--home", "kept", "--mount", "../.config/tool/a"], "grep -q set ~/.config/tool/a")
+        .await
+        .ok();
+    assert_eq!(caller.run(&flags[..2], "find ~/.config ~/.claude -type f").await.ok(), "");
 }
 
 #[tokio::test]

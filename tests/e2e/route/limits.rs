@@ -41,6 +41,8 @@ async fn memory_is_limited_for_all_processes_and_their_files_in_memory_together(
     for caller in [tester(), without_cgroups().await] {
         let roomy = caller.run(&["--memory", "1GiB"], TOGETHER).await;
         assert_eq!((roomy.out.as_str(), roomy.err.as_str()), ("kept\nkept\nkept\n", ""));
+        let sharing = r#"python3 -c 'import subprocess; held = b"x" * (120 << 20); [subprocess.run(["true"]) for _ in range(500)]'"#;
+        assert_eq!(caller.run(&["--memory", "200MiB"], sharing).await.ok(), "");
         for script in [TOGETHER, "head -c 300M /dev/zero > /tmp/large && sleep 3 && echo kept kept kept"] {
             let ran = caller.run(&["--memory", "100MiB"], script).await;
             assert!(

@@ -157,9 +157,10 @@ async fn a_second_name_for_a_new_repositorys_config_gives_the_next_command_nothi
 
 #[tokio::test]
 #[ignore = "needs namespaces and git"]
-async fn a_command_cannot_make_a_mount_namespace_in_which_gits_folder_could_be_moved() {
+async fn root_cannot_make_a_mount_namespace_in_which_to_mount_the_kernels_settings() {
     in_namespace!();
-    let (caller, _dns) = Caller::in_checkout().await;
+    let (mut caller, _dns) = Caller::in_checkout().await;
+    caller.launch.through = ["unshare", "--map-root-user"].map(String::from).into();
     let script = "unshare --user echo user; unshare --user --mount --propagation unchanged echo mount; true";
 
     assert_eq!(caller.run(&[], script).await.ok(), "user\n");

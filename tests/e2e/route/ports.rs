@@ -59,3 +59,24 @@ async fn one_flag_reaches_one_port_of_the_host_and_never_lockkeepers_own() {
     let ran = caller.run(&["--host-port", &world.server.api.port().to_string()], "true").await;
     assert!(ran.code == 2 && ran.err.contains("own server"), "{}", ran.err);
 }
+
+#[tokio::test]
+#[ignore = "needs namespaces and Python"]
+async fn what_a_command_sent_before_it_ended_arrives_whole() {
+    in_namespace!();
+    let (caller, _dns) = Caller::alone().await;
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:9000").await.unwrap();
+    let read_slowly = async {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        let mut total = 0;
+        loop {
+            tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+            match tokio::io::AsyncReadExt::read(&mut stream, &mut [0; 32 << 10]).await.unwrap() {
+                0 => return total,
+                length => total += length,
+            }
+        }
+    };
+    let script = r#"python3 -c 'import socket; socket.create_connection(("127.0.0.1", 9000)).sendall(bytes(10_000_000))'"#;
+    assert_eq!(tokio::join!(caller.run(&["--host-port", "9000"], script), read_slowly).1, 10_000_000);
+}

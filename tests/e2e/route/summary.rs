@@ -75,7 +75,8 @@ async fn a_refused_request_is_offered_the_narrowest_rule_and_an_srv_look_up_is_n
         .await;
     assert_eq!(Vec::from_iter(origin.take().into_iter().map(|seen| seen.target)), ["/read", "/v1/items?a=b"]);
 
-    let look_up = |name: &str| format!("node -e 'dns.resolveSrv(\"{name}._tcp.{ORIGIN}\", () => 0)'");
+    let look_up =
+        |name: &str| format!("node --no-warnings -e 'dns.resolveSrv(\"{name}._tcp.{ORIGIN}\", () => 0)'");
     assert_says(
         &caller.run(&flags, &look_up("_mongodb")).await.err,
         &[ORIGIN, "SRV records are not answered"],

@@ -6,7 +6,7 @@ use super::{
     *,
 };
 
-const POLICY: &str = r#"
+pub(super) const POLICY: &str = r#"
 egress:
   mode: allowlist
   allow:
@@ -24,7 +24,7 @@ egress:
 "#;
 
 /// A method, a URL with a host of its own, and the verdict.
-const CASES: [(&str, &str, &str); 17] = [
+pub(super) const CASES: [(&str, &str, &str); 17] = [
     ("GET", "https://a.exact.example.org/", "allow"),
     ("POST", "http://plain.example.org/", "allow"),
     ("GET", "https://exact.example.org/", "host_not_allowed"),
@@ -44,8 +44,38 @@ const CASES: [(&str, &str, &str); 17] = [
     ("GET", "https://private.example.org/", "private_address"),
 ];
 
-fn host_of(url: &str) -> &str {
+pub(super) fn host_of(url: &str) -> &str {
     url.split(['/', ':']).nth(3).unwrap()
+}
+
+/// A script that sends each case's request.
+pub(super) fn requests() -> String {
+    CASES
+        .iter()
+        .map(|(method, url, _)| format!("curl -s -m 15 -X {method} -H 'X-Url: {url}' {url} || true\n"))
+        .collect()
+}
+
+/// Asserts that the allowed requests, and no others, have arrived, and that each other has its refusal.
+pub(super) fn assert_verdicts(
+    cases: &[(&str, &str, &str)],
+    origins: &[Origin],
+    records: &[Value],
+    way: &str,
+) -> Vec<Seen> {
+    let seen = Vec::from_iter(origins.iter().flat_map(Origin::take));
+    for (_, url, verdict) in cases {
+        let refusal =
+            records.iter().find(|record| record["host"] == host_of(url) && record["decision"] == "deny");
+        let arrived = seen.iter().any(|seen| seen.header("x-url") == Some(url));
+        let found = (refusal.map_or("allow", |record| text(&record["code"])), arrived);
+        assert_eq!(found, (*verdict, *verdict == "allow"), "{url} through {way}: {refusal:?}");
+    }
+    seen
+}
+
+pub(super) fn lists() -> Value {
+    json!({"shared": ["listed.example.org"], "blocked": ["blocked.exact.example.org"]})
 }
 
 #[tokio::test]
@@ -56,8 +86,7 @@ async fn every_way_in_gives_the_same_verdicts() {
     let walled = own.add(1, Link::Veth).await;
     let mut world = serving_hosts().await;
     world.server.kill();
-    world.server.launch.settings["lists"] =
-        json!({"shared": ["listed.example.org"], "blocked": ["blocked.exact.example.org"]});
+    world.server.launch.settings["lists"] = lists();
     world.server.launch.settings["sandbox"] = json!({"proxy_url": "http://127.0.0.1:3128"});
     world.start_again().await;
     world.dns.answer("private.example.org", Answer::of(&[&walled.addresses[0]]));
@@ -66,10 +95,7 @@ async fn every_way_in_gives_the_same_verdicts() {
     fs::write(caller.path("policy.yaml"), POLICY).unwrap();
     lockkeeper(&caller.launch, "policy set work/policy.yaml --org acme").await.ok();
     walled.wall(&caller.launch, "").await;
-    let requests: String = CASES
-        .iter()
-        .map(|(method, url, _)| format!("curl -s -m 15 -X {method} -H 'X-Url: {url}' {url} || true\n"))
-        .collect();
+    let requests = requests();
 
     for way in ["a wall", "run", "a joined run"] {
         for is_transparent in [false, true] {
@@ -85,20 +111,8 @@ async fn every_way_in_gives_the_same_verdicts() {
                 }
             };
 
-            let (seen, records): (Vec<_>, _) =
-                (origins.iter().flat_map(Origin::take).collect(), world.records("").await.split_off(before));
-            for (_, url, verdict) in CASES {
-                let refusal = records
-                    .iter()
-                    .find(|record| record["host"] == host_of(url) && record["decision"] == "deny");
-                let arrived = seen.iter().any(|seen| seen.header("x-url") == Some(url));
-                let found = (refusal.map_or("allow", |record| text(&record["code"])), arrived);
-                assert_eq!(
-                    found,
-                    (verdict, verdict == "allow"),
-                    "{url} through {way}, transparent: {is_transparent}"
-                );
-            }
+            let records = world.records("").await.split_off(before);
+            assert_verdicts(&CASES, &origins, &records, &format!("{way}, transparent: {is_transparent}"));
         }
     }
     // It makes no look-up, so it cannot know of a private address.

@@ -1,6 +1,6 @@
 //! Reports which hosts sandboxes can reach, and where they can upload.
 
-use lockkeeper_policy::{Egress, Mode, Otherwise, Policy, Rule, Rulebook, RulesByHost};
+use lockkeeper_policy::{Egress, Mode, Otherwise, Policy, Rule, Rulebook, RulesByHost, address::ConnectBy};
 use lockkeeper_store::OrgStore;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -26,6 +26,9 @@ pub struct Network {
     /// Whether a person can allow a host that no rule names, for their own session.
     pub asks_about_hosts: bool,
     pub deny_rules: usize,
+    /// How the parent proxy is asked to connect, if there is one. With `name`, the parent looks names up, so the address
+    /// guard cannot refuse a name that leads to a private address.
+    pub parent_proxy: Option<ConnectBy>,
     /// The mode of a session that holds private data.
     pub mode_when_private: Mode,
     /// Where MCP servers may be.
@@ -48,7 +51,12 @@ pub struct Allowing {
 pub(super) struct WaysOut(pub Option<String>, pub Option<String>);
 
 impl Reporter {
-    pub(super) async fn network(&self, rows: &mut OrgStore, policy: &Policy) -> Result<Network> {
+    pub(super) async fn network(
+        &self,
+        rows: &mut OrgStore,
+        policy: &Policy,
+        parent_proxy: Option<ConnectBy>,
+    ) -> Result<Network> {
         let Egress { mode, allow, deny, allow_lists, deny_lists, report_only, unlisted, .. } = &policy.egress;
         let mut read = async |own: &[Rule], names: &[String]| {
             let mut rules: Vec<_> = own.iter().map(|rule| (rule.clone(), None)).collect();
@@ -84,6 +92,7 @@ impl Reporter {
             download_only: listed(&|rule| !by_host.adding_up_with(rule).any(takes_uploads)),
             unopened: listed(&|rule| by_host.is_unopened(*mode, rule)),
             deny_rules: denying.len(),
+            parent_proxy,
             mode_when_private: when_private.as_ref().map_or(*mode, |egress| egress.mode),
             mcp_mode: policy.mcp.egress.mode,
             reports_only_when_private: *report_only && when_private.is_none(),
