@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, BufWriter},
+    io::{self, BufReader, BufWriter, Read},
     path::{Path, PathBuf},
 };
 
@@ -15,7 +15,7 @@ use url::Url;
 use crate::{
     cli::{bad_input, read_settings},
     data_dir::DataDir,
-    wiring,
+    progress, wiring,
 };
 
 #[derive(Args)]
@@ -46,28 +46,29 @@ pub fn back_up(BackupArgs { file, config }: BackupArgs) -> Result<()> {
 
 async fn write(location: Location<'_>, file: &Path) -> Result<BackupHead> {
     let cannot_write = |error| anyhow!("cannot write {}: {error}", file.display());
+    let meter = progress::writing("Backing up", Some(file).filter(|file| *file != Path::new("-")));
     if file == Path::new("-") {
-        return Ok(Store::back_up(location, BufWriter::new(io::stdout().lock())).await?);
+        return Ok(Store::back_up(location, BufWriter::new(meter.wrap_write(io::stdout().lock()))).await?);
     } else if file.exists() && !file.is_file() {
-        return Ok(Store::back_up(location, BufWriter::new(File::create(file).map_err(cannot_write)?)).await?);
+        let device = File::create(file).map_err(cannot_write)?;
+        return Ok(Store::back_up(location, BufWriter::new(meter.wrap_write(device))).await?);
     }
     // An older backup of the same name stays until the new backup is complete.
     let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
     let new = tempfile::NamedTempFile::new_in(file.with_file_name("")).map_err(cannot_write)?;
-    let head = Store::back_up(location, BufWriter::new(&new)).await?;
+    let head = Store::back_up(location, BufWriter::new(meter.wrap_write(&new))).await?;
     new.as_file().sync_all()?;
     new.persist(&file)?;
     Ok(File::open(file.with_file_name(""))?.sync_all().map(|()| head)?)
 }
 
 pub fn restore(BackupArgs { file, config }: BackupArgs) -> Result<()> {
-    let from: Box<dyn BufRead> = if file == Path::new("-") {
+    let from: Box<dyn Read> = if file == Path::new("-") {
         Box::new(io::stdin().lock())
     } else {
-        Box::new(BufReader::new(
-            File::open(&file).map_err(|error| bad_input(format!("{}: {error}", file.display())))?,
-        ))
+        Box::new(File::open(&file).map_err(|error| bad_input(format!("{}: {error}", file.display())))?)
     };
+    let from = BufReader::new(progress::reading("Restoring", &file).wrap_read(from));
     let (head, database) = with_settings(config.as_deref(), async |settings, folder| {
         let restored = Store::restore(wiring::location(settings, folder)?, from).await;
         restored.map_err(|error| {

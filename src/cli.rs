@@ -6,6 +6,7 @@ pub mod approval;
 pub mod audit;
 pub mod authority;
 mod client;
+pub mod configuration;
 pub mod connector;
 pub mod console;
 pub mod examples;
@@ -16,6 +17,7 @@ pub mod org;
 pub mod output;
 pub mod policy;
 mod prompt;
+pub mod reference;
 pub mod report;
 pub mod secret;
 pub mod session;
@@ -30,7 +32,7 @@ use std::{
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use lockkeeper_broker::without_nulls as given;
-use lockkeeper_config::{Diagnostics, Settings};
+use lockkeeper_config::{Diagnostic, Diagnostics, Settings};
 use url::Url;
 
 use crate::{
@@ -69,18 +71,22 @@ pub struct Context {
 
 /// A mistake in what the user gave us. The program exits with 2.
 #[derive(Debug)]
-pub struct BadInput(String);
+pub struct BadInput {
+    message: String,
+    /// The mistakes one by one, if the API has listed them.
+    problems: Vec<Diagnostic>,
+}
 
 impl fmt::Display for BadInput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.message)
     }
 }
 
 impl std::error::Error for BadInput {}
 
 pub fn bad_input(message: impl ToString) -> anyhow::Error {
-    BadInput(message.to_string()).into()
+    BadInput { message: message.to_string(), problems: Vec::new() }.into()
 }
 
 /// Reads a file, or standard input for `-`, and parses it with `read`. Each problem is reported with the file's name.

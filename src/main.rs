@@ -7,6 +7,7 @@ mod descriptors;
 mod environment;
 mod firewall;
 mod keys;
+mod progress;
 #[cfg(target_os = "linux")]
 mod run;
 mod run_socket;
@@ -58,6 +59,15 @@ enum Command {
     Console(cli::console::ConsoleArgs),
     /// Check policy files, and read and change the policy
     Policy(cli::With<cli::policy::PolicyCommand>),
+    /// Make the organisation match YAML files, such as those kept in git
+    Apply(cli::configuration::ApplyArgs),
+    /// Print the organisation's configuration as a file for `apply`, with no secret in it
+    Export(cli::configuration::ExportArgs),
+    /// Print a JSON Schema, with which an editor checks and completes a file
+    Schema {
+        /// The kind of file
+        kind: cli::configuration::FileKind,
+    },
     /// Define lists of rules that policies use by name
     List(cli::With<cli::list::ListCommand>),
     /// Open, narrow and end sessions
@@ -108,6 +118,8 @@ fn main() -> ExitCode {
     if let Some(code) = lockkeeper_jail::run_if_helper() {
         return code;
     }
+    #[cfg(all(target_os = "linux", target_env = "gnu", target_feature = "crt-static"))]
+    lockkeeper_jail::use_built_in_name_services();
     let matches = cli::examples::with_examples(Arguments::command()).get_matches();
     let Arguments { command } = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let failure = match command {
@@ -153,6 +165,9 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Wall(options) => firewall::print(&options)?,
         Command::Console(options) => cli::console::run(options)?,
         Command::Policy(with) => return cli::policy::run(&with.context, with.command),
+        Command::Apply(options) => cli::configuration::apply(options)?,
+        Command::Export(options) => cli::configuration::export(options)?,
+        Command::Schema { kind } => cli::configuration::print_schema(kind)?,
         Command::List(with) => cli::list::run(&with.context, with.command)?,
         Command::Session(with) => return cli::session::run(&with.context, with.command),
         Command::Secret(with) => return cli::secret::run(&with.context, with.command),

@@ -5,6 +5,7 @@ mod alerts;
 mod approvals;
 pub mod audit;
 mod calls;
+mod configuration;
 mod connections;
 mod connectors;
 pub mod files;
@@ -63,6 +64,7 @@ pub(crate) fn router(api: Arc<Api>, pages: Pages) -> Router {
         addresses::routes,
         policy::routes,
         lists::routes,
+        configuration::routes,
         secrets::routes,
         sessions::routes,
         connectors::routes,

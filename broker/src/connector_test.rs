@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use lockkeeper_policy::{CallCode, Group};
+use lockkeeper_policy::{CallCode, Group, Lists, Rulebook};
 use lockkeeper_state::Org;
 use lockkeeper_store::{ConnectionRow, ConnectorRow};
 use parking_lot::Mutex;
@@ -30,10 +30,18 @@ pub struct Check {
 }
 
 impl Connectors {
-    /// Checks that the policy and the address guard currently allow requests to the connector's MCP server.
-    pub async fn check_server(self: &Arc<Self>, org: &Arc<Org>, connector: ConnectorRow) -> Result<()> {
+    /// Checks that the policy and the address guard currently allow requests to the connector's MCP server. A `draft`
+    /// of `mcp.egress`, with its lists, takes the policy's place.
+    pub async fn check_server(
+        self: &Arc<Self>,
+        org: &Arc<Org>,
+        connector: ConnectorRow,
+        draft: Option<(&Rulebook, &Lists)>,
+    ) -> Result<()> {
         let ctx = self.ctx(org, Arc::new(connector));
-        ctx.egress().check(http::Method::POST, &ctx.server_spec()?.url).await
+        let mut egress = ctx.egress();
+        egress.draft = draft;
+        egress.check(http::Method::POST, &ctx.server_spec()?.url).await
     }
 
     /// Reads an MCP server's tools with each of `connections`, where `None` stands for the organisation's credential.

@@ -47,7 +47,8 @@ pub use held::HeldTraffic;
 #[cfg(feature = "fuzzing")]
 pub use held::pack::leading_objects;
 pub use mcp::{
-    Catalogue, DefinitionView, NOTICE, Refreshed, ReviewError, ReviewState, ToolProgress, ToolReview, wire,
+    Catalogue, DefinitionView, NOTICE, Refreshed, ReviewError, ReviewState, ToolProgress, ToolReview,
+    ToolReviews, wire,
 };
 pub use providers::Providers;
 pub use providers::json::without_nulls;

@@ -37,7 +37,7 @@ pub(crate) use discovery::AuthorizationServer;
 pub use listing::Refreshed;
 pub(crate) use portable::ListedSchemas;
 pub use portable::NOTICE;
-pub use review::{DefinitionView, ReviewState, ToolReview};
+pub use review::{DefinitionView, ReviewState, ToolReview, ToolReviews};
 pub(crate) use server_state::{ServerPermit, ServerState};
 
 use self::server_state::ClientSession;

@@ -6,6 +6,7 @@ pub(crate) mod oidc;
 pub(crate) mod parent_proxy;
 pub(crate) mod platform;
 pub(crate) mod providers;
+mod schema;
 pub(crate) mod secret_sources;
 
 use std::{
@@ -20,20 +21,23 @@ use lockkeeper_policy::{
     address::{self, AddressGuard, PrivateHost},
     check_name,
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use url::Url;
 
+use self::schema::{Described, WrittenLists};
 use crate::{
     Audit, Collector, Diagnostics, Document, Listen, ListenerTls, NamedLists, Oidc, ParentSettings, Part,
     Platform, ProviderSettings, SecretSource,
 };
 
 /// The operator's settings. This type has no `Debug`, since `database_url` may hold a password.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub data_dir: Option<PathBuf>,
     pub database_url: Option<String>,
+    #[schemars(with = "Option<String>")]
     pub public_url: Option<Url>,
     /// The only part that this replica serves. If absent, the replica serves both the proxy and the API.
     pub only: Option<Part>,
@@ -42,6 +46,7 @@ pub struct Settings {
     pub sandbox: SandboxSettings,
     pub network: NetworkSettings,
     #[serde(deserialize_with = "taken")]
+    #[schemars(with = "WrittenLists")]
     pub lists: NamedLists,
     pub providers: ProviderSettings,
     #[serde(deserialize_with = "sources")]
@@ -55,13 +60,15 @@ pub struct Settings {
 }
 
 /// The addresses and paths that a sandbox sees.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSettings {
     /// The URL at which sandboxes reach the proxy. If absent, it is the address on which the proxy listens.
+    #[schemars(with = "Option<String>")]
     pub proxy_url: Option<Url>,
     pub ca_bundle_path: String,
     /// The range from which the DNS stub answers. The firewall redirects these addresses to `listen.transparent`.
+    #[schemars(with = "String")]
     pub stub_range: StubRange,
 }
 
@@ -75,32 +82,41 @@ impl Default for SandboxSettings {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NetworkSettings {
     /// The name servers to ask. If this is empty, the system's name servers are used.
     #[serde(deserialize_with = "name_servers")]
+    #[schemars(with = "Vec<String>")]
     pub dns_servers: Vec<SocketAddr>,
     pub extra_ca_files: Vec<PathBuf>,
     #[serde(deserialize_with = "address::ranges")]
+    #[schemars(with = "Vec<String>")]
     pub deny_ranges: Vec<IpNet>,
+    #[schemars(with = "Vec<String>")]
     pub nat64_prefixes: Vec<Ipv6Net>,
+    #[schemars(with = "Vec<Described<PrivateHost>>")]
     pub private_hosts: Vec<PrivateHost>,
     pub parent_proxy: Option<ParentSettings>,
 }
 
 /// The timeouts of the whole replica. Each policy sets its own idle time and duration.
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Timeouts {
     /// The time allowed for a new connection's request head, and for a TLS handshake with a sandbox.
+    #[schemars(with = "Described<HumanDuration>")]
     pub head: HumanDuration,
     /// How long a kept-alive connection waits for its next request.
+    #[schemars(with = "Described<HumanDuration>")]
     pub keep_alive: HumanDuration,
+    #[schemars(with = "Described<HumanDuration>")]
     pub lookup: HumanDuration,
     /// The time allowed for connecting to an origin, and again for the TLS handshake with it.
+    #[schemars(with = "Described<HumanDuration>")]
     pub connect: HumanDuration,
     /// The time allowed for open requests and tunnels to finish after SIGTERM.
+    #[schemars(with = "Described<HumanDuration>")]
     pub drain: HumanDuration,
 }
 
@@ -116,10 +132,11 @@ impl Default for Timeouts {
     }
 }
 
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Memory {
     /// The most bytes in transit that the replica buffers, for all organisations together.
+    #[schemars(with = "Described<Size>")]
     pub buffered: Size,
 }
 
@@ -129,14 +146,14 @@ impl Default for Memory {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
     pub format: LogFormat,
     pub debug: bool,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
     #[default]

@@ -1,6 +1,7 @@
 //! Manages an organisation's configuration: its policy, lists, secrets, connectors, connections, webhooks and
 //! certificate authorities.
 
+pub(crate) mod configuration;
 pub(crate) mod connections;
 pub(crate) mod connectors;
 pub(crate) mod lists;

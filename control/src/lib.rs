@@ -17,6 +17,10 @@ use lockkeeper_broker::{AgentIdentity, NewCall};
 use lockkeeper_config::ListKind;
 use lockkeeper_policy::{Author, Kind, Record};
 
+pub use admin::configuration::{
+    Applied, ApplyOptions, Configuration, ConfigurationAdmin, ItemAction, ItemChange, Wanted,
+    configuration_schema,
+};
 pub use admin::connections::ConnectionAdmin;
 pub use admin::connections::{Callback, CallbackKind, ConnectionView, NewConnection, OwnHeaders};
 pub use admin::connectors::ConnectorAdmin;

@@ -11,9 +11,9 @@ use lockkeeper_state::ReplicaState;
 use lockkeeper_store::{Keyring, Store, TokenHash};
 
 use crate::{
-    ApiKeys, AuditQueries, Authenticator, Changes, ConnectionAdmin, ConnectorAdmin, ConsoleLogins, Issuer,
-    Jobs, KeyRotation, ListAdmin, Orgs, People, PolicyAdmin, Reporter, ReviewAdmin, SandboxSetup,
-    SecretAdmin, Sessions, Submissions, WebhookAdmin,
+    ApiKeys, AuditQueries, Authenticator, Changes, ConfigurationAdmin, ConnectionAdmin, ConnectorAdmin,
+    ConsoleLogins, Issuer, Jobs, KeyRotation, ListAdmin, Orgs, People, PolicyAdmin, Reporter, ReviewAdmin,
+    SandboxSetup, SecretAdmin, Sessions, Submissions, WebhookAdmin,
 };
 
 /// The dependencies that [`Control`] is built from.
@@ -55,6 +55,7 @@ pub struct Control {
     pub connections: Arc<ConnectionAdmin>,
     pub reviews: Arc<ReviewAdmin>,
     pub webhooks: Arc<WebhookAdmin>,
+    pub configuration: Arc<ConfigurationAdmin>,
     pub audit: Arc<AuditQueries>,
     pub reporter: Arc<Reporter>,
     pub jobs: Arc<Jobs>,
@@ -165,6 +166,15 @@ impl Control {
             broker: broker.clone(),
             changes: changes.clone(),
         });
+        let configuration = Arc::new(ConfigurationAdmin {
+            store: store.clone(),
+            changes: changes.clone(),
+            policies: policies.clone(),
+            lists: lists.clone(),
+            secrets: secrets.clone(),
+            connectors: connectors.clone(),
+            webhooks: webhooks.clone(),
+        });
         let audit = Arc::new(AuditQueries {
             store: store.clone(),
             replica: replica.clone(),
@@ -207,6 +217,7 @@ impl Control {
             connections,
             reviews,
             webhooks,
+            configuration,
             audit,
             reporter,
             jobs,

@@ -42,6 +42,8 @@ use std::{
 use nix::sys::signal::{Signal, killpg, raise};
 use rustix::io::{FdFlags, fcntl_setfd};
 
+#[cfg(target_env = "gnu")]
+pub use crate::sys::use_built_in_name_services;
 pub use git::user::GIT_SYSTEM_FILE;
 pub use helper::{NAMESPACE_ADVICE, run_if_helper};
 pub use init::PASSED_SIGNALS;

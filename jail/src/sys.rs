@@ -106,6 +106,22 @@ pub(crate) fn file_of_socket(socket: impl AsFd) -> io::Result<OwnedFd> {
     check(file.into()).map(|()| unsafe { OwnedFd::from_raw_fd(file) })
 }
 
+/// Keeps a static glibc from loading the modules that `nsswitch.conf` names, which belong to another glibc and can
+/// crash the process. Names are then looked up in `/etc/hosts` and DNS, and users in `/etc/passwd`.
+#[cfg(target_env = "gnu")]
+pub fn use_built_in_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(
+            database: *const libc::c_char,
+            services: *const libc::c_char,
+        ) -> libc::c_int;
+    }
+    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"group", c"files")] {
+        // SAFETY: glibc only reads the two texts, which last as long as the program.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
+
 fn check(returned: libc::c_long) -> io::Result<()> {
     if returned < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

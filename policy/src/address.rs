@@ -46,17 +46,20 @@ words! {
 }
 
 /// An exception to the address guard. An exception is tied to a name, never to a range alone.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PrivateHost {
+    #[schema(value_type = String)]
     pub host: HostPattern,
     #[serde(deserialize_with = "ranges")]
+    #[schema(value_type = Vec<String>)]
     pub ranges: Vec<IpNet>,
     /// The ports that the exception covers. If absent, it covers all ports.
     pub ports: Option<Vec<u16>>,
     /// The names or ids of the organisations that the exception is for. If absent, it is for all organisations.
     pub orgs: Option<Vec<String>>,
     #[serde(default = "egress_only")]
+    #[schema(inline)]
     pub uses: Vec<Use>,
     #[serde(default)]
     pub plain_http: bool,

@@ -25,6 +25,7 @@ use super::{
     client::read_pages,
     output::{Column, cell, say, say_json, table},
 };
+use crate::progress;
 
 const TOTALS: [Column; 5] = [
     ("requests", "/requests"),
@@ -166,19 +167,21 @@ fn export(
         );
     }
     query.push(("format", format));
+    let meter = progress::writing("Exporting", output);
     let Some(path) = output else {
-        let mut out = BufWriter::new(stdout().lock());
+        let mut out = BufWriter::new(meter.wrap_write(stdout().lock()));
         return source.export(&query, &mut out).and_then(|()| Ok(out.flush()?));
     };
     let unwritable = || format!("cannot write {}", path.display());
     // A pipe or a device must not be replaced by a file.
     if path.exists() && !path.is_file() {
-        return source.export(&query, &mut std::fs::File::create(path).with_context(unwritable)?);
+        return source
+            .export(&query, &mut meter.wrap_write(std::fs::File::create(path).with_context(unwritable)?));
     }
     // The export goes to a temporary file that is then renamed, so that a failed export leaves no file
     // that looks complete. A link is followed, and stays.
     let file = path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(unwritable)?;
     let mut new = tempfile::NamedTempFile::new_in(file.with_file_name("")).with_context(unwritable)?;
-    source.export(&query, &mut new)?;
+    source.export(&query, &mut meter.wrap_write(&mut new))?;
     new.persist(file).map(drop).with_context(unwritable)
 }

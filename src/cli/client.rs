@@ -10,11 +10,12 @@ use lockkeeper_config::Settings;
 use lockkeeper_dial::Body;
 use lockkeeper_policy::{Role, Target};
 use lockkeeper_store::{Store, TokenHash};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{runtime::Runtime, time::timeout};
 use url::Url;
 
-use super::{Context, bad_input, read_settings};
+use super::{BadInput, Context, bad_input, read_settings};
 use crate::data_dir::{API_URL, DataDir, FIRST_ORG, OPERATOR_KEY};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -264,7 +265,10 @@ impl ApiClient {
             warnings.map(|warning| String::from_utf8_lossy(warning.as_bytes()).into_owned()).collect();
         match (head.status, body.get("detail").and_then(Value::as_str)) {
             (status, _) if status.is_success() => Ok(ApiResponse { etag, warnings, body }),
-            (StatusCode::BAD_REQUEST, Some(detail)) => Err(bad_input(detail)),
+            (StatusCode::BAD_REQUEST, Some(detail)) => {
+                let problems = body.get("errors").and_then(|errors| Vec::deserialize(errors).ok());
+                Err(BadInput { message: detail.into(), problems: problems.unwrap_or_default() }.into())
+            }
             (StatusCode::UNAUTHORIZED, _) => bail!(
                 "{server} does not accept {key}, which is mistyped, expired, revoked or another server's; --config or --api chooses the server"
             ),

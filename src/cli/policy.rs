@@ -17,7 +17,7 @@ use lockkeeper_config::{
 use lockkeeper_control::Question;
 use lockkeeper_policy::{Egress, HumanDuration, Lists, Mode, Policy, Role, Rule, RulesByHost};
 
-pub use self::check::Offline;
+pub use self::{check::Offline, history::print_replay};
 use super::{
     Context, bad_input,
     client::ApiRequest,

@@ -278,6 +278,12 @@ impl Sealed {
     }
 }
 
+/// Compares two secrets by their digests, so that the time taken tells nothing about either.
+#[expect(clippy::disallowed_methods, reason = "the values are read here only to be hashed")]
+pub fn is_same_secret(one: &SecretSlice<u8>, other: &SecretSlice<u8>) -> bool {
+    crate::sha256_hex(one.expose_secret()) == crate::sha256_hex(other.expose_secret())
+}
+
 #[cfg(test)]
 #[expect(clippy::disallowed_methods, reason = "the tests compare what was opened")]
 mod tests {

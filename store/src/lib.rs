@@ -22,7 +22,7 @@ pub use change::{Change, ChangeEntry, ChangeKind};
 pub use engine::damage::Damage;
 pub use engine::open::Location;
 pub use hex::encode as hex;
-pub use keyring::{Keyring, KeyringError, SealContext, Sealed};
+pub use keyring::{Keyring, KeyringError, SealContext, Sealed, is_same_secret};
 pub use org_snapshot::OrgSnapshot;
 pub use tables::addresses::AddressRow;
 pub use tables::authorities::AuthorityRow;

@@ -26,6 +26,7 @@ mod changes;
 mod cli;
 mod clients;
 mod company;
+mod configuration;
 mod console;
 mod credentials;
 mod differential;

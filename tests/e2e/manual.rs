@@ -26,7 +26,7 @@ struct Reader {
     _dns: Dns,
 }
 
-fn fenced(page: &str, language: &str) -> Vec<String> {
+pub fn fenced(page: &str, language: &str) -> Vec<String> {
     let page = fs::read_to_string(project_file("docs").join(page)).unwrap();
     page.split(&format!("```{language}\n"))
         .skip(1)

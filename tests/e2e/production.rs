@@ -6,7 +6,7 @@ mod damage;
 mod database_tls;
 mod faults;
 mod formats;
-mod furnished;
+pub mod furnished;
 mod limits;
 mod load;
 mod memory;

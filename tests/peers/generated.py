@@ -79,6 +79,8 @@ admin("revoke_key", admin("create_key", body={"role": "auditor", "expires_in": "
 admin("put_list", "mirrors", body={"rules": ["a.test", {"host": "b.test", "methods": ["GET"]}]})
 admin("get_list", "mirrors")
 admin("list_lists")
+configuration = admin("export_configuration").to_dict()
+admin("apply_configuration", body={**configuration, "lists": {"more": ["c.test"]}}, dry_run=True)
 admin("delete_list", "mirrors")
 policy = admin("get_policy").to_dict()
 admin("put_policy", body={**policy, "limits": {"upload": "1MiB"}})

@@ -63,6 +63,10 @@ impl std::fmt::Debug for Headers {
 }
 
 impl Headers {
+    pub fn none() -> Self {
+        Self(HiddenHeaders::default())
+    }
+
     /// Validates header names, and returns them in lower case.
     pub fn check_names<'a>(
         names: impl IntoIterator<Item = &'a String>,

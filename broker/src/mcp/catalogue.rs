@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 use lockkeeper_policy::{CallCode, ConnectorId, Effect};
 use lockkeeper_store::{Change, Numbered, OrgStore, ToolVersion};
+use serde_json::value::RawValue;
 
 use super::definition::Definition;
 use crate::{
@@ -31,6 +32,8 @@ pub struct Catalogue {
     number: i64,
     /// The versions of each tool, oldest first. Every tool has at least one version.
     pub(super) tools: BTreeMap<String, Vec<Version>>,
+    /// The reviews of definitions that the server has not shown yet, by the tool's name and the digest.
+    pub(super) awaited: BTreeMap<(String, String), (Effect, Timestamp)>,
 }
 
 #[derive(Clone)]
@@ -102,7 +105,11 @@ impl Catalogue {
             || CallFailure::new(CallCode::ConnectorChanged, "the connector has been replaced or deleted");
         let Numbered(number, versions) = rows.catalogue(connector).await?.ok_or_else(gone)?;
         let mut catalogue = Self { number, ..Self::default() };
-        for ToolVersion { name, definition, seen_at, shown_to, review } in versions {
+        for ToolVersion { name, definition, seen_at, shown_to, review, awaited } in versions {
+            if let Some((digest, review)) = awaited.zip(review) {
+                catalogue.awaited.insert((name, digest), review);
+                continue;
+            }
             let definition = Arc::new(Definition::stored(definition));
             catalogue.tools.entry(name).or_default().push(Version { definition, seen_at, shown_to, review });
         }
@@ -116,8 +123,19 @@ impl Catalogue {
             seen_at: version.seen_at,
             shown_to: version.shown_to.clone(),
             review: version.review,
+            awaited: None,
         };
-        Ok(change.put_catalogue(connector, &Vec::from_iter(self.versions().map(stored))).await?)
+        let awaited = self.awaited.iter().map(|((name, digest), review)| ToolVersion {
+            name: name.clone(),
+            definition: RawValue::NULL.to_owned(),
+            seen_at: review.1,
+            shown_to: Vec::new(),
+            review: Some(*review),
+            awaited: Some(digest.clone()),
+        });
+        Ok(change
+            .put_catalogue(connector, &Vec::from_iter(self.versions().map(stored).chain(awaited)))
+            .await?)
     }
 
     /// Returns how many bytes the organisation's other catalogues leave for this one.
@@ -196,14 +214,18 @@ impl Catalogue {
                 None => {
                     count += 1;
                     bytes += definition.text.get().len();
-                    if last_reviewed(versions).is_some() { &mut queued.changed } else { &mut queued.new }
-                        .push(name.clone());
+                    let review = self.awaited.remove(&(name.clone(), definition.digest.clone()));
+                    if review.is_none() && last_reviewed(versions).is_some() {
+                        queued.changed.push(name.clone());
+                    } else if review.is_none() {
+                        queued.new.push(name.clone());
+                    }
                     let definition = Arc::new(Definition::stored(definition.text.clone()));
                     versions.push(Version {
                         definition,
                         seen_at: now(),
                         shown_to: vec![viewer.into()],
-                        review: None,
+                        review,
                     });
                 }
             }

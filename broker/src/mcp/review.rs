@@ -19,6 +19,9 @@ use crate::{
     now,
 };
 
+/// The effect of each reviewed definition of one tool, by its digest.
+pub type ToolReviews = BTreeMap<String, Effect>;
+
 #[derive(Debug, Serialize, ToSchema)]
 pub struct ToolReview {
     /// The server's own, without the connector's before it.
@@ -183,14 +186,46 @@ impl Catalogue {
     /// Withdraws every approval of a tool, and returns the digests of those definitions. A definition that is
     /// still shown waits for review again.
     pub fn withdraw(&mut self, tool: &str) -> Result<Vec<String>, ReviewError> {
-        let versions = self.versions_of(tool)?;
-        let withdrawn = versions
-            .iter_mut()
-            .filter_map(|version| version.review.take().map(|_| version.definition.digest.clone()));
-        let withdrawn = withdrawn.collect();
-        versions.retain(|version| !version.shown_to.is_empty());
-        self.tools.retain(|_, versions| !versions.is_empty());
-        Ok(withdrawn)
+        let withdrawn = self.reviews().remove(tool).unwrap_or_default();
+        if withdrawn.is_empty() && !self.tools.contains_key(tool) {
+            return Err(no_such_tool(tool));
+        }
+        self.set_reviews(tool, &ToolReviews::new());
+        Ok(withdrawn.into_keys().collect())
+    }
+
+    /// Returns the reviews of each tool that has any, whether or not the server has shown those definitions.
+    pub fn reviews(&self) -> BTreeMap<String, ToolReviews> {
+        let shown = self
+            .versions()
+            .filter_map(|(tool, version)| Some((tool, &version.definition.digest, version.review?.0)));
+        let awaited = self.awaited.iter().map(|((tool, digest), (effect, _))| (tool, digest, *effect));
+        let mut reviews = BTreeMap::<_, ToolReviews>::new();
+        for (tool, digest, effect) in shown.chain(awaited) {
+            reviews.entry(tool.clone()).or_default().insert(digest.clone(), effect);
+        }
+        reviews
+    }
+
+    /// Makes `wanted` the tool's only reviews. A definition that the server has not shown is approved when it does.
+    pub fn set_reviews(&mut self, tool: &str, wanted: &ToolReviews) {
+        let mut unseen = wanted.clone();
+        if let Some(versions) = self.tools.get_mut(tool) {
+            for version in versions.iter_mut() {
+                match unseen.remove(&version.definition.digest) {
+                    Some(effect) if version.review.is_some_and(|review| review.0 == effect) => {}
+                    Some(effect) => version.approve(effect),
+                    None => version.review = None,
+                }
+            }
+            versions.retain(|version| version.review.is_some() || !version.shown_to.is_empty());
+            if versions.is_empty() {
+                self.tools.remove(tool);
+            }
+        }
+        self.awaited.retain(|(name, _), _| name != tool);
+        let awaited = unseen.into_iter().map(|(digest, effect)| ((tool.to_owned(), digest), (effect, now())));
+        self.awaited.extend(awaited);
     }
 
     /// Drops the reviewed definitions that `approved` has replaced for all their viewers. If they were kept,

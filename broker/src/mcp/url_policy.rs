@@ -7,7 +7,9 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header, response};
 use lockkeeper_audit::Trail;
 use lockkeeper_dial::{CappedBody, Client, Coding, Decoder, Retry, SendError};
-use lockkeeper_policy::{Allowed, CallCode, Decision, Denial, Kind, Record, Refused, Target, Traffic};
+use lockkeeper_policy::{
+    Allowed, CallCode, Decision, Denial, Kind, Lists, Record, Refused, Rulebook, Target, Traffic, decide,
+};
 use lockkeeper_state::Org;
 use serde_json::Value;
 use url::Url;
@@ -59,6 +61,8 @@ pub(crate) struct McpEgress<'a> {
     client: &'a Client,
     trail: &'a Trail,
     connector_name: &'a str,
+    /// An `mcp.egress` that is not saved yet, with its lists. It decides in place of the organisation's.
+    pub draft: Option<(&'a Rulebook, &'a Lists)>,
 }
 
 impl ConnectorCtx {
@@ -68,6 +72,7 @@ impl ConnectorCtx {
             client: &self.org_cache.client,
             trail: &self.connectors.trail,
             connector_name: &self.connector.name,
+            draft: None,
         }
     }
 }
@@ -76,8 +81,12 @@ impl McpEgress<'_> {
     pub(crate) fn allow(self, method: Method, url: &str) -> Result<AllowedUrl> {
         let (uri, target) = parse(url)?;
         let request = lockkeeper_policy::Request::new(&method, &uri, &HeaderMap::new());
-        let allowed = self.org.decide_mcp(&target, Traffic::Request(&request)).map_err(by_policy)?;
-        Ok(AllowedUrl { method, uri, allowed })
+        let traffic = Traffic::Request(&request);
+        let allowed = match self.draft {
+            Some((rulebook, lists)) => decide(rulebook, &[], lists, &target, traffic),
+            None => self.org.decide_mcp(&target, traffic),
+        };
+        Ok(AllowedUrl { method, uri, allowed: allowed.map_err(by_policy)? })
     }
 
     /// Checks that both the policy and the host's address currently allow a request to `url`. It does not connect.

@@ -7,12 +7,16 @@ use lockkeeper_policy::{
     address::{PrivateHost, Use},
     invalid,
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-#[derive(Debug, Deserialize)]
+use super::schema::Described;
+
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Audit {
     /// How long records are kept for an organisation that has no `trail_retention` of its own.
+    #[schemars(with = "Described<HumanDuration>")]
     pub retention: HumanDuration,
     /// Whether every record is also printed to standard output.
     pub stdout: bool,
@@ -27,19 +31,22 @@ impl Default for Audit {
 }
 
 /// The operator's webhook, which receives every organisation's events.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "WebhookSettings")]
+#[schemars(with = "WebhookSettings")]
 pub struct OperatorsWebhook {
     pub spec: WebhookSpec,
     pub secret_file: PathBuf,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WebhookSettings {
     url: String,
     secret_file: PathBuf,
+    #[schemars(with = "Option<BTreeSet<Described<Event>>>")]
     events: Option<BTreeSet<Event>>,
+    #[schemars(with = "Option<Described<Severity>>")]
     min_severity: Option<Severity>,
 }
 
@@ -66,8 +73,9 @@ const COLLECTORS_RANGES: [&str; 7] =
 const LOGS_PATH: &str = "/v1/logs";
 
 /// The OpenTelemetry collector that receives every organisation's records.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "CollectorSettings")]
+#[schemars(with = "CollectorSettings")]
 pub struct Collector {
     /// The whole URL for logs, as an endpoint that takes records.
     pub spec: WebhookSpec,
@@ -75,7 +83,7 @@ pub struct Collector {
     pub headers_file: Option<PathBuf>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct CollectorSettings {
     url: String,

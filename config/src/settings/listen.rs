@@ -2,10 +2,13 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error as _};
 
+use super::schema::OneOrMany;
+
 /// A part of Lockkeeper that a replica can serve alone.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Part {
     /// The proxy alone. `listen.api` then serves only health checks and metrics.
@@ -14,22 +17,27 @@ pub enum Part {
     Api,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Listen {
     #[serde(deserialize_with = "listen_address")]
+    #[schemars(with = "String")]
     pub proxy: SocketAddr,
     #[serde(deserialize_with = "listen_address")]
+    #[schemars(with = "String")]
     pub api: SocketAddr,
     /// The address of transparent mode's DNS stub, on UDP and TCP.
     #[serde(deserialize_with = "optional_address")]
+    #[schemars(with = "Option<String>")]
     pub dns: Option<SocketAddr>,
     /// The addresses of transparent mode. Several are needed where no firewall rule can redirect ports 80 and 443 to
     /// the same address.
     #[serde(deserialize_with = "listen_addresses")]
+    #[schemars(with = "OneOrMany")]
     pub transparent: Vec<SocketAddr>,
     /// The load balancers, each of whose connections for a sandbox begins with a PROXY header.
     #[serde(deserialize_with = "lockkeeper_policy::address::ranges")]
+    #[schemars(with = "Vec<String>")]
     pub proxy_protocol_from: Vec<ipnet::IpNet>,
 }
 
@@ -51,14 +59,14 @@ impl Default for Listen {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ListenerTls {
     pub proxy: Option<KeyPair>,
     pub api: Option<KeyPair>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KeyPair {
     pub cert_file: PathBuf,

@@ -7,10 +7,14 @@ use lockkeeper_policy::{
     address::{ConnectBy, DirectHosts, ParentProxy},
     invalid,
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-#[derive(Debug, Clone, Deserialize)]
+use super::schema::Described;
+
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenParent")]
+#[schemars(with = "WrittenParent")]
 pub struct ParentSettings {
     target: Target,
     /// The user's name, and the file that holds the password.
@@ -19,15 +23,17 @@ pub struct ParentSettings {
     except: Vec<DirectHosts>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WrittenParent {
     url: String,
     username: Option<String>,
     password_file: Option<PathBuf>,
     #[serde(default)]
+    #[schemars(with = "Described<ConnectBy>")]
     connect_by: ConnectBy,
     #[serde(default)]
+    #[schemars(with = "Vec<String>")]
     except: Vec<DirectHosts>,
 }
 

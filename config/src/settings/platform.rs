@@ -1,9 +1,10 @@
 //! The settings of a platform that draws its own pages.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use url::Url;
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Platform {
     /// The origins whose scripts may call the API, each in the form that a browser sends.

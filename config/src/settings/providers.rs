@@ -4,30 +4,33 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use lockkeeper_policy::{Group, Rule};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ProviderSettings {
     /// The URL to which providers send a browser after consent. The default is `/oauth/callback` under `public_url`.
+    #[schemars(with = "Option<String>")]
     pub redirect_url: Option<Url>,
     pub microsoft: MicrosoftSettings,
     pub google: GoogleSettings,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct MicrosoftSettings {
     pub app: Option<AppSettings>,
     /// Clouds that are added to the built-in clouds, or that replace a built-in cloud of the same name.
     pub clouds: BTreeMap<String, Cloud>,
     /// The scopes to ask for instead of a group's usual scopes.
+    #[schemars(with = "BTreeMap<String, Vec<String>>")]
     pub scopes: BTreeMap<Group, Vec<String>>,
 }
 
 /// An OAuth app of the operator's, through which the people of any organisation may connect their accounts.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AppSettings {
     pub client_id: String,
@@ -37,7 +40,7 @@ pub struct AppSettings {
 }
 
 /// The endpoints of one Microsoft cloud. In each URL, `{tenant}` stands for the connector's tenant.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Cloud {
     pub login: String,
@@ -47,10 +50,11 @@ pub struct Cloud {
     pub token_url: Option<String>,
     /// The hosts to which Graph may send Lockkeeper for a file's bytes. These hosts never get the token.
     #[serde(default)]
+    #[schemars(with = "Vec<String>")]
     pub transfer_hosts: Vec<Rule>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GoogleSettings {
     pub app: Option<AppSettings>,
@@ -61,7 +65,9 @@ pub struct GoogleSettings {
     /// The root URL of the Calendar and Drive APIs.
     pub apis: String,
     pub people: String,
+    #[schemars(with = "Vec<String>")]
     pub transfer_hosts: Vec<Rule>,
+    #[schemars(with = "BTreeMap<String, Vec<String>>")]
     pub scopes: BTreeMap<Group, Vec<String>>,
 }
 

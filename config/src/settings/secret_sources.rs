@@ -7,6 +7,7 @@ use lockkeeper_policy::{
     address::{PrivateHost, Use},
     invalid,
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// Where a Vault server usually is. The operator has named the server, so it needs no entry in `private_hosts` there.
@@ -14,8 +15,9 @@ const PRIVATE_RANGES: [&str; 3] = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/1
 const LOOPBACK_RANGES: [&str; 2] = ["127.0.0.0/8", "::1/128"];
 
 /// In a folder or a path, `{org}` stands for an organisation's name and `{org_id}` for its id.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenSource")]
+#[schemars(with = "WrittenSource")]
 pub enum SecretSource {
     Folder(PathBuf),
     Vault(Box<VaultSettings>),
@@ -31,10 +33,11 @@ pub struct VaultSettings {
     pub namespace: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WrittenSource {
     folder: Option<String>,
+    #[schemars(with = "Option<String>")]
     url: Option<Endpoint>,
     mount: Option<String>,
     path: Option<String>,

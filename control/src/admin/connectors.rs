@@ -2,30 +2,28 @@
 
 mod losses;
 mod oauth;
+mod plan;
 mod servers;
 mod spec;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
-use lockkeeper_broker::{Begun, Broker, Catalogue, Check, ToolView};
+use lockkeeper_broker::{Begun, Broker, Check, ToolView};
 use lockkeeper_policy::{
-    Actor, Author, ConnectorId, ConnectorKind, ConnectorSpec, Group, Kind, OAuthProviderSpec, Record,
+    Actor, Author, ConnectorKind, ConnectorSpec, Group, Kind, OAuthProviderSpec, Record,
 };
 use lockkeeper_store::{
-    Change, ChangeKind, ConnectorRow, Keyring, OrgStore, PendingCalls, SealContext, Store, StoreError,
-    random_id,
+    Change, ChangeKind, ConnectorRow, Keyring, OrgStore, PendingCalls, Store, StoreError,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::{losses::ConnectorLosses, spec::NewConnector};
-use self::{servers::for_the_trail, spec::check_connector_name};
 use crate::{
-    Admin, Callback, Changes, Error, Page, Paging, Person, RequestInput, Result, Worker, now, record, summary,
+    Admin, Callback, Changes, Error, Page, Paging, Person, RequestInput, Result, Worker, now, record,
 };
 
-const MOST_CONNECTORS: usize = 100;
 pub(crate) const ADMINS_OF: &str = "admin:";
 
 #[derive(Debug, Deserialize, ToSchema)]
@@ -115,101 +113,17 @@ pub struct ConnectorAdmin {
 
 impl ConnectorAdmin {
     pub async fn put_connector(&self, admin: &Admin, name: &str, new: NewConnector) -> Result<ConnectorView> {
-        check_connector_name(name)?;
-        let spec = self.spec_of(&new)?;
-        let by = &admin.0.author;
-        let org_in_memory = self.changes.entitled_to_connectors(&admin.0.org).await?;
-        let mut row = ConnectorRow {
-            id: random_id(ConnectorId::PREFIX),
-            name: name.to_owned(),
-            spec,
-            secret: None,
-            consented_at: None,
-            updated_at: now(),
-            issuer: None,
-            registration: None,
-            catalogue_number: 0,
-        };
+        let row = self.new_row(name, &new)?;
+        let org = self.changes.entitled_to_connectors(&admin.0.org).await?;
         if row.spec.server.is_some() {
-            self.check_server(&org_in_memory, &row).await?;
+            self.check_server(&org, &row, None).await?;
         }
-        let (mut change, org) = self.changes.begin(&admin.0).await?;
-        let (same_name, others): (Vec<_>, Vec<_>) =
-            change.connectors().await?.into_iter().partition(|row| row.name == name);
-        if others.len() >= MOST_CONNECTORS {
-            return Err(Error::QuotaReached(format!(
-                "an organisation has at most {MOST_CONNECTORS} connectors"
-            )));
-        } else if others.iter().any(|other| other.name.eq_ignore_ascii_case(name)) {
-            return Err(Error::in_field(
-                "name",
-                "rules match names in any letter case, and another connector has this one",
-            ));
-        }
-
-        let (kept, replaced): (Vec<_>, Vec<_>) =
-            same_name.into_iter().partition(|old| old.spec.identity() == row.spec.identity());
-        let mut dropped = None;
-        for old in &replaced {
-            dropped = Some(self.losses(&mut change, old, &row.spec, &new).await?);
-        }
-        // The OAuth client registration is not kept, so that setting the connector again replaces a registration that
-        // the server has forgotten.
-        if let Some(old) = kept.into_iter().next() {
-            // Consent covers only the scopes that were asked for when it was given.
-            row.consented_at = old.consented_at.filter(|_| row.spec.groups.is_subset(&old.spec.groups));
-            row.id = old.id;
-            row.secret = old.secret;
-            row.issuer = old.issuer;
-            if let Some((server, old)) =
-                row.spec.server.as_mut().zip(old.spec.server).filter(|_| new.headers.is_none())
-            {
-                server.header_names = old.header_names;
-            }
-        }
-        if row.spec.server.is_some() {
-            row.secret = Some(self.broker.connectors.seal_server_secrets(
-                &org.id,
-                &row,
-                new.headers,
-                new.client_secret,
-            )?);
-        } else if let Some(secret) = &new.client_secret {
-            let context =
-                SealContext::ClientSecret { connector: row.id.as_str(), identity: &row.spec.identity() };
-            row.secret = Some(self.keyring.seal(&secret.0, &org.id, context).map_err(StoreError::from)?);
-        } else if row.spec.client_id.is_some() && row.secret.is_none() {
-            return Err(Error::in_field(
-                "client_secret",
-                if row.spec.oauth.is_some() {
-                    "supply it with a new client, URL or host"
-                } else {
-                    "supply it with a new client, tenant or cloud"
-                },
-            ));
-        }
-        // Reviews belong to the server, so they survive a new client or issuer, but not a new URL.
-        let mut reviews = None;
-        for old in &replaced {
-            if old.spec.url().is_some() && old.spec.url() == row.spec.url() {
-                reviews = Some(Catalogue::read(&mut change, &old.id).await?);
-            }
-            self.drop_connector(&mut change, old, by).await?;
-        }
-        change.put_connector(&row).await?;
-        if let Some(reviews) = reviews {
-            reviews.write(&mut change, &row.id).await?;
-        }
-        let detail = [
-            ("settings", summary(&for_the_trail(&row.spec))),
-            ("connections_dropped", (!replaced.is_empty()).to_string()),
-        ];
-        self.changes
-            .commit(change, ChangeKind::Org, about(Kind::ConnectorSet, by, name).with_detail(detail))
-            .await?;
+        let (mut change, _) = self.changes.begin(&admin.0).await?;
+        let plan = self.plan(&mut change, row, new).await?;
+        let record = self.write_connector(&mut change, &admin.0.author, name, &plan).await?;
+        self.changes.commit(change, ChangeKind::Org, record).await?;
         self.changes.erase_deleted().await;
-        let dropped = dropped.filter(|losses| *losses != ConnectorLosses::default());
-        Ok(ConnectorView { dropped, ..self.connector_view(admin, row) })
+        Ok(ConnectorView { dropped: plan.dropped, ..self.connector_view(admin, plan.row) })
     }
 
     pub async fn connector(&self, admin: &Admin, name: &str) -> Result<ConnectorView> {
@@ -331,7 +245,12 @@ impl ConnectorAdmin {
         self.store.of(org).await?.connector(name).await?.ok_or(Error::NotFound("connector"))
     }
 
-    async fn drop_connector(&self, change: &mut Change, row: &ConnectorRow, by: &Author) -> Result<()> {
+    pub(crate) async fn drop_connector(
+        &self,
+        change: &mut Change,
+        row: &ConnectorRow,
+        by: &Author,
+    ) -> Result<()> {
         self.broker.reaper.withdraw(change, PendingCalls::OnConnector(&row.id), by).await?;
         Ok(change.delete_connector(&row.id).await?)
     }
@@ -365,7 +284,11 @@ async fn needs(rows: &mut OrgStore, row: &ConnectorRow) -> Result<Needs> {
         Needs::Nothing
     } else if row.issuer.is_some() || server.issuer.is_some() || row.spec.client_id.is_some() {
         Needs::SignIn
-    } else if rows.catalogue(&row.id).await?.is_some_and(|catalogue| !catalogue.1.is_empty()) {
+    } else if rows
+        .catalogue(&row.id)
+        .await?
+        .is_some_and(|catalogue| catalogue.1.iter().any(|tool| tool.awaited.is_none()))
+    {
         Needs::NothingSoFar
     } else {
         Needs::SignIn

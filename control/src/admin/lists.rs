@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use lockkeeper_config::{ListKind, NamedLists};
-use lockkeeper_policy::{Kind, Policy, Rule, check_name};
-use lockkeeper_store::{ChangeKind, OrgStore, Store};
+use lockkeeper_policy::{Author, Kind, Policy, Record, Rule, check_name};
+use lockkeeper_store::{Change, ChangeKind, OrgStore, Store};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -57,27 +57,9 @@ pub struct ListAdmin {
 }
 
 impl ListAdmin {
-    pub async fn put_list(
-        &self,
-        admin: &Admin,
-        name: &str,
-        NewList { rules, deny_only }: NewList,
-    ) -> Result<ListView> {
-        check_name(name).map_err(|invalid| Error::in_field("name", invalid))?;
+    pub async fn put_list(&self, admin: &Admin, name: &str, new: NewList) -> Result<ListView> {
         let (mut change, _) = self.changes.begin(&admin.0).await?;
-        let (same, others): (Vec<_>, Vec<_>) =
-            change.lists().await?.into_iter().partition(|list| list.name == name);
-        let deny_only = deny_only.unwrap_or(same.iter().any(|list| list.is_deny_only));
-        if same.is_empty() && self.shared_lists.rules.contains_key(name) {
-            return Err(Error::OperatorsList);
-        }
-        if others.len() >= MOST_LISTS
-            || others.iter().map(|list| list.size).sum::<u64>() + rules.len() as u64 > MOST_RULES
-        {
-            let limit =
-                format!("an organisation has at most {MOST_LISTS} lists, with {MOST_RULES} rules in all");
-            return Err(Error::QuotaReached(limit));
-        }
+        let deny_only = self.check_list(&mut change, name, &new).await?;
         if deny_only
             && change.policy().await?.policy.lists().any(|(field, used)| used == name && is_allowing(field))
         {
@@ -86,24 +68,33 @@ impl ListAdmin {
             );
             return Err(Error::in_field("deny_only", advice));
         }
-        // A damaged list must not block this write, because writing the list again is the way to repair it.
-        let before = change.list(name).await.ok().flatten().unwrap_or_default();
-        change.put_list(name, &rules, deny_only).await?;
-        let detail = [
-            Some(("name", name.to_owned())),
-            deny_only.then(|| ("deny_only", "true".to_owned())),
-            only_in("added", &rules, &before),
-            only_in("removed", &before, &rules),
-        ];
-        let record = record(Kind::ListSet, &admin.0.author).with_detail(detail.into_iter().flatten());
+        let record = write_list(&mut change, &admin.0.author, name, &new.rules, deny_only).await?;
         self.changes.commit(change, ChangeKind::Org, record).await?;
         Ok(ListView {
             name: name.to_owned(),
             owner: ListOwner::Organisation,
-            size: rules.len() as u64,
+            size: new.rules.len() as u64,
             deny_only,
-            rules: Some(rules),
+            rules: Some(new.rules),
         })
+    }
+
+    /// Checks a list's name and size, and returns whether the list will be one of what to block.
+    pub(crate) async fn check_list(&self, rows: &mut OrgStore, name: &str, new: &NewList) -> Result<bool> {
+        check_name(name).map_err(|invalid| Error::in_field("name", invalid))?;
+        let (same, others): (Vec<_>, Vec<_>) =
+            rows.lists().await?.into_iter().partition(|list| list.name == name);
+        if same.is_empty() && self.shared_lists.rules.contains_key(name) {
+            return Err(Error::OperatorsList);
+        }
+        if others.len() >= MOST_LISTS
+            || others.iter().map(|list| list.size).sum::<u64>() + new.rules.len() as u64 > MOST_RULES
+        {
+            let limit =
+                format!("an organisation has at most {MOST_LISTS} lists, with {MOST_RULES} rules in all");
+            return Err(Error::QuotaReached(limit));
+        }
+        Ok(new.deny_only.unwrap_or(same.iter().any(|list| list.is_deny_only)))
     }
 
     pub async fn list(&self, admin: &Admin, name: &str) -> Result<ListView> {
@@ -127,8 +118,7 @@ impl ListAdmin {
         if let Some((field, _)) = change.policy().await?.policy.lists().find(|(_, used)| *used == name) {
             return Err(Error::ListInUse(field));
         }
-        change.delete_list(name).await?;
-        let record = record(Kind::ListDeleted, &admin.0.author).with_detail([("name", name.to_owned())]);
+        let record = remove_list(&mut change, &admin.0.author, name).await?;
         self.changes.commit(change, ChangeKind::Org, record).await
     }
 
@@ -165,6 +155,30 @@ impl ListAdmin {
         });
         Ok(shared.chain(own).map(|view| (view.name.clone(), view)).collect())
     }
+}
+
+pub(crate) async fn write_list<'a>(
+    change: &mut Change,
+    by: &'a Author,
+    name: &str,
+    rules: &[Rule],
+    deny_only: bool,
+) -> Result<Record<'a>> {
+    // A damaged list must not block this write, because writing the list again is the way to repair it.
+    let before = change.list(name).await.ok().flatten().unwrap_or_default();
+    change.put_list(name, rules, deny_only).await?;
+    let detail = [
+        Some(("name", name.to_owned())),
+        deny_only.then(|| ("deny_only", "true".to_owned())),
+        only_in("added", rules, &before),
+        only_in("removed", &before, rules),
+    ];
+    Ok(record(Kind::ListSet, by).with_detail(detail.into_iter().flatten()))
+}
+
+pub(crate) async fn remove_list<'a>(change: &mut Change, by: &'a Author, name: &str) -> Result<Record<'a>> {
+    change.delete_list(name).await?;
+    Ok(record(Kind::ListDeleted, by).with_detail([("name", name.to_owned())]))
 }
 
 fn is_allowing(field: &str) -> bool {

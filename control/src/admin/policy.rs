@@ -10,9 +10,9 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use lockkeeper_audit::Trail;
 use lockkeeper_broker::Broker;
-use lockkeeper_policy::{Difference, Egress, Kind, Lists, Policy, Rule};
+use lockkeeper_policy::{Author, Difference, Egress, Kind, Lists, Policy, Record, Rule};
 use lockkeeper_state::ReplicaState;
-use lockkeeper_store::{ChangeKind, PolicyHead, PolicyRow, Store, StoreError};
+use lockkeeper_store::{Change, ChangeKind, OrgStore, PolicyHead, PolicyRow, Store, StoreError};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -113,27 +113,40 @@ impl PolicyAdmin {
         restored: Option<i64>,
     ) -> Result<Versioned> {
         let (mut change, _) = self.changes.begin(&admin.0).await?;
-        let version = change.policy_version().await?;
-        if !may_replace(version) {
+        if !may_replace(change.policy_version().await?) {
             return Err(Error::Stale);
         }
         self.lists.check_lists(&mut change, &policy).await?;
-        let before = match change.policy().await {
-            // A damaged policy must not block this write, because a new policy is the way to repair it.
-            Err(StoreError::Unreadable(_)) => Policy::default(),
-            before => before?.policy,
-        };
-        let row = PolicyRow { version: version + 1, policy };
-        change.insert_policy(&row, &admin.0.author, now()).await?;
-        let detail = [("version", row.version.to_string())]
-            .into_iter()
-            .chain(restored.map(|version| ("restored", version.to_string())))
-            .chain(differences(&before, &row.policy));
-        self.changes
-            .commit(change, ChangeKind::Org, record(Kind::PolicyChanged, &admin.0.author).with_detail(detail))
-            .await?;
+        let (row, record) = write_policy(&mut change, &admin.0.author, policy, restored).await?;
+        self.changes.commit(change, ChangeKind::Org, record).await?;
         Ok(row)
     }
+}
+
+/// Returns the policy that is about to be replaced. A damaged one must not block the write that repairs it.
+pub(crate) async fn policy_before(rows: &mut OrgStore) -> Result<Option<Policy>> {
+    match rows.policy().await {
+        Err(StoreError::Unreadable(_)) => Ok(None),
+        before => Ok(Some(before?.policy)),
+    }
+}
+
+/// Adds a version of the policy to `change`, and returns it with its record.
+pub(crate) async fn write_policy<'a>(
+    change: &mut Change,
+    by: &'a Author,
+    policy: Policy,
+    restored: Option<i64>,
+) -> Result<(Versioned, Record<'a>)> {
+    let before = policy_before(change).await?.unwrap_or_default();
+    let row = PolicyRow { version: change.policy_version().await? + 1, policy };
+    change.insert_policy(&row, by, now()).await?;
+    let detail = [("version", row.version.to_string())]
+        .into_iter()
+        .chain(restored.map(|version| ("restored", version.to_string())))
+        .chain(differences(&before, &row.policy));
+    let record = record(Kind::PolicyChanged, by).with_detail(detail);
+    Ok((row, record))
 }
 
 /// Returns the rules that are in `these` but not in `those`, if any, as a record's detail called `name`.

@@ -10,16 +10,17 @@ use jiff::Timestamp;
 use lockkeeper_broker::Check;
 use lockkeeper_credentials::SecretCache;
 use lockkeeper_policy::{
-    Binding, Endpoint, Kind, OrgId, PatternScope, SecretSpec, Target, Traffic, check_name, decide,
+    Author, Binding, Endpoint, Kind, OrgId, PatternScope, Record, SecretSpec, Target, Traffic, check_name,
+    decide,
 };
 use lockkeeper_state::Org;
-use lockkeeper_store::{ChangeKind, Keyring, SecretRow, Store};
+use lockkeeper_store::{Change, ChangeKind, Keyring, SecretRow, Store};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 pub use self::new::{CheckedSecret, NewSecret};
 pub(crate) use self::{
-    kinds::{checked_params, checked_scopes},
+    kinds::{checked_params, checked_scopes, confidential_field},
     new::check_hosts,
 };
 use crate::{Admin, Changes, Error, Page, Paging, Result, TrialView, now, record, summary};
@@ -47,27 +48,34 @@ pub struct SecretAdmin {
 impl SecretAdmin {
     pub async fn put_secret(&self, admin: &Admin, name: &str, new: NewSecret) -> Result<SecretView> {
         check_name(name).map_err(|invalid| Error::in_field("name", invalid))?;
-        let CheckedSecret { binding, sealed, .. } = new.check(name, &self.google_token_url)?;
-        if let Some(from) = binding.spec.value_from() {
-            let org = self.changes.org_in_memory(&admin.0.org).await?;
-            self.cache.check_source(&org, from).map_err(|advice| Error::in_field("value_from", advice))?;
-        }
-        let updated_at = now();
+        let secret = new.check(name, &self.google_token_url)?;
+        self.check_source(&*self.changes.org_in_memory(&admin.0.org).await?, &secret)?;
         let (mut change, _) = self.changes.begin(&admin.0).await?;
+        let replaced = change.secret(name).await.ok().flatten();
+        let record = self.write_secret(&mut change, &admin.0.author, &secret).await?;
+        let updated_at = record.time;
+        self.changes.commit(change, ChangeKind::Org, record).await?;
+        self.revoke_tokens_of(&admin.0.org, replaced).await;
+        Ok(SecretView { name: secret.name, binding: secret.binding, updated_at })
+    }
+
+    pub(crate) fn check_source(&self, org: &Org, secret: &CheckedSecret) -> Result<()> {
+        let Some(from) = secret.binding.spec.value_from() else { return Ok(()) };
+        self.cache.check_source(org, from).map_err(|advice| Error::in_field("value_from", advice))
+    }
+
+    pub(crate) async fn write_secret<'a>(
+        &self,
+        change: &mut Change,
+        by: &'a Author,
+        CheckedSecret { name, binding, sealed }: &CheckedSecret,
+    ) -> Result<Record<'a>> {
         if change.count_other_secrets(name).await? >= MOST_SECRETS {
             return Err(Error::QuotaReached(format!("an organisation has at most {MOST_SECRETS} secrets")));
         }
-        let replaced = change.secret(name).await.ok().flatten();
-        change.put_secret(name, &binding, &sealed, &self.keyring, updated_at).await?;
-        self.changes
-            .commit(
-                change,
-                ChangeKind::Org,
-                record(Kind::SecretSet, &admin.0.author).with_detail(detail(name, &binding)),
-            )
-            .await?;
-        self.revoke_tokens_of(&admin.0.org, replaced).await;
-        Ok(SecretView { name: name.to_owned(), binding, updated_at })
+        let record = record(Kind::SecretSet, by).with_detail(detail(name, binding));
+        change.put_secret(name, binding, sealed, &self.keyring, record.time).await?;
+        Ok(record)
     }
 
     pub async fn secret(&self, admin: &Admin, name: &str) -> Result<SecretView> {
@@ -87,8 +95,7 @@ impl SecretAdmin {
             return Err(Error::NotFound("secret"));
         }
         let deleted = change.secret(name).await.ok().flatten();
-        change.delete_secret(name, now()).await?;
-        let record = record(Kind::SecretDeleted, &admin.0.author).with_detail([("name", name.to_owned())]);
+        let record = remove_secret(&mut change, &admin.0.author, name).await?;
         self.changes.commit(change, ChangeKind::Org, record).await?;
         self.changes.erase_deleted().await;
         self.revoke_tokens_of(&admin.0.org, deleted).await;
@@ -112,13 +119,18 @@ impl SecretAdmin {
         })
     }
 
-    async fn revoke_tokens_of(&self, org: &OrgId, secret: Option<SecretRow>) {
+    pub(crate) async fn revoke_tokens_of(&self, org: &OrgId, secret: Option<SecretRow>) {
         if let Some((org, secret)) = self.changes.replica.org(org).zip(secret) {
             let cache = self.cache.clone();
             // It has a task of its own, so that it is finished even if the admin's client goes away.
             tokio::spawn(async move { cache.revoke_replaced(&org, &secret).await }).await.ok();
         }
     }
+}
+
+pub(crate) async fn remove_secret<'a>(change: &mut Change, by: &'a Author, name: &str) -> Result<Record<'a>> {
+    change.delete_secret(name, now()).await?;
+    Ok(record(Kind::SecretDeleted, by).with_detail([("name", name.to_owned())]))
 }
 
 /// Names the secret's hosts that the policy refuses. That does not fail the test, since the secret itself is in order.

@@ -87,6 +87,16 @@ pub enum DeliveryState {
     Failed,
 }
 
+/// A webhook that has been written to a change.
+pub(crate) struct WrittenWebhook<'a> {
+    pub row: WebhookRow,
+    /// The signing secret, if it is new.
+    pub secret: Option<String>,
+    /// The webhook that had this name and another URL. Its deliveries are to be forgotten after the commit.
+    pub replaced: Vec<WebhookRow>,
+    pub record: Record<'a>,
+}
+
 /// Manages an organisation's webhooks.
 pub struct WebhookAdmin {
     pub(crate) store: Arc<Store>,
@@ -98,15 +108,32 @@ pub struct WebhookAdmin {
 
 impl WebhookAdmin {
     pub async fn put_webhook(&self, admin: &Admin, name: &str, new: NewWebhook) -> Result<WebhookView> {
-        check_name(name).map_err(|invalid| Error::in_field("name", invalid))?;
         let spec = WebhookSpec::new(&new.url, new.events, new.min_severity)
             .map_err(|why| Error::in_field("url", why))?;
-        self.dispatcher
-            .check(&*self.changes.org_in_memory(&admin.0.org).await?, &spec)
-            .await
-            .map_err(|why| Error::in_field("url", why))?;
+        self.check_webhook(admin, name, &spec).await?;
+        let (mut change, _) = self.changes.begin(&admin.0).await?;
+        let WrittenWebhook { row, secret, replaced, record } =
+            self.write_webhook(&mut change, admin, name, spec, new.new_secret).await?;
+        self.changes.commit(change, ChangeKind::Org, record).await?;
+        self.forget_deliveries(admin, &replaced).await;
+        Ok(WebhookView { secret, ..self.webhook_view(admin, row).await? })
+    }
 
-        let (mut change, org) = self.changes.begin(&admin.0).await?;
+    /// Checks a webhook's name and address. That takes a look-up, so no change may be open.
+    pub(crate) async fn check_webhook(&self, admin: &Admin, name: &str, spec: &WebhookSpec) -> Result<()> {
+        check_name(name).map_err(|invalid| Error::in_field("name", invalid))?;
+        let org = self.changes.org_in_memory(&admin.0.org).await?;
+        self.dispatcher.check(&org, spec).await.map_err(|why| Error::in_field("url", why))
+    }
+
+    pub(crate) async fn write_webhook<'a>(
+        &self,
+        change: &mut Change,
+        admin: &'a Admin,
+        name: &str,
+        spec: WebhookSpec,
+        new_secret: bool,
+    ) -> Result<WrittenWebhook<'a>> {
         let by = &admin.0.author;
         let (same_name, others): (Vec<_>, Vec<_>) =
             change.webhooks().await?.into_iter().partition(|row| row.name == name);
@@ -121,12 +148,12 @@ impl WebhookAdmin {
         let (kept, replaced): (Vec<_>, Vec<_>) =
             same_name.into_iter().partition(|old| old.spec.url == spec.url);
         for old in &replaced {
-            self.withdraw_callbacks(&mut change, old, by).await?;
+            self.withdraw_callbacks(change, old, by).await?;
         }
         let id = kept.first().map_or_else(|| random_id("whk_"), |old| old.id.clone());
-        let (shown, secret) = match kept.into_iter().next().filter(|_| !new.new_secret) {
+        let (shown, secret) = match kept.into_iter().next().filter(|_| !new_secret) {
             Some(old) => (None, old.secret),
-            None => SigningSecret::generate(&self.keyring, &org.id, WebhookRow::place(&id, &spec))
+            None => SigningSecret::generate(&self.keyring, &admin.0.org, WebhookRow::place(&id, &spec))
                 .map(|(text, sealed)| (Some(text), sealed))?,
         };
         let row = WebhookRow { id, name: name.to_owned(), spec, secret, updated_at: now() };
@@ -137,9 +164,18 @@ impl WebhookAdmin {
             ("min_severity", row.spec.min_severity.to_string()),
             ("new_secret", shown.is_some().to_string()),
         ]);
-        self.changes.commit(change, ChangeKind::Org, record).await?;
-        self.forget_deliveries(admin, &replaced).await;
-        Ok(WebhookView { secret: shown, ..self.webhook_view(admin, row).await? })
+        Ok(WrittenWebhook { row, secret: shown, replaced, record })
+    }
+
+    pub(crate) async fn remove_webhook<'a>(
+        &self,
+        change: &mut Change,
+        by: &'a Author,
+        row: &WebhookRow,
+    ) -> Result<Record<'a>> {
+        self.withdraw_callbacks(change, row, by).await?;
+        change.delete_webhook(&row.name).await?;
+        Ok(about(Kind::WebhookDeleted, by, row))
     }
 
     pub async fn webhook(&self, admin: &Admin, name: &str) -> Result<WebhookView> {
@@ -167,11 +203,8 @@ impl WebhookAdmin {
             }
             row => row?.ok_or(Error::NotFound("webhook"))?,
         };
-        self.withdraw_callbacks(&mut change, &row, &admin.0.author).await?;
-        change.delete_webhook(name).await?;
-        self.changes
-            .commit(change, ChangeKind::Org, about(Kind::WebhookDeleted, &admin.0.author, &row))
-            .await?;
+        let record = self.remove_webhook(&mut change, &admin.0.author, &row).await?;
+        self.changes.commit(change, ChangeKind::Org, record).await?;
         self.changes.erase_deleted().await;
         self.forget_deliveries(admin, &[row]).await;
         Ok(())
@@ -224,7 +257,7 @@ impl WebhookAdmin {
 
     /// Deletes the deliveries of webhooks that were deleted or replaced. If this fails, the change to the webhooks
     /// stays committed, and the `WebhookDispatcher` drops the deliveries that are waiting.
-    async fn forget_deliveries(&self, admin: &Admin, gone: &[WebhookRow]) {
+    pub(crate) async fn forget_deliveries(&self, admin: &Admin, gone: &[WebhookRow]) {
         for row in gone {
             let forget = async {
                 let mut change = self.store.change_trail(&admin.0.org).await?;

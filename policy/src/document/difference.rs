@@ -1,4 +1,4 @@
-//! Lists the differences between two policies.
+//! Lists the differences between two policies, or two other documents.
 
 use std::collections::HashSet;
 
@@ -22,11 +22,18 @@ pub struct Difference {
     pub added: Vec<Value>,
 }
 
+impl Difference {
+    /// Compares two JSON objects, field by field.
+    pub fn between(before: &Value, after: &Value) -> Vec<Self> {
+        let mut differences = Vec::new();
+        compare("", before, after, &mut differences);
+        differences
+    }
+}
+
 impl Policy {
     pub fn differences_from(&self, before: &Self) -> Vec<Difference> {
-        let mut differences = Vec::new();
-        compare("", &before.in_full(), &self.in_full(), &mut differences);
-        differences
+        Difference::between(&before.in_full(), &self.in_full())
     }
 
     /// Returns the policy as JSON with every key, including those that a stored policy leaves out at their defaults.
@@ -47,9 +54,10 @@ fn compare(field: &str, before: &Value, after: &Value, differences: &mut Vec<Dif
     let (removed, added) = match (before, after) {
         _ if before == after => return,
         (Value::Object(before), Value::Object(after)) => {
-            for (key, value) in after {
+            for key in after.keys().chain(before.keys().filter(|key| !after.contains_key(*key))) {
+                let [before, after] = [before, after].map(|fields| fields.get(key).unwrap_or(&Value::Null));
                 let inner = if field.is_empty() { key.clone() } else { format!("{field}.{key}") };
-                compare(&inner, before.get(key).unwrap_or(&Value::Null), value, differences);
+                compare(&inner, before, after, differences);
             }
             return;
         }

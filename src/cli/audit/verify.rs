@@ -16,6 +16,7 @@ use crate::cli::{
     bad_input,
     output::{printable, say, say_json},
 };
+use crate::progress;
 
 /// The most bytes of one line that are held in memory. No record is nearly this long.
 const LONGEST_LINE: u64 = 16 << 20;
@@ -108,7 +109,7 @@ fn read_lines(path: &Path, mut take: impl FnMut(&[u8]) -> bool) -> Result<()> {
     } else {
         Box::new(File::open(path).map_err(unreadable)?)
     };
-    let mut source = BufReader::with_capacity(1 << 16, source);
+    let mut source = BufReader::with_capacity(1 << 16, progress::reading("Reading", path).wrap_read(source));
     let mut line = Vec::new();
     // The file may be compressed, or saved by a shell as UTF-16. Neither should be reported as tampering.
     if str::from_utf8(source.fill_buf().map_err(unreadable)?).is_err_and(|error| error.valid_up_to() < 2) {

@@ -105,7 +105,14 @@ pub fn replay(context: &Context, read: ReadPolicy, last: HumanDuration) -> Resul
     if context.json {
         return say_json(&replay);
     }
-    say(format_args!("Hosts asked for since {}: {}.", cell(&replay, "/since"), cell(&replay, "/hosts")))?;
+    print_replay(context, &replay)?;
+    print_other_changes("Also changed, and not replayed:", (&current, &draft), |field| {
+        field.starts_with("egress.")
+    })
+}
+
+pub fn print_replay(context: &Context, replay: &Value) -> Result<()> {
+    say(format_args!("Hosts asked for since {}: {}.", cell(replay, "/since"), cell(replay, "/hosts")))?;
     for what in ["refused", "allowed", "inspected", "asked", "read"] {
         let affected = replay.get(format!("newly_{what}")).and_then(Value::as_array);
         match what {
@@ -116,13 +123,11 @@ pub fn replay(context: &Context, read: ReadPolicy, last: HumanDuration) -> Resul
         }
         context.print_list(affected.map_or(&[], Vec::as_slice), &AFFECTED, "Nothing.")?;
     }
-    if cell(&replay, "/complete") != "true" {
-        let left_out = cell(&replay, "/hosts_left_out");
+    if cell(replay, "/complete") != "true" {
+        let left_out = cell(replay, "/hosts_left_out");
         say(format_args!(
             "\nThere was too much to read it all, so counts may be low. Quiet hosts left out: {left_out}."
         ))?;
     }
-    print_other_changes("Also changed, and not replayed:", (&current, &draft), |field| {
-        field.starts_with("egress.")
-    })
+    Ok(())
 }

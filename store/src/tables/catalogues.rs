@@ -10,7 +10,7 @@ use crate::{
     engine::db::{FromRow, Row, args},
 };
 
-/// One definition of one tool. No digest is stored, so a digest can never disagree with the definition.
+/// One definition of one tool. No digest is stored beside a definition, so the two can never disagree.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ToolVersion {
     pub name: String,
@@ -20,6 +20,9 @@ pub struct ToolVersion {
     pub shown_to: Vec<String>,
     /// The effect that an admin stated in a review, and the time of the review.
     pub review: Option<(Effect, Timestamp)>,
+    /// The digest of a definition that has been reviewed, but that the server has not shown yet. `definition` is null.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub awaited: Option<String>,
 }
 
 impl OrgStore {

@@ -74,3 +74,39 @@ async fn two_replicas_share_a_policy() {
 
     assert_says(&said, &["mode: allowlist", "- example.org"]);
 }
+
+#[tokio::test]
+#[ignore = "needs namespaces"]
+async fn an_admin_keeps_the_configuration_in_files() {
+    in_namespace!();
+    let reader = Reader::new().await;
+    let [applying, exporting, schemas] = blocks("apply.md");
+    reader.write("lockkeeper/acme.yaml", &fenced("apply.md", "yaml")[0]);
+    reader.write("lockkeeper/ads.txt", "0.0.0.0 ads.example.com");
+    let keys = format!("export API_KEY={SECRET} WIKI_TOKEN='Bearer {SECRET}'\n");
+
+    assert_says(&reader.types(&(keys + &applying)).await, &["dry run", "add connectors.wiki", "Applied."]);
+    assert_says(&reader.types(&exporting).await, &["No changes"]);
+    reader.types(&schemas).await;
+    assert_says(&fs::read_to_string(reader.path("apply.schema.json")).unwrap(), &["$defs"]);
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces, python3"]
+async fn long_transfers_show_their_progress_on_a_terminal_and_nowhere_else() {
+    in_namespace!();
+    let reader = Reader::new().await;
+    let on_terminal = "TERM=xterm python3 -c 'import pty, sys; sys.exit(pty.spawn(sys.argv[1:]) and 1)'";
+    for (line, progress) in [
+        ("lockkeeper backup all.jsonl", "Backing up "),
+        (
+            "env -u LOCKKEEPER_CONFIG LOCKKEEPER_DATA_DIR=$(mktemp -d -p .) lockkeeper restore all.jsonl",
+            "Restoring ",
+        ),
+        ("lockkeeper audit export -o trail.jsonl", "Exporting "),
+        ("lockkeeper audit verify trail.jsonl", "Reading "),
+    ] {
+        assert_says(&reader.types(&format!("{on_terminal} {line}")).await, &[progress]);
+        assert!(!reader.types(&format!("TERM=xterm {line} 2>&1")).await.contains(progress));
+    }
+}

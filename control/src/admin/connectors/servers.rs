@@ -6,7 +6,7 @@ use std::{
 };
 
 use lockkeeper_broker::{Connectors, Headers};
-use lockkeeper_policy::{CallStatus, ConnectorSpec, ServerSpec, check_text};
+use lockkeeper_policy::{CallStatus, ConnectorSpec, Lists, Rulebook, ServerSpec, check_text};
 use lockkeeper_state::Org;
 use lockkeeper_store::ConnectorRow;
 
@@ -14,8 +14,13 @@ use crate::{ConnectorAdmin, Error, NewConnector, Result};
 
 impl ConnectorAdmin {
     /// Checks the connector's server. A denial keeps its code, and any other failure is reported as a mistake in `url`.
-    pub(crate) async fn check_server(&self, org: &Arc<Org>, row: &ConnectorRow) -> Result<()> {
-        self.broker.connectors.check_server(org, row.clone()).await.map_err(|failure| {
+    pub(crate) async fn check_server(
+        &self,
+        org: &Arc<Org>,
+        row: &ConnectorRow,
+        draft: Option<(&Rulebook, &Lists)>,
+    ) -> Result<()> {
+        self.broker.connectors.check_server(org, row.clone(), draft).await.map_err(|failure| {
             match failure.code.status() {
                 CallStatus::Denied => failure.into(),
                 _ => Error::in_field("url", failure),

@@ -62,6 +62,17 @@ impl PolicyAdmin {
     /// Compares what `draft` and the policy in force decide on recent traffic. Sessions' own restrictions play no part.
     pub async fn replay(&self, admin: &Admin, draft: &Policy, since: Option<Timestamp>) -> Result<Replay> {
         self.lists.check_lists(&mut self.store.of(&admin.0.org).await?, draft).await?;
+        self.replay_with_lists(admin, draft, &self.named_lists(admin).await?, since).await
+    }
+
+    /// The same for a draft whose lists are `draft_lists`.
+    pub(crate) async fn replay_with_lists(
+        &self,
+        admin: &Admin,
+        draft: &Policy,
+        draft_lists: &Lists,
+        since: Option<Timestamp>,
+    ) -> Result<Replay> {
         let org = self.current_org(admin).await?;
         let draft = Rulebook::of_policy(&draft.egress);
         let range =
@@ -80,12 +91,12 @@ impl PolicyAdmin {
             for (host, totals) in asked {
                 replay.hosts += 1;
                 let before = current.host_rules(lists, &host);
-                let after = draft.host_rules(lists, &host);
+                let after = draft.host_rules(draft_lists, &host);
                 if before != after && !after.refuses_all() {
                     to_read.push((host, totals.requests + totals.refusals));
                 } else if before != after && !before.refuses_all() && totals.requests > 0 {
                     let target = Target { host, port: 443 };
-                    let code = verdict(&org, &draft, lists, &target, Traffic::Tunnel)
+                    let code = verdict(&org, &draft, draft_lists, &target, Traffic::Tunnel)
                         .err()
                         .map(|why| why.denial.code());
                     let host = target.host.to_string();
@@ -114,7 +125,7 @@ impl PolicyAdmin {
             replay.complete &= sample.is_whole;
             org.with_egress(|current, lists| {
                 for (sampled, count) in &sample.attempts {
-                    replay.add(&org, [current, &draft], lists, &host, sampled, *count);
+                    replay.add(&org, [(current, lists), (&draft, draft_lists)], &host, sampled, *count);
                 }
             });
         }
@@ -143,15 +154,16 @@ impl Replay {
     fn add(
         &mut self,
         org: &Org,
-        rulebooks: [&Rulebook; 2],
-        lists: &Lists,
+        rulebooks: [(&Rulebook, &Lists); 2],
         host: &Host,
         sampled: &SampledRequest,
         count: u64,
     ) {
         let target = Target { host: host.clone(), port: sampled.port.unwrap_or(443) };
         let lacks_path = sampled.method.is_some() && sampled.path.is_none();
-        if lacks_path && rulebooks.iter().any(|rulebook| rulebook.host_rules(lists, host).depend_on_paths()) {
+        if lacks_path
+            && rulebooks.iter().any(|(rulebook, lists)| rulebook.host_rules(lists, host).depend_on_paths())
+        {
             self.complete = false;
         }
         let path = sampled.path.as_deref().unwrap_or("/");
@@ -164,7 +176,8 @@ impl Replay {
             Some(request)
         });
         let traffic = request.as_ref().map_or(Traffic::Tunnel, Traffic::Request);
-        let [before, after] = rulebooks.map(|rulebook| verdict(org, rulebook, lists, &target, traffic));
+        let [before, after] =
+            rulebooks.map(|(rulebook, lists)| verdict(org, rulebook, lists, &target, traffic));
         let outlook_before = match Outlook::of(&before) {
             Outlook::Depends if sampled.was_refused => Outlook::Deny,
             Outlook::Depends => Outlook::Allow,

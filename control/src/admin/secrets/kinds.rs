@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use lockkeeper_credentials::SecretValue;
 use lockkeeper_policy::{
     AwsSpec, ClientCredentialsSpec, Endpoint, GitHubAppSpec, GoogleSpec, SecretKind, SecretSpec, StaticSpec,
     check_text,
@@ -30,18 +31,29 @@ const OWN_PARAMS: [&str; 9] = [
     "state",
 ];
 
-/// A kind's settings, and its confidential part.
-type Taken = (SecretSpec, SecretSlice<u8>);
+/// A kind's settings, and its confidential part if that was given.
+type Taken = (SecretSpec, Option<SecretSlice<u8>>);
 
 impl NewSecret {
-    pub(super) fn take_spec(&mut self, google_token_url: &Endpoint) -> Result<Taken> {
+    /// The confidential part may be missing only if the settings are to be compared with a `stored` secret.
+    pub(super) fn take_spec(
+        &mut self,
+        google_token_url: &Endpoint,
+        stored: Option<&SecretSpec>,
+    ) -> Result<(SecretSpec, SecretSlice<u8>)> {
         self.check_fields_fit_kind()?;
-        match self.kind {
+        let (spec, sealed) = match self.kind {
             SecretKind::Static => self.take_static(),
             SecretKind::Oauth => self.take_oauth(),
-            SecretKind::Google => self.take_google(google_token_url),
+            SecretKind::Google => self.take_google(google_token_url, stored),
             SecretKind::GithubApp => self.take_github_app(),
             SecretKind::Aws => self.take_aws(),
+        }?;
+        match sealed.or_else(|| stored.map(|_| Vec::new().into())) {
+            None if self.kind == SecretKind::Static => {
+                Err(Error::in_field("value", "give the value, or the source that it comes from"))
+            }
+            sealed => Ok((spec, required(confidential_field(self.kind), sealed)?)),
         }
     }
 
@@ -98,11 +110,8 @@ impl NewSecret {
     fn take_static(&mut self) -> Result<Taken> {
         let placement = self.placement()?;
         let sealed = match (self.value.take(), &self.value_from) {
-            (Some(value), None) => value.0,
-            (None, Some(_)) => Vec::new().into(),
-            (None, None) => {
-                return Err(Error::in_field("value", "give the value, or the source that it comes from"));
-            }
+            (value, None) => value.map(|value| value.0),
+            (None, Some(_)) => Some(Vec::new().into()),
             (Some(_), Some(_)) => {
                 return Err(Error::in_field("value_from", "give a value or a source, and not both"));
             }
@@ -118,11 +127,19 @@ impl NewSecret {
             scopes: checked_scopes(&self.scopes.take().unwrap_or_default())?,
             params: checked_params(self.params.take().unwrap_or_default())?,
         };
-        Ok((SecretSpec::Oauth(spec), required("client_secret", self.client_secret.take())?.0))
+        Ok((SecretSpec::Oauth(spec), self.client_secret.take().map(|secret| secret.0)))
     }
 
-    fn take_google(&mut self, token_url: &Endpoint) -> Result<Taken> {
-        let file = required("service_account", self.service_account.take())?;
+    fn take_google(&mut self, token_url: &Endpoint, stored: Option<&SecretSpec>) -> Result<Taken> {
+        let (client_email, project_id, key) = match (self.service_account.take(), stored) {
+            (None, Some(SecretSpec::Google(stored))) => {
+                (stored.client_email.clone(), stored.project_id.clone(), None)
+            }
+            (file, _) => {
+                let file = required("service_account", file)?;
+                (file.client_email, file.project_id, Some(file.key.0.to_bytes()))
+            }
+        };
         let scopes = checked_scopes(&self.scopes.take().unwrap_or_default())?;
         if scopes.is_empty() {
             return Err(Error::in_field(
@@ -132,12 +149,12 @@ impl NewSecret {
         }
         let spec = GoogleSpec {
             token_url: token_url.clone(),
-            client_email: file.client_email,
-            project_id: file.project_id,
+            client_email,
+            project_id,
             scopes,
             subject: self.subject.as_deref().map(|subject| line("subject", subject)).transpose()?,
         };
-        Ok((SecretSpec::Google(spec), file.key.0.to_bytes()))
+        Ok((SecretSpec::Google(spec), key))
     }
 
     fn take_github_app(&mut self) -> Result<Taken> {
@@ -166,7 +183,7 @@ impl NewSecret {
             repositories,
             permissions: checked_permissions(self.permissions.take().unwrap_or_default())?,
         };
-        Ok((SecretSpec::GithubApp(spec), required("private_key", self.private_key.take())?.0.to_bytes()))
+        Ok((SecretSpec::GithubApp(spec), self.private_key.take().map(|key| key.0.to_bytes())))
     }
 
     fn take_aws(&mut self) -> Result<Taken> {
@@ -199,8 +216,8 @@ impl NewSecret {
             ));
         }
         let key_id = required("access_key_id", self.access_key_id.take())?;
-        let secret_key = required("secret_access_key", self.secret_access_key.take())?;
-        if secret_key.is_an_aws_key_id() {
+        let secret_key = self.secret_access_key.take();
+        if secret_key.as_ref().is_some_and(SecretValue::is_an_aws_key_id) {
             return Err(Error::in_field(
                 "secret_access_key",
                 "this is an access key's id; the two may be swapped",
@@ -215,7 +232,7 @@ impl NewSecret {
                 "sts_url",
                 "none of the hosts is AWS's, so say where the role is assumed",
             ));
-        } else if secret_key.is_in(&key_id) {
+        } else if secret_key.as_ref().is_some_and(|key| key.is_in(&key_id)) {
             return Err(Error::in_field(
                 "access_key_id",
                 "this can be read back, so it must not hold the secret key",
@@ -234,7 +251,18 @@ impl NewSecret {
             external_id: self.external_id.as_deref().map(|id| line("external_id", id)).transpose()?,
             sts_url: self.sts_url.take(),
         };
-        Ok((SecretSpec::Aws(spec), secret_key.0))
+        Ok((SecretSpec::Aws(spec), secret_key.map(|key| key.0)))
+    }
+}
+
+/// Returns the field that holds a kind's confidential part.
+pub(crate) fn confidential_field(kind: SecretKind) -> &'static str {
+    match kind {
+        SecretKind::Static => "value",
+        SecretKind::Oauth => "client_secret",
+        SecretKind::Google => "service_account",
+        SecretKind::GithubApp => "private_key",
+        SecretKind::Aws => "secret_access_key",
     }
 }
 

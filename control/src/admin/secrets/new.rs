@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use lockkeeper_config::ListKind;
 use lockkeeper_credentials::{RsaKey, SecretValue, ServiceAccountKey};
 use lockkeeper_policy::{
-    Actor, Binding, ClientAuth, Endpoint, OtherCredentials, Rule, SecretKind, ValueFrom, check_text,
-    placeholder_for,
+    Actor, Binding, ClientAuth, Endpoint, OtherCredentials, Rule, SecretKind, SecretSpec, ValueFrom,
+    check_text, placeholder_for,
 };
+use lockkeeper_store::SecretRow;
 use secrecy::SecretSlice;
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -122,7 +123,29 @@ pub struct CheckedSecret {
 
 impl NewSecret {
     /// Checks these settings for a secret called `name`. Only the operator says where `google_token_url` is.
-    pub fn check(mut self, name: &str, google_token_url: &Endpoint) -> Result<CheckedSecret> {
+    pub fn check(self, name: &str, google_token_url: &Endpoint) -> Result<CheckedSecret> {
+        self.check_with(name, google_token_url, None)
+    }
+
+    /// Whether these settings give their confidential part, or a source for it.
+    pub(crate) fn has_value(&self) -> bool {
+        [&self.value, &self.client_secret, &self.secret_access_key].into_iter().any(Option::is_some)
+            || self.value_from.is_some()
+            || self.service_account.is_some()
+            || self.private_key.is_some()
+    }
+
+    /// Returns what settings that lack their confidential part come to, for comparing them with the `stored` secret.
+    pub(crate) fn binding_beside(self, stored: &SecretRow, google_token_url: &Endpoint) -> Result<Binding> {
+        Ok(self.check_with(&stored.name, google_token_url, Some(&stored.binding.spec))?.binding)
+    }
+
+    fn check_with(
+        mut self,
+        name: &str,
+        google_token_url: &Endpoint,
+        stored: Option<&SecretSpec>,
+    ) -> Result<CheckedSecret> {
         check_hosts(&self.hosts)?;
         if let Some(variable) = &self.env {
             sandbox::check_variable(variable).map_err(|why| Error::in_field("env", why))?;
@@ -130,7 +153,7 @@ impl NewSecret {
         let actors = self.actors.as_deref().map(checked_actors).transpose()?;
         let placeholder =
             self.checked_placeholder()?.or_else(|| self.anywhere.then(|| placeholder_for(name)));
-        let (spec, sealed) = self.take_spec(google_token_url)?;
+        let (spec, sealed) = self.take_spec(google_token_url, stored)?;
         let Self { hosts, env, other_credentials, private, .. } = self;
         let binding = Binding { hosts, spec, placeholder, env, other_credentials, actors, private };
         Ok(CheckedSecret { name: name.to_owned(), binding, sealed })
