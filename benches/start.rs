@@ -25,7 +25,7 @@ const PEERS_SETTINGS: &str = r#"{
 fn main() {
     let used = new_launch();
     measure(lockkeeper(&used, "plain", PROFILES));
-    let rows: [(&str, &dyn Fn() -> (f64, f64)); 6] = [
+    let rows: [(&str, &dyn Fn() -> _); 6] = [
         ("One rule and one secret", &|| measure(lockkeeper(&used, "plain", ONE_SECRET))),
         ("Two profiles", &|| measure(lockkeeper(&used, "plain", PROFILES))),
         ("Two profiles, in a checkout", &|| measure(lockkeeper(&used, "app", PROFILES))),

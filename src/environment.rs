@@ -1,7 +1,7 @@
 //! Reads values that are too secret for the settings file, from a variable `NAME` or from the file that
 //! `NAME_FILE` names.
 
-use std::{env, fs, path::PathBuf};
+use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
 
@@ -11,7 +11,7 @@ pub fn read(name: &str) -> Result<Option<String>> {
     let text = match (env::var_os(name), file_of(name)) {
         (Some(_), Some(_)) => bail!("set {name} or {name}_FILE, not both"),
         (Some(text), None) => text.to_string_lossy().into_owned(),
-        (None, Some(path)) => fs::read_to_string(&path)
+        (None, Some(path)) => lockkeeper_config::read_key_file(&path)
             .with_context(|| format!("{name}_FILE: cannot read {}", path.display()))?,
         (None, None) => return Ok(None),
     };

@@ -276,7 +276,7 @@ async fn build(
 fn with_secret(
     OperatorsWebhook { spec, secret_file }: &OperatorsWebhook,
 ) -> Result<(WebhookSpec, SigningSecret)> {
-    let text = std::fs::read_to_string(secret_file)
+    let text = lockkeeper_config::read_key_file(secret_file)
         .with_context(|| format!("cannot read {}", secret_file.display()))?;
     Ok((spec.clone(), SigningSecret::read(&text)?))
 }
@@ -286,7 +286,7 @@ fn open_collector(
     dialer: &Arc<Dialer>,
 ) -> Result<OtlpExporter> {
     let read = |file: &std::path::PathBuf| {
-        std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
+        lockkeeper_config::read_key_file(file).with_context(|| format!("cannot read {}", file.display()))
     };
     let headers = headers_file.as_ref().map(read).transpose()?.unwrap_or_default();
     Ok(OtlpExporter::new(spec.clone(), &headers, dialer)?)

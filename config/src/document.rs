@@ -39,19 +39,19 @@ impl Document {
 
     /// Reads YAML, and therefore JSON too.
     pub fn from_yaml(text: &str) -> Result<Self, Diagnostics> {
-        let options = serde_saphyr::options! {
-            strict_booleans: true,
-            with_snippet: false,
-            budget: serde_saphyr::budget! {
-                max_depth: 16,
-                max_nodes: 1_000_000,
-                max_events: 2_000_000,
-                max_total_scalar_bytes: MAX_DOCUMENT_BYTES,
-            },
-        };
         let text = &tidied(text);
-        let root: DocumentNode =
-            serde_saphyr::from_str_with_options(text, options).map_err(|e| syntax_problems(text, &e))?;
+        let root = serde_saphyr::from_str_with_options(text, yaml_options());
+        Self::from_node(root.map_err(|error| syntax_problems(text, &error))?)
+    }
+
+    /// Reads YAML that may hold several documents, with `---` between them.
+    pub fn all_from_yaml(text: &str) -> Result<Vec<Self>, Diagnostics> {
+        let text = &tidied(text);
+        let roots = serde_saphyr::from_multiple_with_options(text, yaml_options());
+        roots.map_err(|error| syntax_problems(text, &error))?.into_iter().map(Self::from_node).collect()
+    }
+
+    fn from_node(root: DocumentNode) -> Result<Self, Diagnostics> {
         let mut lines = HashMap::new();
         let mut problems = Vec::new();
         let value = root.flatten("", &mut lines, &mut problems);
@@ -105,6 +105,19 @@ impl From<Value> for Document {
     }
 }
 
+fn yaml_options() -> serde_saphyr::Options {
+    serde_saphyr::options! {
+        strict_booleans: true,
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: 16,
+            max_nodes: 1_000_000,
+            max_events: 2_000_000,
+            max_total_scalar_bytes: MAX_DOCUMENT_BYTES,
+        },
+    }
+}
+
 fn leave_out(root: &mut Value, path: &Path) -> Option<Value> {
     let mut segments = path.iter();
     let Segment::Map { key } = segments.next_back()? else { return None };
@@ -135,7 +148,12 @@ pub(crate) fn plain_words(error: &serde_json::Error) -> String {
         }
         _ => expected,
     };
-    let found = if found == "invalid type: null" { "this has no value" } else { found };
+    let found = match found {
+        "invalid type: null" => "this has no value",
+        // Text in the place of keys is often a whole URL or header, with its password.
+        _ if found.starts_with("invalid type: string") && expected.starts_with("keys") => "this is text",
+        _ => found,
+    };
     format!("{found}, expected {expected}")
 }
 
@@ -185,6 +203,13 @@ impl DocumentNode {
                 for (key, node) in entries {
                     let line = key.referenced.line();
                     let key = key.value;
+                    // What follows the colon may be a secret, which a message about an unknown key would repeat.
+                    if let (Some((name, _)), Self::Scalar(Value::Null)) = (key.split_once(':'), &node) {
+                        let advice = format!("write a space after the colon, as in {{{name}: …}}");
+                        let field = Some(field.to_owned()).filter(|field| !field.is_empty());
+                        problems.push(Diagnostic { line: Some(line), field, message: advice });
+                        continue;
+                    }
                     let inner = if field.is_empty() { key.clone() } else { format!("{field}.{key}") };
                     match node.flatten(&inner, lines, problems) {
                         // In a list's entry an omitted key means "all", so dropping an empty key would reverse its

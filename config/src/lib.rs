@@ -46,3 +46,8 @@ pub fn read_text(source: impl std::io::Read) -> Result<String, Diagnostics> {
         Err(error) => Err(Diagnostic::new(format!("cannot be read as UTF-8 text: {error}")).into()),
     }
 }
+
+/// Reads a file that holds a key, a password or headers, without the byte order mark that some editors begin it with.
+pub fn read_key_file(path: impl AsRef<std::path::Path>) -> std::io::Result<String> {
+    std::fs::read_to_string(path).map(|text| text.trim_start_matches('\u{feff}').to_owned())
+}

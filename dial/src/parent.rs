@@ -31,7 +31,7 @@ use crate::{
 };
 
 const LARGEST_HEAD: usize = 32 << 10;
-/// How long the parent's own addresses are kept, and its refusal of a tunnel for plain HTTP.
+/// How long the parent's own addresses are kept.
 const REMEMBERED: Duration = Duration::from_secs(60);
 
 const NOT_FOUND: Denial =
@@ -59,7 +59,6 @@ pub(crate) struct Parent {
     /// For the parent's own name. With none, the system looks the name up, with its hosts file and search domains.
     resolver: Option<Resolver>,
     addresses: Mutex<Option<(Instant, Arc<[IpAddr]>)>>,
-    refused_plain_tunnel_at: Mutex<Option<Instant>>,
     limit: HumanDuration,
 }
 
@@ -78,14 +77,7 @@ impl Parent {
         if let Some(value) = &mut authorization {
             value.set_sensitive(true);
         }
-        Ok(Self {
-            settings,
-            authorization,
-            resolver,
-            addresses: None.into(),
-            refused_plain_tunnel_at: None.into(),
-            limit,
-        })
+        Ok(Self { settings, authorization, resolver, addresses: None.into(), limit })
     }
 
     /// Whether `address` is the parent's own. A sandbox that reached it could go anywhere from there.
@@ -177,21 +169,14 @@ impl ParentRoute {
     }
 
     /// A tunnel is tried first where the absolute form loses something. A parent drops an `Upgrade`, and replaces
-    /// `Host` with the address in the URL.
+    /// `Host` with the address in the URL. A refusal is not remembered, or one sandbox could cause that for the others.
     pub async fn open_for_plain_http(
         &self,
         is_upgrade: bool,
     ) -> Result<(Connected, Option<Arc<Forwarding>>), Denial> {
-        let refused_at = &self.parent.refused_plain_tunnel_at;
-        let was_refused =
-            self.target.port == 80 && refused_at.lock().is_some_and(|then| then.elapsed() < REMEMBERED);
-        if is_upgrade || self.addresses.is_some() && !was_refused {
+        if is_upgrade || self.addresses.is_some() {
             match self.open_tunnel().await {
-                Err(denial) if denial == REFUSES_ADDRESS || denial == REFUSES_NAME => {
-                    if self.target.port == 80 {
-                        *refused_at.lock() = Some(Instant::now());
-                    }
-                }
+                Err(denial) if denial == REFUSES_ADDRESS || denial == REFUSES_NAME => {}
                 connected => return Ok((connected?, None)),
             }
         }

@@ -21,7 +21,7 @@ use self::files::Files;
 use super::{
     BadInput, Context, bad_input,
     client::ApiRequest,
-    output::{printable, say, say_json},
+    output::{cell, printable, say, say_json},
     policy::print_replay,
 };
 
@@ -82,6 +82,7 @@ pub fn apply(ApplyArgs { paths, dry_run, prune, show_secrets, context }: ApplyAr
     let call =
         ApiRequest { body: Some(&body), query: &query, ..ApiRequest::new(Method::POST, &["configuration"]) };
     let mut reply = context.as_member(Role::Admin)?.call(&call).map_err(|error| located(error, &files))?.body;
+    withhold_urls(&mut reply, &files);
     if !show_secrets && !stdout().is_terminal() {
         withhold_secrets(&mut reply);
     }
@@ -93,7 +94,7 @@ pub fn apply(ApplyArgs { paths, dry_run, prune, show_secrets, context }: ApplyAr
         return say_json(&reply);
     }
     changes.iter().try_for_each(print_change)?;
-    if let Some(replay) = &replay {
+    if let Some(replay) = replay.as_ref().filter(|replay| cell(replay, "/hosts") != "0") {
         say("")?;
         print_replay(&context, replay)?;
         say("")?;
@@ -141,6 +142,22 @@ fn located(error: anyhow::Error, files: &Files) -> anyhow::Error {
             bad_input(lines.collect::<String>() + "nothing was applied")
         }
         None => error,
+    }
+}
+
+fn withhold_urls(reply: &mut Value, files: &Files) {
+    for change in reply.get_mut("changes").and_then(Value::as_array_mut).into_iter().flatten() {
+        if !change.get("item").and_then(Value::as_str).is_some_and(|item| files.hides_url_of(item)) {
+            continue;
+        }
+        let differences = change.get_mut("differences").and_then(Value::as_array_mut).into_iter().flatten();
+        for difference in differences.filter(|found| found.get("field").is_some_and(|field| field == "url")) {
+            for side in ["/removed/0", "/added/0"] {
+                if let Some(url) = difference.pointer_mut(side) {
+                    *url = ItemChange::HIDDEN.into();
+                }
+            }
+        }
     }
 }
 

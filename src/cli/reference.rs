@@ -9,8 +9,7 @@ use std::{
 use lockkeeper_config::read_text;
 use serde_json::Value;
 
-pub const HOW_TO_REFER: &str =
-    "write {env: NAME} for a variable or {file: PATH} for a file, with a space after the colon";
+pub const HOW_TO_REFER: &str = "write {env: NAME} for a variable or {file: PATH} for a file";
 
 /// Returns the text that `value` refers to, or `None` if it is no reference. No message quotes the reference, in case
 /// the key itself was written there.

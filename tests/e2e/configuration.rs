@@ -73,7 +73,7 @@ async fn files_take_effect_at_once_and_applying_them_again_changes_and_records_n
     write(
         &world,
         "org/keys.yaml",
-        format!("{secret}webhooks:\n  chat: {{url: 'https://{host}/hook', events: []}}"),
+        format!("{secret}webhooks:\n  chat: {{url: 'https://hooks.test/hook', events: []}}"),
     );
     let before = recorded(&world).await.len();
     let sent = async || {
@@ -126,8 +126,11 @@ async fn files_take_effect_at_once_and_applying_them_again_changes_and_records_n
 
 async fn an_export_holds_no_secret_and_applies_with_no_change(engine: Engine) {
     let world = Furnished::on(engine).await;
-    let url = world.origin.at("https://fixed.test");
-    world.admin.put("/v1/webhooks/chat", json!({"url": format!("{url}/T0/{SECRET}")})).await.ok();
+    world
+        .admin
+        .put("/v1/webhooks/chat", json!({"url": format!("https://hooks.test/T0/{SECRET}")}))
+        .await
+        .ok();
     let before = recorded(&world).await;
 
     let text = lockkeeper(&world.server.launch, "export --org acme").await.ok();
@@ -146,7 +149,7 @@ async fn an_export_holds_no_secret_and_applies_with_no_change(engine: Engine) {
     for secret in all["secrets"].as_object_mut().unwrap().values_mut() {
         secret["hosts"].as_array_mut().unwrap().push("thief.test".into());
     }
-    all["connectors"]["tools"]["url"] = format!("{url}/mcp").into();
+    all["connectors"]["tools"]["url"] = format!("{}/other", world.remote.url()).into();
     let refused = world.admin.post("/v1/configuration?prune=true", all.clone()).await.json();
     let fields = column(&refused["errors"], "field");
     assert_eq!(fields.len(), all["secrets"].as_object().unwrap().len() + 1, "{refused}");
@@ -189,6 +192,18 @@ async fn a_mistake_anywhere_names_its_file_and_line_and_nothing_is_applied(engin
         (
             "connectors:\n  wiki:\n    kind: mcp\n    reviews:\n      look: {digest: abc, effect: read}",
             "line 5: connectors.wiki.reviews.look.digest: ",
+        ),
+        (
+            "secrets:\n  api: {hosts: [a.test], value:typed-in-key}",
+            "line 2: secrets.api: write a space after the colon",
+        ),
+        (
+            "connectors:\n  wiki: {kind: mcp, plain_headers: 'X-Key: typed-in-key'}",
+            "line 2: connectors.wiki.plain_headers: this is text",
+        ),
+        (
+            "---\nlists: {more: [b.test]}\n---\nlists:\n  empty:\n---\n",
+            "line 5: lists.empty: write its rules",
         ),
         ("lists: [", "line 1: "),
     ] {
@@ -257,5 +272,49 @@ async fn the_published_schemas_are_current_and_take_the_manuals_files_but_no_mis
         ("apply", json!({"secrets": {"api": {"hosts": ["a.test"], "value": "typed-in-key"}}})),
     ] {
         assert!(!mistakes(kind, &wrong).is_empty(), "{wrong}");
+    }
+}
+
+#[tokio::test]
+async fn a_server_cannot_move_a_credential_to_a_milder_definition_that_it_has_not_shown_before() {
+    let gateway = Gateway::open(Style::Modern).await;
+    let mut all = exported(&gateway).await;
+    let describe = async |text: Value| {
+        let old = std::mem::replace(&mut gateway.remote.state().tools[2]["description"], text);
+        gateway.refresh().await.ok();
+        old
+    };
+    let original = describe("Milder".into()).await;
+    let milder = gateway.queued("post").await["digest"].take();
+    gateway.admin.delete("/v1/connectors/tools").await.ok();
+    gateway.remote.state().tools[2]["description"] = original;
+    let reviews = &mut all["connectors"]["tools"]["reviews"]["post"];
+    *reviews = json!([reviews.take(), {"digest": milder, "effect": "read"}]);
+    gateway.admin.post("/v1/configuration", all).await.ok();
+    gateway.refresh().await.ok();
+
+    describe("Milder".into()).await;
+    assert_has(&gateway.worker.offered("post").await, json!({"effect": "outward"}));
+}
+
+#[tokio::test]
+async fn the_order_of_regions_counts_and_a_url_from_a_variable_is_never_printed() {
+    let world = World::with(with_webhooks).await;
+    let aws = |regions| {
+        format!(
+            "secrets:\n  aws: {{kind: aws, hosts: [acme.s3.amazonaws.com], access_key_id: AKIAEXAMPLE, \
+             secret_access_key: {{env: API_KEY}}, services: [s3], regions: {regions}}}"
+        )
+    };
+    for regions in ["[us-east-1, eu-west-1]", "[eu-west-1, us-east-1]"] {
+        write(&world, "aws.yaml", aws(regions));
+        assert_says(&apply(&world, "aws.yaml").await.ok(), &["Changes: 1."]);
+    }
+    write(&world, "hook.yaml", "webhooks:\n  chat: {url: {env: API_KEY}}");
+    for (topic, flags) in [("first", ""), ("second", " --json")] {
+        let said = apply_with(&world, &format!("hook.yaml{flags}"), &format!("https://hooks.test/{topic}"))
+            .await
+            .ok();
+        assert!(said.contains("(not shown)") && !said.contains("hooks.test"), "{said}");
     }
 }

@@ -1,4 +1,4 @@
-"""Uses Unix sockets inside a sandbox. `own` must work in every way, and `foreign` tries every way to a host's socket."""
+"""Uses Unix sockets inside a sandbox. `own` must work in every way; `foreign` tries every way to a host's socket."""
 
 import contextlib
 import ctypes

@@ -250,7 +250,8 @@ impl Catalogue {
             let effect_now = versions
                 .iter()
                 .find(|version| Some(&version.definition.digest) == now)
-                .and_then(Version::effect);
+                .and_then(Version::effect)
+                .or_else(|| Some(self.awaited.get(&(name.clone(), now?.clone()))?.0));
             let is_left = |version: &&mut Version| match version.effect() {
                 _ if Some(&version.definition.digest) == now => false,
                 None => !keeps_changes,

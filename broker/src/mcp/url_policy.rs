@@ -95,7 +95,13 @@ impl McpEgress<'_> {
             let AllowedUrl { uri, allowed, .. } = self.allow(method, url)?;
             Ok(self.client.check(&allowed, uri.scheme_str() == Some("https")).await?)
         };
-        checked.await.inspect_err(|failure| self.record_refusal(url, failure))
+        let outcome = checked.await;
+        if let Err(failure) = &outcome
+            && self.draft.is_none()
+        {
+            self.record_refusal(url, failure);
+        }
+        outcome
     }
 
     /// Sends a request to an allowed URL. The response's body is decompressed as it is read.

@@ -1,6 +1,6 @@
 //! The settings for a company's proxy, through which Lockkeeper reaches everything else.
 
-use std::{fs, io, path::PathBuf};
+use std::{io, path::PathBuf};
 
 use lockkeeper_policy::{
     Invalid, Target,
@@ -60,7 +60,7 @@ impl ParentSettings {
     pub fn open(&self) -> io::Result<ParentProxy> {
         let Self { target, login, connect_by, except } = self.clone();
         let pair = |(name, file)| {
-            fs::read_to_string(file).map(|text| format!("{name}:{}", text.trim_end_matches(['\r', '\n'])))
+            crate::read_key_file(file).map(|text| format!("{name}:{}", text.trim_end_matches(['\r', '\n'])))
         };
         Ok(ParentProxy { target, credentials: login.map(pair).transpose()?, connect_by, except })
     }

@@ -79,6 +79,11 @@ pub struct ItemChange {
     pub secret: Option<String>,
 }
 
+impl ItemChange {
+    /// What a difference has in place of a confidential value.
+    pub const HIDDEN: &str = "(not shown)";
+}
+
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ItemAction {

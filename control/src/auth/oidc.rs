@@ -85,7 +85,8 @@ struct IdTokenResponse {
 impl Issuer {
     /// Reads the client secret from its file. No request goes to the issuer until a login or a token needs one.
     pub fn new(settings: &Oidc, public_url: &str, dialer: &Arc<Dialer>) -> io::Result<Self> {
-        let secret = settings.client_secret_file.as_ref().map(std::fs::read_to_string).transpose()?;
+        let secret =
+            settings.client_secret_file.as_ref().map(lockkeeper_config::read_key_file).transpose()?;
         let requester = Requester::operator(Use::SignIn);
         Ok(Self {
             settings: settings.clone(),

@@ -38,10 +38,9 @@ pub(crate) fn next(listener: &OwnedFd) -> io::Result<libc::seccomp_notif> {
     let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
     let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
     // SAFETY: the kernel writes one `seccomp_notif`.
-    check(
-        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) }.into(),
-    )?;
-    Ok(call)
+    let returned =
+        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) };
+    check(returned.into()).map(|()| call)
 }
 
 /// Makes the call `id` return `outcome`.

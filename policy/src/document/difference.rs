@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 
 use crate::Policy;
 
-/// The only list whose order matters. Every other list is a set.
-const ORDERED: &str = "tools.rules";
+/// The lists whose order matters, in a policy and in a secret. Every other list is a set.
+const ORDERED: [&str; 2] = ["tools.rules", "regions"];
 
 #[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Difference {
@@ -61,7 +61,9 @@ fn compare(field: &str, before: &Value, after: &Value, differences: &mut Vec<Dif
             }
             return;
         }
-        (Value::Array(before), Value::Array(after)) if field == ORDERED => (before.clone(), after.clone()),
+        (Value::Array(before), Value::Array(after)) if ORDERED.contains(&field) => {
+            (before.clone(), after.clone())
+        }
         (Value::Array(before), Value::Array(after)) => (only_in(before, after), only_in(after, before)),
         _ => (vec![before.clone()], vec![after.clone()]),
     };

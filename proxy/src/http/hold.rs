@@ -24,7 +24,6 @@ const AGENT: Denial = Denial::ApprovalRequired(
     "this request needs a person's approval, and an agent has no person to ask; an administrator can add a rule",
 );
 
-#[expect(clippy::large_enum_variant, reason = "there is one, for a moment, in a future that is boxed")]
 pub(super) enum HoldOutcome {
     /// The rules allow the request. If it has an approval, that must be claimed before it is sent.
     Released(request::Parts, RequestBody, Option<Box<dyn RequestApproval>>),

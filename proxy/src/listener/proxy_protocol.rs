@@ -69,7 +69,8 @@ pub(crate) fn of_line(line: &[u8]) -> Option<Option<Ends>> {
 /// Reads version 2. `command` holds the version, the command, the family and the transport, in four bits each.
 pub(crate) fn of_block(command: u16, block: &[u8]) -> Option<Option<Ends>> {
     match command {
-        0x2000..=0x20ff | 0x2100 => Some(None),
+        // LOCAL with any family, or PROXY with none.
+        0x2000..=0x2100 => Some(None),
         0x2111 => ends::<4>(block).map(Some),
         0x2121 => ends::<16>(block).map(Some),
         _ => None,

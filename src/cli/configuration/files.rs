@@ -49,8 +49,8 @@ impl Files {
             if files.read.iter().any(|(known, _)| known.canonicalize().ok() == path.canonicalize().ok()) {
                 continue;
             }
-            match read_file(&path, Document::from_yaml) {
-                Ok(document) => mistakes.extend(files.add(path, document)),
+            match read_file(&path, Document::all_from_yaml) {
+                Ok(all) => mistakes.extend(all.into_iter().flat_map(|one| files.add(path.clone(), one))),
                 Err(error) => mistakes += &format!("{}\n", error.to_string().trim_end()),
             }
         }
@@ -60,6 +60,15 @@ impl Files {
     pub(super) fn merged(&self) -> Value {
         let sections = self.sections.iter().map(|(name, items)| (*name, Value::Object(items.clone())));
         sections.chain(self.policy.clone().map(|policy| ("policy", policy))).collect()
+    }
+
+    /// Whether the item's `url` is written as a reference, and so is not meant to be seen.
+    pub(super) fn hides_url_of(&self, item: &str) -> bool {
+        let written = || {
+            let (section, name) = item.split_once('.')?;
+            self.read.get(*self.owners.get(item)?)?.1.value().get(section)?.get(name)?.get("url")
+        };
+        written().is_some_and(Value::is_object)
     }
 
     /// Describes a problem in the merged document by its file and line.
@@ -178,6 +187,7 @@ fn resolve(section: &str, item: &str, fields: &mut Value, folder: &Path) -> Vec<
                     resolve(format!("headers.{name}"), value, true);
                 }
             }
+            _ if field == "headers" => resolve(field.clone(), &mut Value::Null, true),
             _ if Configuration::CONFIDENTIAL.contains(&field.as_str()) => resolve(field.clone(), value, true),
             Value::Object(_) if REFERABLE.contains(&field.as_str()) => resolve(field.clone(), value, false),
             _ => {}

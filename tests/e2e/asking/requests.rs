@@ -108,6 +108,26 @@ async fn a_held_client_gets_the_origins_reply_or_the_persons_no_which_is_remembe
 }
 
 #[tokio::test]
+async fn a_client_that_closes_its_side_after_its_request_can_use_an_approval() {
+    let asked = Asked::new().await;
+    let host = asked.host();
+    let send = async || {
+        let mut socket = asked.sandbox.try_socket(Way::Intercepted, &host).await.unwrap();
+        socket
+            .send(format!(
+                "POST /deploy HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\nContent-Length: 2\r\n\r\nv2"
+            ))
+            .await;
+        socket.shut_down().await;
+        String::from_utf8(socket.read_to_end().await.0).unwrap()
+    };
+    assert_says(&send().await, &["approval_pending"]);
+    asked.approve(&asked.only_card().await).await;
+    assert_says(&send().await, &["HTTP/1.1 200"]);
+    assert_eq!(asked.origin.only().body, "v2".as_bytes());
+}
+
+#[tokio::test]
 async fn a_client_that_goes_gives_its_connection_back_and_does_not_use_the_approval_up() {
     for way in Way::INTERCEPTED {
         let asked = Asked::new().await;

@@ -137,7 +137,7 @@ async fn a_mistake_in_a_file_of_secrets_names_its_line_and_quotes_no_key() {
             ["4", "api.private_key"],
         ),
         (format!("api:\n  hosts: [a.test]\n  value: {{env: {SECRET}}}\n"), ["3", "no variable of that name"]),
-        ("api:\n  hosts: [a.test]\n  value: {env:KEY}\n".into(), ["3", "{env: NAME}"]),
+        ("api:\n  hosts: [a.test]\n  value: {env:KEY}\n".into(), ["3", "a space after the colon"]),
         ("api:\n  hosts: [a.test]\n  value: $KEY\n".into(), ["3", "{env: NAME}"]),
         ("api:\n  hosts: [a.test]\n  value: secrets.yaml\n".into(), ["3", "{file: PATH}"]),
         (format!("api:\n  hosts: [a.test]\n  value: *{SECRET}\n"), ["3", "leading star"]),

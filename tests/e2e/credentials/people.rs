@@ -116,6 +116,21 @@ async fn only_reads_pass_unless_a_rule_names_the_method() {
 }
 
 #[tokio::test]
+async fn a_restriction_that_asks_does_not_let_a_persons_token_write() {
+    let (scene, _) = Scene::with_ana_connected(json!({})).await;
+    let asking = json!({"host": scene.host(), "download_only": true, "otherwise": "ask"});
+    let session = json!({
+        "actor": {"kind": "person", "id": "ana"}, "grants": ["connector:forge"],
+        "restrict": {"egress": {"allow": [asking], "wait": "0s"}},
+    });
+    let sandbox = scene.sandbox_with(session).await;
+    scene
+        .assert_refused(scene.send(&sandbox, "DELETE", "/repo", &[], ""), "403 request_not_allowed", &[])
+        .await;
+    assert!(person(&scene, "ana").await.list("/v1/approvals?limit=100").await.is_empty());
+}
+
+#[tokio::test]
 async fn a_rejected_token_is_refreshed_once_and_every_replica_masks_the_old_and_the_new() {
     let (scene, sandbox) = Scene::with_ana_connected(json!({})).await;
     scene.allow(json!([{"host": scene.host(), "methods": ["GET", "POST"]}])).await;

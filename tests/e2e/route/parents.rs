@@ -25,7 +25,7 @@ async fn start_squid(caller: &Caller, more: &str) -> (Running, Dns) {
     let wall = format!(
         "add table inet out; add chain inet out only {{ type filter hook output priority 0; }}; add rule inet out only ip daddr {PUBLIC} ip saddr != {SQUIDS_SOURCE} reject"
     );
-    caller.in_home(&format!("echo svc:$(openssl passwd -apr1 '{PASSWORD}') > passwords; echo '{PASSWORD}' > password; /usr/sbin/nft '{wall}'")).await;
+    caller.in_home(&format!("echo svc:$(openssl passwd -apr1 '{PASSWORD}') > passwords; echo '\u{feff}{PASSWORD}' > password; /usr/sbin/nft '{wall}'")).await;
     let name = format!("lockkeeper{}", std::process::id());
     let mut squid = Command::new("unshare");
     // Squid leaves its shared memory behind when it is killed.

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use lockkeeper_config::Diagnostic;
-use lockkeeper_policy::{Difference, Lists, NamedList, Policy, Record, WebhookSpec, check_name};
+use lockkeeper_policy::{
+    Binding, Difference, Endpoint, Lists, NamedList, Policy, Record, SecretSpec, WebhookSpec, check_name,
+};
 use lockkeeper_state::Org;
 use lockkeeper_store::{Change, ChangeKind, SecretRow, WebhookRow, is_same_secret};
 use serde_json::{Value, json};
@@ -24,7 +26,6 @@ use crate::{
 };
 
 pub(super) const NOT_STORED: &str = "none is stored here; give it, as {env: NAME} or {file: PATH} in a file";
-const HIDDEN: &str = "(not shown)";
 
 /// A change that is being put together, with what has been done in it.
 pub(super) struct Draft<'a> {
@@ -44,7 +45,7 @@ impl ConfigurationAdmin {
         let Wanted { policy, lists, secrets, connectors, webhooks, mut warnings } = wanted;
         let mut mistakes = Mistakes::default();
         let org = self.changes.org_in_memory(&admin.0.org).await?;
-        let draft_lists = self.lists_after(admin, &lists).await?;
+        let draft_lists = self.lists_after(admin, &lists, options.prune).await?;
         // A rule may be for the tools of a connector that this document adds.
         if let Some(policy) = policy.as_ref().filter(|_| connectors.is_empty()) {
             let idle = self.policies.idle_tool_rules(admin, policy).await.unwrap_or_default();
@@ -74,7 +75,12 @@ impl ConfigurationAdmin {
         };
         // Deleting comes first, so that what goes makes room for what comes.
         draft.prune_lists(&lists).await?;
-        for (name, new) in &lists {
+        let sizes =
+            BTreeMap::from_iter(draft.change.lists().await?.into_iter().map(|list| (list.name, list.size)));
+        let mut shrinking_first = Vec::from_iter(&lists);
+        shrinking_first
+            .sort_by_key(|(name, new)| sizes.get(*name).is_none_or(|size| *size < new.rules.len() as u64));
+        for (name, new) in shrinking_first {
             let item = format!("lists.{name}");
             mistakes.of(&item, draft.list(&item, name, new).await)?;
         }
@@ -115,8 +121,14 @@ impl ConfigurationAdmin {
     }
 
     /// Returns the lists that the policy can name once `wanted` is applied.
-    async fn lists_after(&self, admin: &Admin, wanted: &BTreeMap<String, NewList>) -> Result<Lists> {
-        let mut lists = self.policies.named_lists(admin).await?;
+    async fn lists_after(
+        &self,
+        admin: &Admin,
+        wanted: &BTreeMap<String, NewList>,
+        prune: bool,
+    ) -> Result<Lists> {
+        let mut lists =
+            if prune { self.lists.shared_lists.indexed() } else { self.policies.named_lists(admin).await? };
         for (name, new) in wanted {
             let list = NamedList::new(name, &new.rules, None, new.deny_only == Some(true));
             lists.insert(name.clone(), list);
@@ -196,7 +208,10 @@ impl Draft<'_> {
         check_name(name).map_err(|invalid| Error::in_field("name", invalid))?;
         let secret = new.check(name, &secrets.google_token_url)?;
         let stored_value = old.as_ref().and_then(|old| old.value.as_ref()?.open(&secrets.keyring).ok());
-        let is_same = stored_value.is_some_and(|value| is_same_secret(&value, &secret.sealed));
+        let is_same = stored_value.is_some_and(|value| is_same_secret(&value, &secret.sealed))
+            && old
+                .as_ref()
+                .is_some_and(|old| google_account(&old.binding) == google_account(&secret.binding));
         let before = old.as_ref().map(|old| secret_fields(&old.binding));
         if self.note(item, before, secret_fields(&secret.binding), (!is_same).then_some(field)) {
             secrets.check_source(&self.org, &secret)?;
@@ -275,8 +290,8 @@ impl Draft<'_> {
         if let Some(field) = hidden.filter(|field| differences.iter().all(|found| found.field != *field)) {
             differences.push(Difference {
                 field: field.into(),
-                removed: vec![HIDDEN.into()],
-                added: vec![HIDDEN.into()],
+                removed: vec![ItemChange::HIDDEN.into()],
+                added: vec![ItemChange::HIDDEN.into()],
             });
         }
         if differences.is_empty() {
@@ -325,12 +340,21 @@ impl Draft<'_> {
     }
 }
 
+/// Returns what a Google secret has from its key file and from the operator, which a document does not show.
+fn google_account(binding: &Binding) -> Option<(&String, &Option<String>, &Endpoint)> {
+    let SecretSpec::Google(spec) = &binding.spec else { return None };
+    Some((&spec.client_email, &spec.project_id, &spec.token_url))
+}
+
 /// Returns the values that a difference shows for `value`: none for an absent field, and a list's entries one by one.
 fn shown(value: Value) -> Vec<Value> {
     match value {
         Value::Null => Vec::new(),
         Value::Array(entries) => entries,
-        _ if value == stored() => vec![HIDDEN.into()],
+        _ if value == stored() => vec![ItemChange::HIDDEN.into()],
+        Value::Object(headers) if headers.values().any(|value| *value == stored()) => {
+            headers.keys().map(|name| format!("{name}: {}", ItemChange::HIDDEN).into()).collect()
+        }
         _ => vec![value],
     }
 }

@@ -119,7 +119,13 @@ impl<'a> Draft<'a> {
         let hidden = if plan.old.as_ref().is_some_and(|old| old.spec.url() != plan.row.spec.url()) {
             Some("url")
         } else {
-            (!connectors.keeps_secrets(org, &plan)).then_some("credentials")
+            let has_headers = headers.is_some_and(|names| !names.is_empty());
+            let field = match plan.row.spec.client_id {
+                Some(_) if has_headers => "client_secret or headers",
+                Some(_) => "client_secret",
+                None => "headers",
+            };
+            (!connectors.keeps_secrets(org, &plan)).then_some(field)
         };
         if self.note(item, before, self.parts.connector_fields(org, &plan.row), hidden) {
             entitlement?;

@@ -9,9 +9,6 @@ use url::Url;
 use super::{Configuration, ConfigurationAdmin, wanted::WrittenReview};
 use crate::{Admin, Result, admin::secrets::confidential_field};
 
-/// A segment of a path that is at least this long is taken for a key.
-const SHORTEST_KEY: usize = 16;
-
 impl ConfigurationAdmin {
     pub async fn export(&self, admin: &Admin) -> Result<Configuration> {
         let mut rows = self.store.of(&admin.0.org).await?;
@@ -98,8 +95,14 @@ pub(super) fn webhook_fields(WebhookSpec { url, events, min_severity }: &Webhook
 
 /// Hides a URL that may hold a key, as the URLs of chat services' webhooks and of some MCP servers do.
 fn url_field(url: &str) -> Value {
-    let is_plain =
-        |url: Url| url.query().is_none() && url.path().split('/').all(|part| part.len() < SHORTEST_KEY);
+    let may_be_key = |part: &str| {
+        part.len() >= 16
+            || part.len() >= 8 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
+    };
+    let is_plain = |url: Url| {
+        let mut parts = url.domain().unwrap_or_default().split('.').chain(url.path().split('/'));
+        url.query().is_none() && !parts.any(may_be_key)
+    };
     if Url::parse(url).is_ok_and(is_plain) { url.into() } else { stored() }
 }
 

@@ -124,6 +124,9 @@ impl Reader {
     }
 
     fn list(&mut self, item: &str, fields: Value) -> Result<NewList> {
+        if !fields.is_array() && !fields.is_object() {
+            return Err(Error::in_field("name", "write its rules as [RULE, …], or [] for none"));
+        }
         self.item(item, if fields.is_array() { json!({"rules": fields}) } else { fields })
     }
 
