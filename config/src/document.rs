@@ -88,11 +88,15 @@ impl Document {
         Err(Diagnostics(problems))
     }
 
+    /// Returns `field`, and then each field that contains it, from the inside out.
+    pub fn fields_around(field: &str) -> impl Iterator<Item = &str> {
+        std::iter::successors(Some(field), |field| Some(field.rsplit_once(['.', '['])?.0))
+    }
+
     /// Makes a problem about `field`, on the line of that field or of the nearest field that contains it.
     pub fn problem(&self, field: &str, message: impl fmt::Display) -> Diagnostic {
-        let mut around = std::iter::successors(Some(field), |field| Some(field.rsplit_once(['.', '['])?.0));
         Diagnostic {
-            line: around.find_map(|field| self.lines.get(field)).copied(),
+            line: Self::fields_around(field).find_map(|field| self.lines.get(field)).copied(),
             field: Some(field.to_owned()).filter(|field| field != "." && !field.is_empty()),
             message: message.to_string(),
         }

@@ -74,7 +74,7 @@ impl Files {
     /// Describes a problem in the merged document by its file and line.
     pub(super) fn locate(&self, problem: &Diagnostic) -> String {
         let field = problem.field.as_deref().unwrap_or_default();
-        let mut around = std::iter::successors(Some(field), |field| Some(field.rsplit_once(['.', '['])?.0));
+        let mut around = Document::fields_around(field);
         let Some((item, (path, document))) =
             around.find_map(|item| Some((item, self.read.get(*self.owners.get(item)?)?)))
         else {
@@ -197,7 +197,7 @@ fn resolve(section: &str, item: &str, fields: &mut Value, folder: &Path) -> Vec<
 }
 
 fn resolve_value(value: &mut Value, is_confidential: bool, folder: &Path) -> Result<(), String> {
-    if *value == json!({"stored": true}) {
+    if *value == Configuration::stored() {
         return Ok(());
     }
     match referred_to(value, folder, &mut Vec::new())? {

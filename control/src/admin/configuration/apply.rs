@@ -11,8 +11,8 @@ use lockkeeper_store::{Change, ChangeKind, SecretRow, WebhookRow, is_same_secret
 use serde_json::{Value, json};
 
 use super::{
-    Applied, ApplyOptions, ConfigurationAdmin, ItemAction, ItemChange, Mistakes, Wanted,
-    export::{list_fields, secret_fields, stored, webhook_fields},
+    Applied, ApplyOptions, Configuration, ConfigurationAdmin, ItemAction, ItemChange, Mistakes, Wanted,
+    export::{list_fields, secret_fields, webhook_fields},
     wanted::WantedWebhook,
     within,
 };
@@ -351,8 +351,8 @@ fn shown(value: Value) -> Vec<Value> {
     match value {
         Value::Null => Vec::new(),
         Value::Array(entries) => entries,
-        _ if value == stored() => vec![ItemChange::HIDDEN.into()],
-        Value::Object(headers) if headers.values().any(|value| *value == stored()) => {
+        _ if value == Configuration::stored() => vec![ItemChange::HIDDEN.into()],
+        Value::Object(headers) if headers.values().any(|value| *value == Configuration::stored()) => {
             headers.keys().map(|name| format!("{name}: {}", ItemChange::HIDDEN).into()).collect()
         }
         _ => vec![value],

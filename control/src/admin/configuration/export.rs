@@ -41,7 +41,8 @@ impl ConfigurationAdmin {
 
     pub(super) fn connector_fields(&self, org: &OrgId, row: &ConnectorRow) -> Value {
         let ConnectorSpec { kind, client_id, tenant, cloud, groups, server, oauth } = &row.spec;
-        let client_secret = self.connectors.broker.connectors.has_client_secret(org, row).then(stored);
+        let client_secret =
+            self.connectors.broker.connectors.has_client_secret(org, row).then(Configuration::stored);
         let mut fields = given(json!({
             "kind": kind, "client_id": client_id, "client_secret": client_secret,
             "tenant": tenant, "cloud": cloud, "groups": groups,
@@ -50,18 +51,15 @@ impl ConfigurationAdmin {
         if let Some(server) = server {
             fields.extend(given(json!(server)));
             fields.shift_remove("header_names");
-            let headers = Map::from_iter(server.header_names.iter().map(|name| (name.clone(), stored())));
+            let headers = Map::from_iter(
+                server.header_names.iter().map(|name| (name.clone(), Configuration::stored())),
+            );
             fields.extend(given(json!({"url": url_field(&server.url), "headers": headers})));
             // At an MCP server, an empty list of scopes differs from none.
             fields.extend(server.scopes.as_ref().map(|scopes| ("scopes".into(), json!(scopes))));
         }
         fields.into()
     }
-}
-
-/// Returns what stands in a document for a value that is stored and not shown.
-pub(super) fn stored() -> Value {
-    json!({"stored": true})
 }
 
 pub(super) fn list_fields(rules: &[Rule], is_deny_only: bool) -> Value {
@@ -75,7 +73,7 @@ pub(super) fn secret_fields(binding: &Binding) -> Value {
         fields.retain(|field, _| !["client_email", "project_id", "token_url"].contains(&field.as_str()));
     }
     if binding.spec.value_from().is_none() {
-        fields.insert(confidential_field(binding.spec.kind()).into(), stored());
+        fields.insert(confidential_field(binding.spec.kind()).into(), Configuration::stored());
     }
     fields.into()
 }
@@ -103,7 +101,7 @@ fn url_field(url: &str) -> Value {
         let mut parts = url.domain().unwrap_or_default().split('.').chain(url.path().split('/'));
         url.query().is_none() && !parts.any(may_be_key)
     };
-    if Url::parse(url).is_ok_and(is_plain) { url.into() } else { stored() }
+    if Url::parse(url).is_ok_and(is_plain) { url.into() } else { Configuration::stored() }
 }
 
 /// Returns the fields of `object` that are neither null nor empty.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::{Configuration, Mistakes, export::stored, within};
+use super::{Configuration, Mistakes, within};
 use crate::{Error, NewConnector, NewList, NewSecret, RequestInput, Result};
 
 /// The most reviews of one server.
@@ -113,7 +113,7 @@ impl Reader {
         let Value::Object(mut fields) = fields else {
             return Err(Error::in_field("name", "write its fields below its name, each as `key: value`"));
         };
-        let marker = stored();
+        let marker = Configuration::stored();
         fields.retain(|field, value| {
             !(Configuration::CONFIDENTIAL.contains(&field.as_str()) || field == "url") || *value != marker
         });
@@ -131,7 +131,7 @@ impl Reader {
     }
 
     fn connector(&mut self, item: &str, mut fields: Value) -> Result<WantedConnector> {
-        let has_stored_client_secret = fields.get("client_secret") == Some(&stored());
+        let has_stored_client_secret = fields.get("client_secret") == Some(&Configuration::stored());
         let mut reviews = None;
         let mut stored_headers = BTreeSet::new();
         if let Some(fields) = fields.as_object_mut() {
@@ -148,6 +148,11 @@ impl Reader {
 }
 
 impl Configuration {
+    /// Returns what stands in a document for a value that is stored and not shown.
+    pub fn stored() -> Value {
+        json!({"stored": true})
+    }
+
     /// The fields of secrets and connectors whose values are never read back. A connector's `headers` are so too.
     pub const CONFIDENTIAL: [&str; 5] =
         ["client_secret", "private_key", "secret_access_key", "service_account", "value"];
@@ -156,7 +161,7 @@ impl Configuration {
 /// Takes `headers` out of a connector's fields if they are marked as stored, and returns their names.
 fn take_stored_headers(fields: &mut Map<String, Value>) -> Result<BTreeSet<String>> {
     let Some(Value::Object(headers)) = fields.get("headers") else { return Ok(BTreeSet::new()) };
-    let marked = headers.iter().filter(|(_, value)| **value == stored());
+    let marked = headers.iter().filter(|(_, value)| **value == Configuration::stored());
     let names = BTreeSet::from_iter(marked.map(|(name, _)| name.trim().to_ascii_lowercase()));
     if names.is_empty() {
         return Ok(names);
