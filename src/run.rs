@@ -10,6 +10,7 @@ mod env;
 mod learn;
 mod limits;
 mod options;
+mod packages;
 mod parent;
 mod ports;
 pub mod profile;
@@ -94,11 +95,13 @@ pub fn run(mut options: RunArgs) -> Result<u8> {
 
 /// The command line cannot combine these with a session, but a profile could.
 fn check_for_session(options: &RunArgs) -> Result<()> {
-    let has_lists =
-        !options.allow.is_empty() || !options.secrets.is_empty() || !options.secret_files.is_empty();
+    let has_lists = !options.allow.is_empty()
+        || !options.secrets.is_empty()
+        || !options.secret_files.is_empty()
+        || !options.packages.is_empty();
     if has_lists || options.policy.is_some() || options.learn.is_some() || options.ask {
         return Err(bad_input(
-            "a session has its own policy and secrets; leave out the session, or allow, ask, learn, policy and the secrets",
+            "a session has its own policy and secrets; leave out the session, or allow, ask, learn, packages, policy and the secrets",
         ));
     }
     Ok(())

@@ -14,6 +14,7 @@ mod keys;
 mod lists;
 mod openapi;
 mod orgs;
+pub mod packages;
 mod policy;
 mod report;
 mod reviews;
@@ -75,6 +76,7 @@ pub(crate) fn router(api: Arc<Api>, pages: Pages) -> Router {
         approvals::routes,
         sign_ins::routes,
         audit::routes,
+        packages::routes,
         alerts::routes,
         webhooks::routes,
         report::routes,

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::BTreeMap, fmt, io::Write, str::FromStr, time::Duration};
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Actor, ActorKind, Decision, Invalid, Kind, OrgId, invalid};
+use lockkeeper_policy::{Actor, ActorKind, Decision, Invalid, Kind, OrgId, PackageKind, invalid};
 use lockkeeper_store::{Result, Store, StoredBatch};
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -44,6 +44,10 @@ pub(crate) struct StoredRecord<'a> {
     pub connector: Option<&'a str>,
     pub tool: Option<Cow<'a, str>>,
     pub call: Option<&'a str>,
+    ecosystem: Option<&'a str>,
+    #[serde(borrow)]
+    pub package: Option<Cow<'a, str>>,
+    pub version: Option<&'a str>,
     pub approved_by: Option<IgnoredAny>,
     refs: Option<IgnoredAny>,
     graphql: Option<IgnoredAny>,
@@ -92,6 +96,17 @@ pub(crate) struct StoredDetail {
 impl StoredRecord<'_> {
     pub fn is(&self, kind: Kind) -> bool {
         self.kind == kind.as_str()
+    }
+
+    pub fn package_kind(&self) -> Option<PackageKind> {
+        self.ecosystem?.parse().ok()
+    }
+
+    /// Whether the record is about the package that its kind of index would take `name` for.
+    pub fn is_of_package(&self, name: &str) -> bool {
+        self.package_kind()
+            .and_then(|kind| kind.ecosystem().canonical_name(name))
+            .is_some_and(|name| self.package.as_deref() == Some(&name))
     }
 
     pub fn is_refusal(&self) -> bool {

@@ -8,6 +8,7 @@ mod asking;
 #[path = "../trail/filled.rs"]
 mod filled;
 mod load;
+mod packages;
 mod parent;
 mod peer;
 mod scale;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         &scale::PARTS,
         &secrets::PARTS,
         &asking::PARTS,
+        &packages::PARTS,
         &[parent::PART],
     ]
     .concat();
@@ -55,6 +57,7 @@ fn main() -> ExitCode {
         println!();
         secrets::measure(&site, is_wanted).await;
         asking::measure(&site, is_wanted).await;
+        packages::measure(&site, is_wanted).await;
         if is_wanted(parent::PART) {
             parent::measure(&site).await;
         }

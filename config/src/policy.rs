@@ -1,6 +1,6 @@
 //! Reads a policy document or a plain list.
 
-use lockkeeper_policy::{Action, Effect, Egress, Mode, Policy, Rule, ToolRule};
+use lockkeeper_policy::{Action, Effect, Egress, Mode, NetworkAfterRead, Policy, Rule, ToolRule};
 use serde_json::Value;
 
 use crate::{
@@ -113,6 +113,12 @@ fn decode(mut document: Document) -> Result<ReadPolicy, Diagnostics> {
     warnings.extend(
         egress_warnings(&policy.egress).into_iter().map(|message| document.problem("egress.allow", message)),
     );
+    let has_indexes = policy.egress.allow.iter().any(|rule| rule.packages.is_some())
+        || !policy.egress.allow_lists.is_empty();
+    if policy.after_private_read.network == NetworkAfterRead::Packages && !has_indexes {
+        let message = "no rule names a package index, so a private session reaches nothing; add {packages, index} to egress.allow";
+        warnings.push(document.problem("after_private_read.network", message));
+    }
     for at in 0..policy.tools.rules.len() {
         let messages = policy.tools.rules.get(..=at).into_iter().flat_map(last_tool_rule_warnings);
         warnings.extend(messages.map(|message| document.problem(&format!("tools.rules[{at}]"), message)));
@@ -167,6 +173,9 @@ fn egress_warnings(
         Mode::Open if !unlisted.refuses() => {
             Some("the mode is open, so unlisted hosts pass and nobody is asked; write `mode: allowlist`")
         }
+        Mode::Open if allow.iter().any(|rule| rule.packages.is_some()) => Some(
+            "the mode is open, so packages can also be fetched from other hosts, unchecked; write `mode: allowlist`",
+        ),
         _ => None,
     };
     of_mode.map(str::to_owned).into_iter().chain(rules::overruled(allow, deny)).collect()
@@ -174,7 +183,7 @@ fn egress_warnings(
 
 /// Whether `text` is YAML or JSON with keys or brackets, rather than a plain list of entries.
 pub(crate) fn has_structure(text: &str) -> bool {
-    const KEYS: &str = "egress limits sessions tools calls mcp alerts after_private_read mode allow deny allow_lists deny_lists report_only unlisted host methods paths";
+    const KEYS: &str = "egress limits sessions tools calls mcp alerts after_private_read mode allow deny allow_lists deny_lists report_only unlisted host methods paths min_age";
     let is_comment = |line: &str| line.starts_with('#') || list::blocking::is_adblock_comment(line);
     let lines =
         || text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty() && !is_comment(line));
@@ -183,7 +192,10 @@ pub(crate) fn has_structure(text: &str) -> bool {
     let opens_list = first.strip_prefix('[').is_some_and(|rest| {
         rest.split(']').next().is_none_or(|inside| inside.parse::<std::net::Ipv6Addr>().is_err())
     });
-    let opens_map = first.starts_with('{') && !first.trim_start_matches(['{', ' ', '"']).starts_with("host");
+    let opens_map = first.starts_with('{')
+        && !["host", "packages", "index"]
+            .iter()
+            .any(|key| first.trim_start_matches(['{', ' ', '"']).starts_with(key));
     // A list may have headings such as `Python:`, or one stray `Note: …`.
     let keys: Vec<_> = lines().filter_map(key_of).collect();
     let is_heading =

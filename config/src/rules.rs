@@ -18,6 +18,9 @@ const MAX_RULES_PER_DOMAIN: usize = 1_000;
 /// The most patterns of paths and refs in one list, since each pattern is compiled.
 const MAX_PATHS: usize = 2_000;
 
+/// The most `packages` rules in one list, since each is tried on a request for a file.
+const MAX_PACKAGE_RULES: usize = 32;
+
 /// What a list of rules is used for, which decides the rules that it may hold.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ListKind {
@@ -97,6 +100,11 @@ impl Findings {
                 .push(Diagnostic::new(format!("more than {MAX_RULES_PER_DOMAIN} rules are about {domain}")));
             return Vec::new();
         }
+        if rules.iter().filter(|(rule, _)| rule.packages.is_some()).count() > MAX_PACKAGE_RULES {
+            self.errors.push(Diagnostic::new(format!(
+                "a list holds at most {MAX_PACKAGE_RULES} rules for packages"
+            )));
+        }
         let by_host = RulesByHost::new(rules.iter().map(|(rule, _)| rule));
         for (rule, place) in rules.iter().filter(|(rule, _)| rule.is_restricted()) {
             let is_open = |other: &&Rule| !other.is_restricted();
@@ -108,9 +116,13 @@ impl Findings {
                 _ => by_host.adding_up_with(rule).find(is_open),
             };
             if let Some(wider) = wider {
-                let message = format!(
-                    "the methods and paths of {rule} restrict nothing, since {wider} allows every request"
-                );
+                let message = if rule.packages.is_some() {
+                    format!("{wider} lets every other request to this index out as it is; remove that rule")
+                } else {
+                    format!(
+                        "the methods and paths of {rule} restrict nothing, since {wider} allows every request"
+                    )
+                };
                 self.warnings.push(Diagnostic { message, ..place.clone() });
             }
         }
@@ -185,6 +197,12 @@ fn accept(rule: Rule, kind: ListKind) -> Result<Rule, String> {
     match (kind, holders(&rule.host)) {
         // A leading hyphen is valid in DNS, but is far more often a bullet that has lost its space.
         _ if rule.host.to_string().starts_with('-') => Err("a host does not begin with a hyphen; put a space after a bullet".into()),
+        (ListKind::Secret, _) if rule.packages.is_some() => {
+            Err("write the index's host here, and the rule for its packages in the policy".into())
+        }
+        (ListKind::Deny, _) if rule.packages.is_some() => {
+            Err("to refuse packages, list their names under `deny` in the index's allow rule".into())
+        }
         (ListKind::Secret, _) if rule.port == Some(80) => Err("a secret goes only under TLS; leave out port 80".into()),
         (ListKind::Secret, _) if rule.inspect == Some(false) => {
             Err("a secret can only be set on a request that is inspected; leave out `inspect: false`".into())
@@ -222,6 +240,11 @@ fn warning_about(rule: &Rule, kind: ListKind) -> Option<String> {
             "{} is private, and stays refused unless the operator lists it in private_hosts",
             rule.host
         ))
+    } else if rule.packages.as_ref().is_some_and(|packages| packages.index.url().scheme() == "http") {
+        Some(
+            "this index has no TLS, so packages can be changed on their way, and no secret is sent to it"
+                .into(),
+        )
     } else if (!rule.push.is_empty() || rule.graphql.is_some())
         && !rule.download_only
         && rule.methods.is_empty()
@@ -260,7 +283,7 @@ fn around<'a>(by_domain: &'a ByDomain<'a>, rule: &'a Rule) -> impl Iterator<Item
 
 /// Returns the entry as text that is short enough to quote, without any pasted password or query.
 fn shorten(value: &Value) -> String {
-    let entry = value.get("host").unwrap_or(value);
+    let entry = value.get("host").or(value.get("index")).unwrap_or(value);
     let text = entry.as_str().map_or_else(|| entry.to_string(), str::to_owned);
     let text = text.rsplit('@').next().and_then(|text| text.split('?').next()).unwrap_or_default();
     text.chars().take(80).map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect()

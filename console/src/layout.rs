@@ -50,7 +50,8 @@ pub(crate) const UNKNOWN_ROLE: &str = "unknown-role";
 type MenuEntries = &'static [(&'static str, &'static str)];
 
 const WATCH: MenuEntries = &[("/", "Overview"), ("/alerts", "Alerts"), ("/audit", "Audit log")];
-const EVIDENCE: MenuEntries = &[("/evidence", "Verify and export"), ("/report", "Posture report")];
+const EVIDENCE: MenuEntries =
+    &[("/packages", "Packages"), ("/evidence", "Verify and export"), ("/report", "Posture report")];
 const POLICY: MenuEntries =
     &[("/internet", "Internet access"), ("/tools", "Tool rules"), ("/history", "History")];
 const MANAGE: MenuEntries = &[

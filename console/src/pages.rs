@@ -15,6 +15,7 @@ mod internet;
 mod keys;
 mod oauth_form;
 mod overview;
+mod packages;
 mod pasted;
 mod records;
 mod report;
@@ -49,6 +50,7 @@ pub(crate) fn routes() -> PageRoutes {
         connections::routes,
         audit::routes,
         totals::routes,
+        packages::routes,
         evidence::routes,
         alerts::routes,
         report::routes,

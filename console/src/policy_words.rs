@@ -28,6 +28,7 @@ pub(crate) enum SettingKind {
 const NETWORK_AFTER_READ: Choices = &[
     ("keep", "Keeps its internet access"),
     ("allowlist", "Reaches only the allowed domains"),
+    ("packages", "Reaches only the package indexes"),
     ("off", "Loses the internet"),
 ];
 const UNLISTED: Choices = &[("refuse", "Is refused"), ("ask", "Ask the session's person")];

@@ -50,7 +50,8 @@ pub use audit::trail::{TotalsPage, TrailReader};
 pub use audit::usage::{UsageFilter, UsageGroup, UsagePage};
 pub use auth::caller::Authenticator;
 pub use auth::caller::{
-    Admin, Auditor, Caller, ConsoleUser, Operator, Person, Service, SessionManager, UsageReader, Worker,
+    Admin, Auditor, Caller, ConsoleUser, Operator, Person, Service, SessionManager, SessionReader,
+    UsageReader, Worker,
 };
 pub use auth::console_login::ConsoleLogins;
 pub use auth::console_login::{CreatedLink, NewLink, NewLogin, SIGN_IN_LASTS, SignInView};

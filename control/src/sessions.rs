@@ -61,7 +61,7 @@ impl Sessions {
     pub async fn create_session(&self, service: &Service, new: NewSession) -> Result<CreatedSession> {
         let spec = new.into_spec()?;
         let (mut change, org) = self.changes.begin(&service.0).await?;
-        let placeholders = check_grants(&mut change, &org, &spec).await?;
+        let mut placeholders = check_grants(&mut change, &org, &spec).await?;
         check_quota(&mut change, &org).await?;
 
         let authority = authorities::current(&mut change).await?;
@@ -81,6 +81,9 @@ impl Sessions {
             detail.into_iter().flatten(),
         )
         .await?;
+        if let Some(session) = self.replica.session(row.id.as_str()) {
+            placeholders.point_installers(session.effective_policy().package_rules());
+        }
         Ok(CreatedSession {
             env: self.sandbox.env(&row, &sandbox_token, placeholders.env),
             files: placeholders.files,

@@ -75,14 +75,27 @@ impl Scrubber {
     /// Returns a masked copy of a complete text, such as a header's value, or `None` if nothing needs masking.
     pub fn scrub_whole(&mut self, text: &[u8]) -> Option<Vec<u8>> {
         let mut masked: Option<Vec<u8>> = None;
+        for range in self.find_in_whole(text) {
+            mask(masked.get_or_insert_with(|| text.to_vec()), text.len(), &range);
+        }
+        masked
+    }
+
+    /// Masks a complete text that is too large to copy.
+    pub fn scrub_in_place(&mut self, text: &mut [u8]) {
+        for range in self.find_in_whole(text) {
+            mask(text, text.len(), &range);
+        }
+    }
+
+    fn find_in_whole(&mut self, text: &[u8]) -> Vec<Range<usize>> {
+        let mut ranges = Vec::new();
         for watched in &mut self.watched {
             let found = watched.credential.matcher.search(text);
             watched.was_echoed |= !found.whole.is_empty();
-            for range in found.whole.into_iter().chain(found.unsearched.map(|from| from..text.len())) {
-                mask(masked.get_or_insert_with(|| text.to_vec()), text.len(), &range);
-            }
+            ranges.extend(found.whole.into_iter().chain(found.unsearched.map(|from| from..text.len())));
         }
-        masked
+        ranges
     }
 
     /// Takes the next piece of the stream, and returns the bytes that can be passed on now.

@@ -234,6 +234,9 @@ fn open_by_default<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Egress,
             "only sandboxes' traffic waits for a person; leave out unlisted and wait",
         ));
     }
+    if written.allow.iter().flatten().any(|rule| rule.packages.is_some()) {
+        return Err(D::Error::custom("only sandboxes install packages; write this rule in egress.allow"));
+    }
     Ok(written.or_mode(Mode::Open))
 }
 
@@ -250,6 +253,8 @@ words! {
         #[default]
         Keep = "keep",
         Allowlist = "allowlist",
+        /// Only the `packages` rules are left.
+        Packages = "packages",
         Off = "off",
     }
 }
@@ -276,10 +281,11 @@ impl Policy {
     }
 
     /// Returns the `egress` that governs a session which holds private data, or `None` if the usual `egress` applies.
+    /// Its rules and lists are all still there. `Rulebook::when_private` leaves out those that no longer count.
     pub fn egress_when_private(&self) -> Option<Egress> {
         let mode = match self.after_private_read.network {
             NetworkAfterRead::Keep => return None,
-            NetworkAfterRead::Allowlist => self.egress.mode.min(Mode::Allowlist),
+            NetworkAfterRead::Allowlist | NetworkAfterRead::Packages => self.egress.mode.min(Mode::Allowlist),
             NetworkAfterRead::Off => Mode::Off,
         };
         Some(Egress { mode, report_only: false, unlisted: Otherwise::Refuse, ..self.egress.clone() })

@@ -6,6 +6,7 @@ pub(crate) mod decide;
 pub(crate) mod denial;
 mod index;
 pub(crate) mod lists;
+pub(crate) mod packages;
 pub(crate) mod path;
 pub(crate) mod pattern;
 pub(crate) mod request;

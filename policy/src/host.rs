@@ -117,6 +117,14 @@ impl Target {
         Ok((Self::parse(authority.as_str(), Some(if tls { 443 } else { 80 }))?, tls))
     }
 
+    /// Returns the target of an `http` or `https` URL.
+    pub fn of_parsed(url: &url::Url) -> Result<Self, Invalid> {
+        match (url.scheme(), url.host_str(), url.port_or_known_default()) {
+            ("http" | "https", Some(host), Some(port @ 1..)) => Ok(Self { host: Host::parse(host)?, port }),
+            _ => invalid!("write a whole http:// or https:// URL"),
+        }
+    }
+
     /// Whether a `Host` header or `:authority` names this target. The header may leave out the port.
     pub fn is_named_by(&self, authority: &str) -> bool {
         split_port(authority).is_ok_and(|(host, port)| {

@@ -30,11 +30,14 @@ pub use egress::content::push::{LONGEST_PUSH_HEAD, Push, PushReader, RefUpdate};
 pub use egress::content::refs::{RefPattern, is_ref_name};
 pub use egress::content::{Content, ContentFacts, ContentKind, GraphqlKind};
 pub use egress::decide::{
-    Allowed, HostRules, Refused, Rulebook, RulesByHost, Traffic, decide, decide_in_session, decide_on_named,
-    decide_on_sign_in, decide_on_tools, exemption_for,
+    Allowed, HostRules, Refused, Rulebook, RulesByHost, Traffic, decide, decide_in_session, decide_on_files,
+    decide_on_named, decide_on_sign_in, decide_on_tools, decide_without_session, exemption_for,
 };
 pub use egress::denial::{Cap, Denial, Timer};
 pub use egress::lists::{Lists, NamedList};
+pub use egress::packages::{
+    PackageIndex, PackageKind, PackagePart, PackageRequest, PackageRule, read_min_age,
+};
 pub use egress::path::PathPattern;
 pub use egress::pattern::{HostPattern, PatternScope};
 pub use egress::request::Request;
@@ -47,6 +50,7 @@ pub use org::{Allowance, Entitlement, Quotas, Role};
 pub use record::alert::{Acknowledgement, Alert, AlertKind, AlertRules, Evidence, Severity};
 pub use record::author::{Author, Voucher};
 pub use record::call::{AttachmentFacts, CallCode, CallFacts, CallStatus, Recipient};
+pub use record::package::PackageFacts;
 pub use record::redact::holds_known_key;
 pub use record::trace::TraceParent;
 pub use record::{Decision, End, Kind, Record, net_upload};

@@ -3,6 +3,7 @@
 pub(crate) mod alert;
 pub(crate) mod author;
 pub(crate) mod call;
+pub(crate) mod package;
 pub(crate) mod redact;
 pub(crate) mod trace;
 
@@ -14,8 +15,8 @@ use utoipa::ToSchema;
 
 use self::redact::redact;
 use crate::{
-    Actor, Author, CallFacts, CallId, ContentFacts, Labels, SessionId, SessionSpec, TraceParent,
-    address::ConnectBy, text::words,
+    Actor, Author, CallFacts, CallId, ContentFacts, Labels, PackageFacts, SessionId, SessionSpec,
+    TraceParent, address::ConnectBy, text::words,
 };
 
 const LONGEST_PATH: usize = 512;
@@ -114,6 +115,8 @@ pub struct Record<'a> {
     pub approval: Option<&'a CallId>,
     #[serde(flatten)]
     pub content: Option<&'a ContentFacts>,
+    #[serde(flatten)]
+    pub package: Option<&'a PackageFacts>,
     pub bytes_up: u64,
     pub bytes_down: u64,
     /// Of an `uploading` record, what has been sent since the last one. Of a closing record, the sum of those.
@@ -179,6 +182,7 @@ impl<'a> Record<'a> {
             call: None,
             approval: None,
             content: None,
+            package: None,
             bytes_up: 0,
             bytes_down: 0,
             noted_up: None,
@@ -214,8 +218,17 @@ impl<'a> Record<'a> {
             }
             facts
         });
+        let package = self
+            .package
+            .map(|facts| PackageFacts { package: redact(&facts.package).into_owned(), ..facts.clone() });
         let path = path.as_deref().map(|path| first(path, LONGEST_PATH));
-        keep(&Record { path, reason: reason.as_deref(), call: call.as_ref(), ..self.clone() })
+        keep(&Record {
+            path,
+            reason: reason.as_deref(),
+            call: call.as_ref(),
+            package: package.as_ref(),
+            ..self.clone()
+        })
     }
 
     /// Whether the record coalesces refusals at several hosts, and so has no count for any single host.

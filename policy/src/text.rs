@@ -97,6 +97,14 @@ impl serde::de::Visitor<'_> for Word {
     }
 }
 
+/// Whether `text` matches `pattern`, in which each `*` stands for any text.
+pub(crate) fn matches_pattern(pattern: &str, text: &str) -> bool {
+    let mut parts = pattern.split('*');
+    let Some(rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
+    let Some(last) = parts.next_back() else { return rest.is_empty() };
+    parts.try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)).is_some_and(|rest| rest.ends_with(last))
+}
+
 /// Accepts a name that is safe in a URL path, a grant and a file name.
 pub fn check_name(name: &str) -> Result<(), Invalid> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);

@@ -9,8 +9,10 @@ use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 use utoipa::ToSchema;
 
 use crate::{
-    Actor, ActorKind, Policy, Recipient, SessionSpec, document::ToolsAfterRead, is_alias_of, listed_name,
-    text::words,
+    Actor, ActorKind, Policy, Recipient, SessionSpec,
+    document::ToolsAfterRead,
+    is_alias_of, listed_name,
+    text::{matches_pattern, words},
 };
 
 const MOST_RULES: usize = 1000;
@@ -252,12 +254,7 @@ fn verdict(action: Action, rule: &str) -> ToolVerdict {
 
 /// Whether `text` matches `pattern` in any letter case, where each `*` stands for any text.
 pub(crate) fn fits(pattern: &str, text: &str) -> bool {
-    let pattern = pattern.to_ascii_lowercase();
-    let text = text.to_ascii_lowercase();
-    let mut parts = pattern.split('*');
-    let Some(rest) = text.strip_prefix(parts.next().unwrap_or_default()) else { return false };
-    let Some(last) = parts.next_back() else { return rest.is_empty() };
-    parts.try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)).is_some_and(|rest| rest.ends_with(last))
+    matches_pattern(&pattern.to_ascii_lowercase(), &text.to_ascii_lowercase())
 }
 
 fn bounded<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ToolRule>, D::Error> {

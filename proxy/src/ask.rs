@@ -19,18 +19,19 @@ impl ClientConnection {
     pub async fn settle_host(
         &self,
         target: &Target,
+        traffic: Traffic<'_>,
         summary: impl FnOnce() -> RequestSummary,
         has_hung_up: impl Fn() -> bool,
     ) -> Result<(), Denial> {
         if !self.session().effective_policy().asks_about_hosts() {
             return Ok(());
         }
-        let Some(unlisted) = self.unanswered(target) else { return Ok(()) };
+        let Some(unlisted) = self.unanswered(target, traffic) else { return Ok(()) };
         let answered = Box::pin(async {
             tokio::select! {
                 biased;
                 denial = self.watch() => Err(denial),
-                answered = self.ask_about(target, has_hung_up) => answered,
+                answered = self.ask_about(target, traffic, has_hung_up) => answered,
             }
         });
         answered.await.map_err(|denial| self.refuse(&summary(), Refused { denial, ..unlisted }))
@@ -47,12 +48,17 @@ impl ClientConnection {
         }
     }
 
-    fn unanswered(&self, target: &Target) -> Option<Refused> {
-        let refused = self.session().effective_policy().decide(target, Traffic::Tunnel).err();
+    fn unanswered(&self, target: &Target, traffic: Traffic<'_>) -> Option<Refused> {
+        let refused = self.session().effective_policy().decide(target, traffic).err();
         refused.filter(|refused| refused.need == Some(Need::HostAnswer))
     }
 
-    async fn ask_about(&self, target: &Target, has_hung_up: impl Fn() -> bool) -> Result<(), Denial> {
+    async fn ask_about(
+        &self,
+        target: &Target,
+        traffic: Traffic<'_>,
+        has_hung_up: impl Fn() -> bool,
+    ) -> Result<(), Denial> {
         let session = self.session();
         session.org.dialer.check_unresolved(target)?;
         session.spec().person().ok_or(AGENT_AT_UNLISTED_HOST)?;
@@ -61,7 +67,7 @@ impl ClientConnection {
         let answered = async {
             loop {
                 let changed = session.changed();
-                if self.unanswered(target).is_none() {
+                if self.unanswered(target, traffic).is_none() {
                     return;
                 }
                 changed.await;

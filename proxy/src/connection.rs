@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use http::request;
 use lockkeeper_audit::OrgBuffer;
 use lockkeeper_dial::Peer;
 use lockkeeper_policy::{BufferUse, Denial, Refused, Request, Reservation, Target, Timer};
@@ -75,6 +76,14 @@ impl ClientConnection {
         &self.identity.session
     }
 
+    /// Returns what the rules need to know of a request to `target`.
+    pub fn as_judged(&self, target: &Target, head: &request::Parts, has_body: bool) -> Request {
+        let has_indexes = self.session().effective_policy().has_package_rules();
+        let listed =
+            has_indexes.then(|| self.proxy.listings.package_at(&self.session().id, target, head.uri.path()));
+        Request::new(&head.method, &head.uri, &head.headers).with_body(has_body).for_package(listed.flatten())
+    }
+
     /// Decides on a tunnel, or on a `request` with its cost in memory, and takes budget and audit space for it. A
     /// refusal is recorded.
     pub fn admit(
@@ -94,12 +103,15 @@ impl ClientConnection {
         let admit = || -> Result<FlowGuard, Refused> {
             self.check_may_connect(&policy, now)?;
             let allowed = flow.decide(&policy)?;
+            if let Some(refused) = allowed.refusal_but_for_files().filter(|_| !flow.is_own()) {
+                self.session().org.dialer.check_unresolved(&flow.target).map_err(|_| refused.clone())?;
+            }
             flow.check_budget()?;
             let buffers = &self.session().buffers;
             let reservation =
                 cost.map_or_else(|| Ok(buffers.count(0)), |cost| buffers.reserve(cost, BufferUse::Request))?;
             // An HTTP/2 stream that runs beside another may need an origin connection of its own.
-            let is_beside_another = flows.iter().any(|other| other.is_request());
+            let is_beside_another = !flow.is_own() && flows.iter().any(|other| other.is_request());
             let permit = is_beside_another
                 .then(|| self.proxy.replica.capacity.connection_permit(self.session(), self.peer.ip))
                 .transpose()?;

@@ -15,7 +15,7 @@ use std::sync::{
 use jiff::Timestamp;
 use lockkeeper_credentials::{Scrubber, SecretCache};
 use lockkeeper_policy::{
-    Allowed, CallId, Denial, Limits, Need, Refused, Request, TOOLS_HOST, Target, Traffic,
+    Allowed, CallId, Denial, Limits, Need, PackageFacts, Refused, Request, TOOLS_HOST, Target, Traffic,
 };
 use lockkeeper_state::{Direction, EffectivePolicy, SecretRow, Session};
 use parking_lot::{Mutex, MutexGuard};
@@ -28,6 +28,9 @@ pub(crate) use self::{
 };
 use self::{meter::ByteMeter, progress::RecordedProgress, secrets::BoundSecrets};
 use crate::{LocalHandler, LocalRequest, client_stream::Activity};
+
+pub(crate) const NOW_REBUILT: Denial =
+    Denial::RequestNotAllowed("a rule for packages covers this request now; send it again");
 
 /// The state of a request or tunnel that its guard, its bodies and the connection's watch all share.
 pub(crate) struct Flow {
@@ -77,6 +80,9 @@ pub(crate) struct FlowLog {
     pub has_opening_record: bool,
     /// The card that the request has been held for.
     pub approval: Option<CallId>,
+    pub package: Option<Box<PackageFacts>>,
+    /// A limit that this flow has reached, and that will refuse the next.
+    pub reached: Option<Box<Denial>>,
     is_held: bool,
     noted: RecordedProgress,
     allowed: Option<Allowed>,
@@ -120,6 +126,11 @@ impl Flow {
 
     pub fn is_request(&self) -> bool {
         self.request.is_some()
+    }
+
+    /// Whether the flow is a request that the proxy has made in place of the sandbox's.
+    pub fn is_own(&self) -> bool {
+        self.request.as_ref().is_some_and(|request| request.is_own())
     }
 
     pub fn is_for_tools(&self) -> bool {
@@ -185,6 +196,12 @@ impl Flow {
                 decision => decision?,
             }
         };
+        // A request that has been admitted for forwarding cannot be rebuilt any more.
+        let is_forwarded =
+            log.is_held || log.allowed.as_ref().is_some_and(|first| first.package_requests().is_empty());
+        if is_forwarded && !self.is_own() && !allowed.package_requests().is_empty() {
+            return Err(NOW_REBUILT.into());
+        }
         // The record keeps the rule that first allowed the flow, unless there is a waived refusal to report.
         if log.allowed.as_ref().is_none_or(|first| first.waived().is_none() && allowed.waived().is_some()) {
             log.allowed = Some(allowed.clone());

@@ -6,6 +6,7 @@ pub(crate) mod headers;
 mod hold;
 pub(crate) mod local;
 mod outbox;
+pub(crate) mod packages;
 mod pipeline;
 mod request_body;
 mod response;

@@ -50,6 +50,7 @@ pub use self::{
 
 use self::{
     auth::AuthFailures,
+    http::packages::cache::Listings,
     listener::dns,
     metrics::ProxyMetrics,
     tunnel::{splice::PipePool, trust::Trust},
@@ -91,6 +92,7 @@ pub struct Proxy {
     auth_failures: AuthFailures,
     recent_refusals: Deduplicator<(SessionId, Host)>,
     trust: Trust,
+    listings: Listings,
     /// A sandbox's search of the trail holds this lock and waits for a tick, so searches run singly and spaced out.
     searching: Mutex<Interval>,
     metrics: ProxyMetrics,
@@ -115,6 +117,7 @@ impl Proxy {
         Arc::new(Self {
             recent_refusals: Deduplicator::within(dns::SAME_LOOKUP),
             trust: Trust::new(),
+            listings: Listings::new(),
             searching: Mutex::new(search_interval),
             metrics: ProxyMetrics::new(registry, replica.clone()),
             replica,

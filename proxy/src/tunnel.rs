@@ -39,8 +39,8 @@ enum TunnelMode {
     Passthrough(Connected),
     /// A rule or a credential needs each request to be seen. The origin is not connected until a request is allowed.
     Intercept(Route),
-    /// The tunnel leads to the MCP endpoint or to a secret's token endpoint, which the proxy answers for. No name is
-    /// looked up unless a request is to be forwarded.
+    /// The tunnel leads to the MCP endpoint, to a secret's token endpoint, or to a host that may only keep packages'
+    /// files. The proxy answers for these, and looks no name up unless a request is to leave.
     Local,
 }
 

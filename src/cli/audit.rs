@@ -1,4 +1,5 @@
 mod filter;
+pub(super) mod packages;
 mod rows;
 mod source;
 mod verify;
@@ -64,6 +65,11 @@ pub enum AuditCommand {
         #[arg(long, short = 'n', default_value_t = 100)]
         limit: usize,
     },
+    /// List the sessions that have fetched a package, or one version of it
+    Packages {
+        #[command(flatten)]
+        filter: FilterArgs,
+    },
     /// Write out the trail, oldest first. JSON Lines are signed, unless there is a filter beside --since and --until
     Export {
         /// unsigned is JSON Lines of exactly what matches [default: csv for a FILE that ends so, and otherwise jsonl]
@@ -91,6 +97,7 @@ pub fn run(context: &Context, command: AuditCommand) -> Result<ExitCode> {
         AuditCommand::Export { format, output, filter } => {
             export(&source()?, format, output.as_deref(), filter.query())?
         }
+        AuditCommand::Packages { filter } => packages::search(context, &source()?, &filter.query())?,
         AuditCommand::Signature => say(source()?.signature()?)?,
     }
     Ok(ExitCode::SUCCESS)

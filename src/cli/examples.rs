@@ -39,6 +39,8 @@ const EXAMPLES: &[&str] = &[
     "audit list --decision deny --since 2h",
     "audit tail --session ses_ID",
     "audit totals --by host --since 24h",
+    "audit packages --package left-pad@1.3.0",
+    "session packages ses_ID --cyclonedx",
     "audit export --since 2030-01-01 -o trail.jsonl",
     "audit verify trail.jsonl",
     "alert ack alr_ID --note 'A drill'",

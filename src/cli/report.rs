@@ -82,7 +82,11 @@ fn print(context: &Context, report: &Value) -> Result<()> {
     ))?;
     say(format_args!(
         "For a session that holds private data the mode is {}.",
-        at("/network/mode_when_private")
+        if is("/network/only_packages_when_private") {
+            "packages".into()
+        } else {
+            at("/network/mode_when_private")
+        }
     ))?;
     say("Private and cluster addresses are refused, but for the operator's exceptions.")?;
     if is("/network/uploads_anywhere") {
@@ -104,6 +108,10 @@ fn print(context: &Context, report: &Value) -> Result<()> {
             "Rules that are download_only: {}. Their URLs and headers can still carry a little.",
             at("/network/download_only/count")
         ))?;
+    }
+    if at("/network/packages/count") != "0" {
+        say("Requests to these package indexes are rebuilt, so only the choice and timing of names leave:")?;
+        list("/network/packages", &RULES, "None.")?;
     }
     if at("/network/asking/count") != "0" {
         say("At these hosts a person can approve any other request, one at a time:")?;

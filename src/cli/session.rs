@@ -76,6 +76,14 @@ pub enum SessionCommand {
         /// The session's id
         id: String,
     },
+    /// List the packages that a session has fetched
+    Packages {
+        /// The session's id
+        id: String,
+        /// Print a CycloneDX bill of materials
+        #[arg(long)]
+        cyclonedx: bool,
+    },
     /// Narrow a session for good
     Restrict {
         /// The session's id
@@ -201,6 +209,9 @@ pub fn run(context: &Context, command: SessionCommand) -> Result<ExitCode> {
             let filter: Vec<_> = state.map(|state| ("state", state.to_string())).into_iter().collect();
             let (sessions, _) = client.list_up_to(limit, &["sessions"], &filter)?;
             context.print_list(&sessions, &COLUMNS, "No sessions. `lockkeeper session create` opens one.")
+        }
+        SessionCommand::Packages { id, cyclonedx } => {
+            super::audit::packages::of_session(context, &id, cyclonedx)
         }
         SessionCommand::Show { id } => show(Method::GET, &["sessions", &id], None),
         SessionCommand::Restrict { id, narrowing } => {

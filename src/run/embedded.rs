@@ -15,7 +15,7 @@ use lockkeeper_config::{ListKind, Settings};
 use lockkeeper_control::{CheckedSecret, EphemeralSession, NewEphemeralSession, create_first_org};
 use lockkeeper_credentials::Taint;
 use lockkeeper_policy::{
-    Actor, ActorKind, HumanDuration, Mode, Otherwise, Policy, Rule, StubRange, Target,
+    Actor, ActorKind, HumanDuration, Mode, Otherwise, PackageRule, Policy, Rule, StubRange, Target,
     address::{ConnectBy, ParentProxy},
 };
 use lockkeeper_proxy::{Proxy, ProxyCredentials, RecentRefusal};
@@ -29,7 +29,7 @@ use super::{
     approvals::{RunApprovals, RunAsker},
     env::SessionEnv,
     learn::Learning,
-    parent,
+    packages, parent,
     ports::PortPair,
     profile::FromProfiles,
     secrets, server_addresses, summary,
@@ -44,6 +44,7 @@ use crate::{
 /// The checked policy, secrets and options of a `lockkeeper run` that starts its own proxy.
 pub struct EmbeddedConfig {
     policy: Policy,
+    package_rules: Vec<PackageRule>,
     secrets: Vec<CheckedSecret>,
     learn: Option<Learning>,
     parent: Option<ParentProxy>,
@@ -72,12 +73,15 @@ impl EmbeddedConfig {
         }
         profiles.add_to(&mut policy.egress);
         policy::lists_for(&policy.egress, settings)?;
-        let secrets = secrets::read(options, profiles, &wiring::google_token_url(settings)?, key_files)?;
+        let installers = packages::read(options)?;
+        let google_token_url = wiring::google_token_url(settings)?;
+        let secrets = secrets::read(options, profiles, installers.secrets, &google_token_url, key_files)?;
         let mut added = policy::typed_rules(&options.allow, ListKind::Allow)?;
-        added.extend(profiles.allow.iter().cloned());
+        added.extend(profiles.allow.iter().cloned().chain(installers.rules));
         let in_lists =
             policy.egress.allow_lists.iter().filter_map(|name| settings.lists.rules.get(name)).flatten();
         let written: Vec<_> = policy.egress.allow.iter().chain(in_lists).chain(&added).collect();
+        let package_rules = written.iter().filter_map(|rule| rule.packages.as_deref().cloned()).collect();
         secrets::check_inspected(&secrets, &written)?;
         let is_open = policy.egress.mode == Mode::Open || options.learn.is_some();
         let for_secrets = secrets::rules_for(&secrets, &written, is_open);
@@ -103,6 +107,7 @@ impl EmbeddedConfig {
         let program = options.command.first().map(Path::new).and_then(Path::file_name).unwrap_or_default();
         Ok(Self {
             policy,
+            package_rules,
             secrets,
             learn,
             parent: parent::of_caller(settings, options.connect_by)?,
@@ -119,7 +124,7 @@ impl EmbeddedConfig {
         folder: &DataDir,
         callers_umask: rustix::fs::Mode,
     ) -> Result<u8> {
-        let Self { policy, secrets, learn, parent, config, org, program } = self;
+        let Self { policy, package_rules, secrets, learn, parent, config, org, program } = self;
         let secret_hosts: Vec<_> =
             secrets.iter().map(|secret| (secret.name.clone(), secret.binding.hosts.clone())).collect();
         let secret_at = |target: &Target| {
@@ -130,6 +135,7 @@ impl EmbeddedConfig {
         let descriptors = Descriptors::claim();
         let mut metrics = Registry::default();
         let egress = policy.egress.clone();
+        let hides_versions = package_rules.iter().any(|rule| rule.min_age.is_some());
         let (store, dialer) = tokio::join!(
             biased;
             open_store(settings, folder),
@@ -153,6 +159,7 @@ impl EmbeddedConfig {
             org: wiring::org(&store, &org).await?,
             actor,
             policy,
+            package_rules,
             secrets,
             program,
             ports,
@@ -215,6 +222,9 @@ impl EmbeddedConfig {
         ephemeral.end(&trail, *status.as_ref().unwrap_or(&lockkeeper_jail::FAILED));
         wiring::flush(&trail).await?;
 
+        if hides_versions && !matches!(status, Ok(0)) {
+            packages::print_hidden(&trail, &ephemeral).await;
+        }
         let refusals =
             RecentRefusal::latest(&trail, &ephemeral.org, &ephemeral.id, Timestamp::UNIX_EPOCH).await;
         let advice = |mut wanted: summary::MissingRules| {

@@ -4,10 +4,10 @@ use std::{ffi::OsString, path::PathBuf, str::FromStr};
 
 use clap::{Args, ValueEnum};
 use lockkeeper_jail::UnixSockets;
-use lockkeeper_policy::{Invalid, address::ConnectBy, check_name, invalid};
+use lockkeeper_policy::{HumanDuration, Invalid, address::ConnectBy, check_name, invalid, read_min_age};
 use serde::Deserialize;
 
-use super::{limits::LimitArgs, ports::PortPair};
+use super::{limits::LimitArgs, packages::PackagesArg, ports::PortPair};
 
 #[derive(Args)]
 #[command(
@@ -20,6 +20,7 @@ Examples:
   lockkeeper run --profile claude --profile github -- claude
   lockkeeper run --publish 3000 --memory 2GiB -- npm run dev
   lockkeeper run --allow example.org -- curl -sS https://example.org
+  lockkeeper run --packages python --min-age 3d -- uv sync
   lockkeeper run --ask -- ./agent
   lockkeeper run --secret API_TOKEN=git.example.org,api.example.org -- ./agent
   lockkeeper run --learn policy.yaml -- make && lockkeeper run --policy policy.yaml -- make"
@@ -31,6 +32,12 @@ pub struct RunArgs {
     /// Let it reach this, such as example.org, '*.example.org' or git.example.org:22. Repeat it for more
     #[arg(long, value_name = "RULE")]
     pub allow: Vec<String>,
+    /// Let it install python or npm packages, from the index in your own pip or npm settings or from URL. Nothing but the packages' names leaves. Repeat it for more
+    #[arg(long, value_name = "KIND[=URL]", value_delimiter = ',', conflicts_with = "learn")]
+    pub packages: Vec<PackagesArg>,
+    /// With --packages: hide the versions that are younger than this, such as 3d
+    #[arg(long, value_name = "TIME", requires = "packages", value_parser = read_min_age)]
+    pub min_age: Option<HumanDuration>,
     /// A policy, or a list with one rule a line
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
@@ -53,7 +60,7 @@ pub struct RunArgs {
     #[arg(long, conflicts_with = "learn")]
     pub ask: bool,
     /// Join a session on a running server. The file holds what `session create --json` printed
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["allow", "policy", "secrets", "secret_headers", "other_credentials", "secret_files", "learn", "ask"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["allow", "packages", "policy", "secrets", "secret_headers", "other_credentials", "secret_files", "learn", "ask"])]
     pub session: Option<PathBuf>,
     /// Behind the proxy in HTTPS_PROXY: address, or name to leave look-ups, and so the check for private addresses, to that proxy [default: address]
     #[arg(long, value_name = "HOW", conflicts_with = "session")]

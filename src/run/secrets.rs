@@ -40,15 +40,16 @@ const KNOWN_PREFIXES: [&str; 14] = [
 /// The user name that goes with a token as git's password. GitHub asks for it, and other forges take any.
 const GIT_USER: &str = "x-access-token";
 
-/// Returns the secrets of the profiles, `--secret` and `--secret-file`. Adds to `key_files` each file that a key is read from.
+/// Returns the secrets of the profiles, `--secret`, `--packages` and `--secret-file`. Adds to `key_files` each file that a key is read from.
 pub fn read(
     options: &RunArgs,
     profiles: &FromProfiles,
+    of_installers: Vec<(String, NewSecret)>,
     google_token_url: &Endpoint,
     key_files: &mut Vec<PathBuf>,
 ) -> Result<Vec<CheckedSecret>> {
     let mut secrets = Vec::<CheckedSecret>::new();
-    for (name, new) in of_variables(options, profiles)? {
+    for (name, new) in of_variables(options, profiles)?.into_iter().chain(of_installers) {
         secrets.push(
             new.check(&name, google_token_url)
                 .map_err(|error| bad_input(format!("--secret {name}: {error}")))?,

@@ -21,6 +21,8 @@ use lockkeeper_store::{Keyring, Store, StoreError, TokenHash};
 
 pub use auth::{AuthError, Identity, SessionCredentials};
 pub use limits::calls::CallPermit;
+pub use limits::listing_room::ListingRoom;
+pub use limits::missing_packages::{NamePermit, TOO_MANY_MISSING};
 pub use limits::permits::ConnectionPermit;
 pub use limits::quota::Allowances;
 pub use lockkeeper_store::{ConnectorRow, SecretRow};

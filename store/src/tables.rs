@@ -16,6 +16,7 @@ pub(crate) mod keys;
 pub(crate) mod lists;
 pub(crate) mod master_keys;
 mod minted_tokens;
+mod missing_packages;
 pub(crate) mod oauth_states;
 pub(crate) mod orgs;
 pub(crate) mod policies;

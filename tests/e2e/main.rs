@@ -44,6 +44,7 @@ mod operations;
 mod ordinary;
 mod origins;
 mod outside;
+mod packages;
 mod production;
 mod ranges;
 mod route;

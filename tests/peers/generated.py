@@ -107,7 +107,7 @@ operator("get_address", "127.0.0.77")
 operator("list_addresses")
 operator("release_address", "127.0.0.77")
 service("restrict_session", session, body={"private": True})
-for operation in ("get_session", "rest_session", "resume_session", "end_session"):
+for operation in ("session_packages", "session_bom", "get_session", "rest_session", "resume_session", "end_session"):
     service(operation, session)
 service("list_sessions")
 service("create_person_token", body={"person": "bo"})
@@ -161,6 +161,7 @@ admin("acknowledge_alert", alert, body={"note": "A drill"})
 admin("get_alert", alert)
 authors = {record.by.kind for record in admin("search_audit", limit=1000).items if record.by}
 assert authors == {"operator", "key", "person", "user", "janitor"}, authors
+admin("search_packages", package="numpy", version="2.0")
 for operation in ("export_audit", "sign_audit", "total_audit", "get_report", "get_usage", "list_keys"):
     admin(operation)
 admin("list_policy_versions")

@@ -17,8 +17,9 @@ use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
+pub(super) use self::filter::RecordFilter;
+use self::filter::read;
 pub use self::filter::{Filtered, read_time};
-use self::filter::{RecordFilter, read};
 use super::ApiRoutes;
 use crate::{
     extract::Authorized,

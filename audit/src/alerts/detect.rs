@@ -22,8 +22,9 @@ const REFUSALS_WITHIN: Duration = Duration::from_secs(60);
 const MANY_HOSTS: usize = Evidence::MOST_LISTED;
 /// The codes that do not count towards a burst. They say that a session is busy, waiting or over, or that something is down, and
 /// say nothing of what the session tried.
-const NOT_ATTEMPTS: [&str; 9] = [
+const NOT_ATTEMPTS: [&str; 10] = [
     "approval_pending",
+    "package_elsewhere",
     "rate_limited",
     "budget_exhausted",
     "session_inactive",
@@ -242,6 +243,12 @@ fn on_its_own(position: Position, record: &StoredRecord<'_>) -> Option<Finding> 
             Severity::High,
             &actor_of(record),
             "a sandbox sent a credential that is not its session's to a secret's host, and was stopped",
+        ),
+        Some("missing_packages") => found(
+            AlertKind::MissingPackages,
+            Severity::High,
+            &actor_of(record),
+            "a session has asked for 100 packages that do not exist, whose names could spell out data",
         ),
         Some("tool_changed") if record.is(Kind::ToolChanged) => found(
             AlertKind::ToolChanged,

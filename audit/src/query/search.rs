@@ -36,6 +36,9 @@ pub struct RecordSearch {
     pub actor_kind: Option<ActorKind>,
     pub tool: Option<String>,
     pub call: Option<String>,
+    pub package: Option<String>,
+    /// A package's version.
+    pub version: Option<String>,
     pub label: Option<(String, String)>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
@@ -152,6 +155,7 @@ impl Trail {
         let sign = match search.terms().next() {
             // Records hold a tool's own name, so an alias is not in their text.
             Some((Term::Tool(_), name)) if is_alias(name) => String::new(),
+            Some((Term::Package(_), _)) => "\"package\":".into(),
             Some((_, value)) => Value::from(value).to_string(),
             None => String::new(),
         };
@@ -221,7 +225,11 @@ impl Scan {
 impl RecordSearch {
     /// Whether the search filters by more than a range of time.
     pub fn is_narrowed(&self) -> bool {
-        self.terms().next().is_some() || self.except_kind.is_some() || self.port.is_some() || self.has_code
+        self.terms().next().is_some()
+            || self.except_kind.is_some()
+            || self.port.is_some()
+            || self.version.is_some()
+            || self.has_code
     }
 
     /// Lists the filter's fields, for the record that a read of the trail leaves.
@@ -237,6 +245,8 @@ impl RecordSearch {
             ("actor", self.actor.clone()),
             ("tool", self.tool.clone()),
             ("call", self.call.clone()),
+            ("package", self.package.clone()),
+            ("version", self.version.clone()),
             ("label", self.label.as_ref().map(|(key, value)| format!("{key}={value}"))),
             ("since", self.since.map(|time| time.to_string())),
             ("until", self.until.map(|time| time.to_string())),
@@ -259,6 +269,7 @@ impl RecordSearch {
             self.has_uncounted_hosts.then_some((Term::UncountedHosts, "hosts")),
             self.call.as_deref().map(|id| (Term::Call(id), id)),
             self.session.as_deref().map(|id| (Term::Session(id), id)),
+            self.package.as_deref().map(|name| (Term::Package(name), name)),
             self.label.as_ref().map(|(key, value)| (Term::Label(key, value), value.as_str())),
             self.tool.as_deref().map(|tool| (Term::Tool(tool), tool)),
             self.code.as_deref().map(|code| (Term::Code(code), code)),
@@ -284,6 +295,7 @@ impl RecordSearch {
             Term::Tool(_) => {
                 record.tool.as_deref().is_some_and(|tool| tool == value || is_alias_of(value, tool))
             }
+            Term::Package(_) => record.is_of_package(value),
             Term::Code(_) => record.code == Some(value),
             Term::Host(_) => record.all_hosts().any(|host| host == value),
             Term::UncountedHosts => record.has_uncounted_hosts(),
@@ -298,6 +310,7 @@ impl RecordSearch {
         };
         (self.since()..self.until()).contains(&record.time)
             && self.port.is_none_or(|port| record.port == Some(port))
+            && self.version.as_deref().is_none_or(|version| record.version == Some(version))
             && !self.except_kind.is_some_and(|kind| record.is(kind))
             && (!self.has_code || record.code.is_some())
             && self.terms().all(has)

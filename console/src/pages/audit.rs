@@ -23,7 +23,7 @@ use crate::{
     format::{address, empty, link},
 };
 
-const RARE: [&str; 6] = ["session", "tool", "code", "call", "label", "kind"];
+const RARE: [&str; 8] = ["session", "tool", "code", "call", "package", "version", "label", "kind"];
 const USUAL: [&str; 5] = ["host", "actor", "decision", "since", "until"];
 
 /// The parameter that makes an export leave out the same records as the list does.
@@ -108,6 +108,8 @@ fn filter_fields(form: &PageForm) -> Markup {
                 (form.input("tool", "Tool", ""))
                 (form.input("code", "Code", "Such as host_not_allowed"))
                 (form.input("call", "Call", ""))
+                (form.input("package", "Package", ""))
+                (form.input("version", "Version", "Of that package"))
                 (form.input("label", "Label", "KEY=VALUE"))
                 (form.select("kind", "Kind", "", &kinds))
             }

@@ -10,7 +10,7 @@ use lockkeeper_control::{Admin, Judgement, ListOwner, ListView, Outlook, Questio
 use lockkeeper_policy::Mode;
 use maud::{Markup, html};
 
-use super::{allowing, first, pasted};
+use super::{allowing, first, packages, pasted};
 use crate::{
     PageRoutes,
     context::{PageContext, SignedInAs},
@@ -63,6 +63,10 @@ async fn show(SignedInAs(admin, mut cx): SignedInAs<Admin>) -> Result<Response> 
 }
 
 pub(super) async fn submit(SignedInAs(admin, mut cx): SignedInAs<Admin>) -> Result<Response> {
+    let added = packages::add_rule(&mut cx.form, "allow");
+    if cx.form.unless_refused(added).is_none() {
+        return page(&admin, &cx, ButtonResults::default()).await;
+    }
     let (draft, entries) = read(&admin, &cx).await?;
     let mut results = ButtonResults { entries, ..ButtonResults::default() };
     if let Some(draft) = cx.form.unless_refused(draft) {
@@ -142,6 +146,7 @@ pub(super) async fn page(admin: &Admin, cx: &PageContext, results: ButtonResults
         section {
             (pasted::list_box(form, "allow", "Allowed domains", 10))
             (allowed)
+            (packages::rule_fields(form))
             (named_lists(form, "egress.allow_lists", &lists))
             (form.setting("egress.unlisted", "A person can then allow the host for their own session. An agent is refused."))
             (form.setting("egress.report_only", "Let everything through, and record what this list would have refused."))

@@ -84,6 +84,9 @@ pub(super) fn understood(form: &PageForm, name: &str, list: &Pasted, saved: &[Ru
 }
 
 fn meaning(rule: &Rule) -> String {
+    if let Some(packages) = &rule.packages {
+        return format!("{} packages from this index, and their files", packages.index.kind);
+    }
     let names = match rule.host.reach() {
         PatternScope::Exact => "this name alone",
         PatternScope::Below => "every name below it, but not itself",

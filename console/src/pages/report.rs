@@ -77,6 +77,7 @@ fn network(Report { network, after_private_read, .. }: &Report) -> Markup {
         ),
         ("Can take uploads", rules(&network.takes_uploads)),
         ("Downloads only", rules(&network.download_only)),
+        ("Package indexes", rules(&network.packages)),
         ("A person can approve other requests", rules(&network.asking)),
         (
             "Not inspected",
@@ -89,7 +90,7 @@ fn network(Report { network, after_private_read, .. }: &Report) -> Markup {
         (
             "After a private read",
             html! {
-                (mode(network.mode_when_private))
+                @if network.only_packages_when_private { "Only package indexes" } @else { (mode(network.mode_when_private)) }
                 @if after_private_read.tools == ToolsAfterRead::Ask { "; tools ask wherever data could leave" }
             },
         ),

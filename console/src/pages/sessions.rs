@@ -15,7 +15,7 @@ use lockkeeper_store::{Dimension, Totals};
 use maud::{Markup, html};
 use serde_json::json;
 
-use super::{first, records, totals};
+use super::{first, packages, records, totals};
 use crate::{
     PageRoutes,
     context::{PageContext, SignedInAs, onward},
@@ -106,9 +106,15 @@ async fn timeline(SignedInAs(auditor, cx): SignedInAs<Auditor>, Path(id): Path<S
         None => Some(reader.totals(Dimension::Host, &search, &first(MOST_HOSTS)).await?),
         Some(_) => None,
     };
+    let fetched = if search.after.is_none() {
+        Some(reader.packages(&RecordSearch { order: Order::Newest, ..search.clone() }).await?)
+    } else {
+        None
+    };
     let body = html! {
         p.lead { (code(&id)) }
         @if let Some(by_host) = &by_host { (section("What it sent, and where", sent(&id, by_host))) }
+        @if let Some(fetched) = &fetched { (packages::of_session(&id, fetched)) }
         @if let Some(session) = &session { section { (about(session)) (end_button(&cx, session)) } }
         (section("Timeline", html! {
             p.hint { "Network and tools together, oldest first. " (link(&address("/audit", [("session", id.as_str())]), "Filter or export it")) "." }

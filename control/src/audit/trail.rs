@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use lockkeeper_audit::{
-    Export, Format, RecordSearch, SearchResults, Signature, Total, TotalsFound, Trail, TrailSigner,
+    Export, FetchedPackages, Format, RecordSearch, SearchResults, Signature, Total, TotalsFound, Trail,
+    TrailSigner,
 };
 use lockkeeper_policy::{Author, HumanDuration, Kind, OrgId};
 use lockkeeper_state::ReplicaState;
@@ -12,7 +13,7 @@ use lockkeeper_store::{Dimension, Store};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::{Auditor, Page, Paging, Result};
+use crate::{Auditor, Error, Page, Paging, Result, SessionReader};
 
 /// Permission to read one organisation's trail. Reads are recorded under the holder's name.
 pub struct TrailReader {
@@ -45,6 +46,16 @@ pub struct AuditQueries {
 impl AuditQueries {
     pub(crate) fn retention_of(&self, org: &OrgId) -> lockkeeper_policy::HumanDuration {
         self.replica.org(org).and_then(|org| org.quotas().trail_retention).unwrap_or(self.retention)
+    }
+
+    /// Lists what one session has fetched. The platform that has opened a session may read this much of the trail.
+    pub async fn packages_of(
+        &self,
+        SessionReader(tenant): SessionReader,
+        session: &str,
+    ) -> Result<FetchedPackages> {
+        let reader = self.reader(Auditor(tenant));
+        reader.packages_of(session).await
     }
 
     pub fn reader(&self, Auditor(tenant): Auditor) -> TrailReader {
@@ -85,6 +96,15 @@ impl TrailReader {
         })
     }
 
+    pub async fn packages(&self, search: &RecordSearch) -> Result<FetchedPackages> {
+        if search.session.is_none() && search.package.is_none() {
+            return Err(Error::in_field("package", "name a package, or a session"));
+        }
+        let found = self.trail.packages(&self.org, search).await?;
+        self.note("packages", search);
+        Ok(found)
+    }
+
     pub async fn export(
         &self,
         signer: &Arc<TrailSigner>,
@@ -92,6 +112,17 @@ impl TrailReader {
         format: Format,
     ) -> Result<Export> {
         Ok(signer.export(&self.org, &self.by, search, format).await?)
+    }
+
+    pub async fn packages_of(&self, session: &str) -> Result<FetchedPackages> {
+        let search = RecordSearch { session: Some(session.into()), ..RecordSearch::default() };
+        // An empty list for a mistyped id would pass for a clean bill.
+        let found = self.packages(&search).await?;
+        let any = RecordSearch { limit: 1, ..search };
+        if found.items.is_empty() && self.trail.search(&self.org, &any).await?.records.is_empty() {
+            return Err(Error::NotFound("session"));
+        }
+        Ok(found)
     }
 
     pub async fn signature(&self, signer: &TrailSigner) -> Result<Signature> {

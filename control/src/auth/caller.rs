@@ -221,6 +221,13 @@ impl SessionManager {
 }
 
 role!(
+    /// Proof that the caller may read what a session has fetched, which every key of an organisation may do.
+    SessionReader,
+    _,
+    "an organisation's key"
+);
+
+role!(
     /// Proof that the caller may read usage, which every key of an organisation may do.
     UsageReader,
     _,

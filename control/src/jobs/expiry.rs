@@ -90,6 +90,7 @@ impl Jobs {
         self.store.prune_console_sessions(now).await?;
         self.store.prune_sign_ins(now).await?;
         self.store.prune_cookies().await?;
+        self.store.prune_missing_packages().await?;
         self.store.prune_usage(now - USAGE_KEPT).await?;
         self.store.prune_sessions(now - ENDED_SESSIONS_KEPT).await?;
         Ok(self.store.prune_secrets().await?)

@@ -1,7 +1,7 @@
 //! Opens a session that lasts for one command. Only its audit records reach the store.
 
 use lockkeeper_audit::Trail;
-use lockkeeper_policy::{Actor, Author, Grant, Kind, OrgId, Policy, SessionId, SessionSpec};
+use lockkeeper_policy::{Actor, Author, Grant, Kind, OrgId, PackageRule, Policy, SessionId, SessionSpec};
 use lockkeeper_state::Standalone;
 use lockkeeper_store::{Keyring, OrgRow, SecretRow};
 
@@ -12,6 +12,8 @@ pub struct NewEphemeralSession {
     pub org: OrgRow,
     pub actor: Actor,
     pub policy: Policy,
+    /// Those of the policy and of its lists.
+    pub package_rules: Vec<PackageRule>,
     pub secrets: Vec<CheckedSecret>,
     /// The command's name. Its arguments may hold secrets, and are not recorded.
     pub program: String,
@@ -31,7 +33,7 @@ impl EphemeralSession {
     /// Opens the session and records its creation. The session gets a certificate authority of its own. That
     /// authority's key and the session's secrets are sealed with `keyring`.
     pub fn open(new: NewEphemeralSession, keyring: &Keyring, trail: &Trail) -> Result<(Self, Standalone)> {
-        let NewEphemeralSession { org, actor, policy, secrets, program, ports } = new;
+        let NewEphemeralSession { org, actor, policy, package_rules, secrets, program, ports } = new;
         let authority = authorities::generate(keyring, &org.id)?;
         let seal = |(number, CheckedSecret { name, binding, sealed })| {
             if !binding.is_for(&actor) {
@@ -51,6 +53,7 @@ impl EphemeralSession {
         for secret in &secrets {
             placeholders.add_secret(secret);
         }
+        placeholders.point_installers(&package_rules);
         let ephemeral = Self { org: org.id.clone(), id: session.id.clone(), placeholders, spec };
         let grants = (!secrets.is_empty()).then(|| ("grants", summary(&ephemeral.spec.grants)));
         ephemeral.record(

@@ -84,7 +84,7 @@ pub struct CreatedSession {
     pub worker_token: Token,
     /// The sandbox's environment variables.
     pub env: BTreeMap<String, String>,
-    /// Files of placeholders that the sandbox's SDKs need. Write each one, and put its path in the variable that is its
+    /// Files that the sandbox's SDKs and installers need. Write each one, and put its path in the variable that is its
     /// key here.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     #[schema(required = false)]

@@ -1,8 +1,9 @@
-//! Builds the variables and files in which a sandbox's programs find placeholders where they look for credentials.
+//! Builds the variables and files in which a sandbox's programs find placeholders where they look for credentials, and
+//! in which its installers find their indexes.
 
 use std::collections::BTreeMap;
 
-use lockkeeper_policy::{SecretSpec, placeholder_for};
+use lockkeeper_policy::{PackageRule, SecretSpec, placeholder_for};
 use lockkeeper_store::{ConnectorRow, SecretRow};
 use serde_json::json;
 
@@ -58,6 +59,15 @@ impl Placeholders {
     pub(crate) fn add_connector(&mut self, connector: &ConnectorRow) {
         if let Some(variable) = connector.spec.oauth.as_ref().and_then(|provider| provider.env.as_ref()) {
             self.set(variable, &placeholder_for(&connector.name));
+        }
+    }
+
+    pub(crate) fn point_installers<'a>(&mut self, rules: impl IntoIterator<Item = &'a PackageRule>) {
+        for settings in PackageRule::point_installers(rules) {
+            for (variable, value) in settings.env {
+                self.set(variable, &value);
+            }
+            self.files.extend(settings.files.into_iter().map(|(variable, text)| (variable.into(), text)));
         }
     }
 

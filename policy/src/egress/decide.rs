@@ -1,17 +1,20 @@
 //! Makes the egress decision. The proxy and `policy check` both call [`decide`].
 
 mod inspection;
+mod packages;
 mod requests;
 mod rulebook;
 
 use std::sync::Arc;
 
-use self::inspection::Inspection;
+use self::{inspection::Inspection, packages::PackageVerdict};
 pub use self::{
     inspection::RulesByHost,
     rulebook::{HostRules, Rulebook},
 };
-use crate::{Denial, Egress, HostAnswers, Lists, Mode, Need, Request, Rule, Target};
+use crate::{Denial, Egress, HostAnswers, Lists, Mode, Need, PackageRequest, Request, Rule, Target};
+
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 /// What a sandbox wants to send to a target.
 #[derive(Debug, Clone, Copy)]
@@ -52,6 +55,18 @@ impl Allowed {
         self.verdict.inspection == Inspection::ByDefault
     }
 
+    /// The requests to package indexes that the proxy may make in place of this one. If there are any, the request must
+    /// not be forwarded.
+    pub fn package_requests(&self) -> &[PackageRequest] {
+        self.verdict.packages.as_ref().map_or(&[], |verdict| &verdict.requests)
+    }
+
+    /// Why the traffic would be refused, if it passes only because a package index may keep its files at the target.
+    /// The target must then be neither looked up nor dialled, except for a file that an index lists.
+    pub fn refusal_but_for_files(&self) -> Option<&Refused> {
+        self.verdict.packages.as_ref()?.but_for_files.as_ref()
+    }
+
     /// The refusal that `report_only` waived, if any.
     pub fn waived(&self) -> Option<&Refused> {
         self.verdict.waived.as_deref()
@@ -86,6 +101,20 @@ pub fn decide(
     decide_in_session(policy, restrictions, Some(&HostAnswers::default()), lists, target, traffic)
 }
 
+/// Decides as an admin is told that the policy would. A request for a package's file counts as allowed, though only
+/// its index can say whether it is listed and how old it is.
+pub fn decide_without_session(
+    policy: &Rulebook,
+    lists: &Lists,
+    target: &Target,
+    traffic: Traffic<'_>,
+) -> Result<Allowed, Refused> {
+    decide(policy, &[], lists, target, traffic).or_else(|refused| match traffic {
+        Traffic::Request(_) => decide_on_files(policy, &[], lists, target, traffic, refused),
+        _ => Err(refused),
+    })
+}
+
 /// Like [`decide`], with what the session's person has answered about hosts. If `answers` is `None`, a host that no
 /// rule names is refused, and nobody is asked.
 pub fn decide_in_session(
@@ -109,10 +138,53 @@ pub fn decide_in_session(
     outcome.map(|verdict| Allowed { target: target.clone(), verdict })
 }
 
+/// Decides once more on traffic that has been `refused`, as traffic for the files of a package index.
+///
+/// An index may keep its files on any host, and an installer with a lock file goes there first. So a tunnel to a host
+/// that no rule names is opened in the proxy alone, and a request in it passes only if an index lists that file.
+pub fn decide_on_files(
+    policy: &Rulebook,
+    restrictions: &[Rulebook],
+    lists: &Lists,
+    target: &Target,
+    traffic: Traffic<'_>,
+    refused: Refused,
+) -> Result<Allowed, Refused> {
+    let sections = || [policy].into_iter().chain(restrictions);
+    let is_web = matches!(target.port, 80 | 443);
+    let may_be_for_files = match traffic {
+        _ if matches!(refused.denial, Denial::Rejected(_)) => false,
+        Traffic::Request(_) => matches!(refused.need, None | Some(Need::HostAnswer)),
+        // Elsewhere than on the web's ports, a question about the host cannot wait for an HTTP request.
+        Traffic::Tunnel => is_web || target.port >= FIRST_UNPRIVILEGED_PORT && refused.need.is_none(),
+        Traffic::Unseen | Traffic::Foreign => false,
+    };
+    if !may_be_for_files || sections().all(|section| section.package_rules(lists).next().is_none()) {
+        return Err(refused);
+    }
+    let outcomes = sections().map(|section| section.judge_files(lists, target, traffic));
+    let verdict = match outcomes.reduce(stricter) {
+        Some(Ok(verdict)) if verdict.packages.is_some() || matches!(traffic, Traffic::Tunnel) => verdict,
+        Some(Err(of_name @ Refused { denial: Denial::PackageNotAllowed(_), .. }))
+            if refused.need.is_none() =>
+        {
+            return Err(of_name);
+        }
+        _ => return Err(refused),
+    };
+    let requests = verdict.packages.as_ref().map(|verdict| verdict.requests.clone()).unwrap_or_default();
+    let packages = Some(Arc::new(PackageVerdict { requests, but_for_files: Some(refused) }));
+    Ok(Allowed {
+        target: target.clone(),
+        verdict: Verdict { packages, inspection: Inspection::Needed, ..verdict },
+    })
+}
+
 /// Combines two sections' outcomes. The person is asked last, so that nobody approves what another section refuses.
 fn stricter(wide: Result<Verdict, Refused>, narrow: Result<Verdict, Refused>) -> Result<Verdict, Refused> {
     match (wide, narrow) {
         (Ok(wide), Ok(narrow)) => Ok(Verdict {
+            packages: packages::stricter(&wide, &narrow)?,
             rule: wide.rule,
             inspection: wide.inspection.max(narrow.inspection),
             waived: wide.waived.or(narrow.waived),
@@ -148,7 +220,7 @@ pub fn decide_on_named(target: &Target) -> Result<Allowed, Denial> {
 
 /// Allows an SDK's request for a token, or a tunnel for such a request. The proxy answers the request itself.
 pub fn decide_on_sign_in(target: &Target) -> Allowed {
-    let verdict = Verdict { rule: "secret sign-in".into(), inspection: Inspection::Needed, waived: None };
+    let verdict = Verdict::new("secret sign-in".into(), Inspection::Needed);
     Allowed { target: target.clone(), verdict }
 }
 
@@ -165,7 +237,7 @@ pub fn decide_on_tools(target: &Target, traffic: Traffic<'_>) -> Result<Allowed,
     if !is_endpoint || !matches!(target.port, 80 | 443) {
         return Err(refused(ONLY_MCP, &rule));
     }
-    let verdict = Verdict { rule, inspection: Inspection::Needed, waived: None };
+    let verdict = Verdict::new(rule, Inspection::Needed);
     Ok(Allowed { target: target.clone(), verdict })
 }
 
@@ -174,6 +246,13 @@ struct Verdict {
     rule: Arc<str>,
     inspection: Inspection,
     waived: Option<Box<Refused>>,
+    packages: Option<Arc<PackageVerdict>>,
+}
+
+impl Verdict {
+    fn new(rule: Arc<str>, inspection: Inspection) -> Self {
+        Self { rule, inspection, waived: None, packages: None }
+    }
 }
 
 fn refused(denial: Denial, rule: &Arc<str>) -> Refused {

@@ -1,10 +1,11 @@
 //! Defines every reason for which the proxy refuses or cuts traffic.
 
 use http::StatusCode;
+use jiff::Timestamp;
 
 use crate::{
-    Allowance, ApprovalLink, BufferOwner, CallCode, Host, HumanDuration, Size, Target, address::Reserved,
-    text::words,
+    AlertKind, Allowance, ApprovalLink, BufferOwner, CallCode, Host, HumanDuration, Size, Target,
+    address::Reserved, text::words,
 };
 
 /// A reason for refusing or cutting traffic. The sandbox sees the message, so no message holds a resolved address, a
@@ -33,6 +34,28 @@ pub enum Denial {
     RequestNotAllowed(&'static str),
     #[error("no rule allows a push to {0:.200} here; an administrator can add it to the rule's `push`")]
     RefNotAllowed(String),
+    #[error(
+        "the package {0} is not allowed from this index; an administrator can change the rule's allow and deny"
+    )]
+    PackageNotAllowed(String),
+    /// Its status is 404, so that an installer goes on to the next index.
+    #[error("the package {0} comes from another of the session's indexes")]
+    PackageElsewhere(String),
+    #[error("the index lists no such file of the package {0}")]
+    FileNotListed(String),
+    /// Holds the package and its version, and the time at which that was published.
+    #[error("{0} was published at {1}, and min_age is {2}; choose an older version, or wait")]
+    PackageTooNew(String, Timestamp, HumanDuration),
+    #[error(
+        "the index gives no date for {0}, so min_age cannot be checked; an administrator can leave min_age out"
+    )]
+    PackageUndated(String),
+    #[error(
+        "this session has asked for {0} packages that do not exist, and may ask for no more; a new session can"
+    )]
+    TooManyMissingPackages(usize),
+    #[error("the index's list of the package's files cannot be read: it {0}")]
+    IndexUnreadable(&'static str),
     #[error("this waits for the person's approval {0} and can be sent again once they have agreed")]
     ApprovalPending(Box<ApprovalLink>),
     #[error("{0}")]
@@ -174,9 +197,17 @@ impl Denial {
             Self::ApprovalRequired(_) => "approval_required",
             Self::Rejected(_) => "rejected",
             Self::NotApproved(code, _) => code.as_str(),
-            Self::RequestNotAllowed(_) | Self::RefNotAllowed(_) | Self::NotSigned(_) | Self::UseTool(_) => {
-                "request_not_allowed"
-            }
+            Self::RequestNotAllowed(_)
+            | Self::RefNotAllowed(_)
+            | Self::FileNotListed(_)
+            | Self::NotSigned(_)
+            | Self::UseTool(_) => "request_not_allowed",
+            Self::PackageNotAllowed(_) => "package_not_allowed",
+            Self::PackageElsewhere(_) => "package_elsewhere",
+            Self::PackageTooNew(..) => "package_too_new",
+            Self::PackageUndated(_) => "package_undated",
+            Self::TooManyMissingPackages(_) => AlertKind::MissingPackages.as_str(),
+            Self::IndexUnreadable(_) => "index_unreadable",
             Self::PrivateAddress(_) => "private_address",
             Self::NameMismatch(_) => "name_mismatch",
             Self::ForeignCredential(_) => "foreign_credential",
@@ -217,7 +248,9 @@ impl Denial {
             | Self::DnsFailed(_)
             | Self::UpstreamFailed(_)
             | Self::ParentFailed(_)
+            | Self::IndexUnreadable(_)
             | Self::ClientCertificateRequired => StatusCode::BAD_GATEWAY,
+            Self::PackageElsewhere(_) => StatusCode::NOT_FOUND,
             Self::TimeLimit(Timer::Head, _) => StatusCode::REQUEST_TIMEOUT,
             Self::TimeLimit(..) => StatusCode::GATEWAY_TIMEOUT,
             Self::AuditUnavailable
@@ -239,6 +272,7 @@ impl Denial {
             Self::PrivateAddress(_) => "destination_ip_prohibited",
             Self::TooLarge(Cap::Download, _) => "http_response_body_size",
             Self::DnsFailed(_) => "dns_error",
+            Self::IndexUnreadable(_) => "http_protocol_error",
             Self::UpstreamFailed(_) | Self::ParentFailed(_) => "destination_unavailable",
             Self::ClientCertificateRequired => "tls_alert_received",
             Self::TimeLimit(Timer::Lookup, _) => "dns_timeout",

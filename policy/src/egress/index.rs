@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::{Host, PatternScope, Rule};
+use crate::{Host, PackageRule, PatternScope, Rule};
 
 /// A rule, with the label by which records name it.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct IndexedRule {
     pub rule: Rule,
     pub label: Arc<str>,
@@ -15,16 +15,25 @@ pub(crate) struct IndexedRule {
 
 /// Rules indexed by the fixed part of their host pattern.
 #[derive(Debug, Default)]
-pub(crate) struct HostIndex(HashMap<Box<str>, Vec<IndexedRule>>);
+pub(crate) struct HostIndex {
+    by_domain: HashMap<Box<str>, Vec<IndexedRule>>,
+    /// The `packages` rules once more, since their files may be on any host.
+    packages: Vec<IndexedRule>,
+}
 
 impl HostIndex {
     /// Indexes `rules`. `list` says where the rules come from, such as `allow`, and begins each rule's label.
     pub fn new(list: &str, rules: &[Rule]) -> Self {
         let mut index = Self::default();
         for rule in rules {
-            let entry = IndexedRule { rule: rule.clone(), label: format!("{list} {rule}").into() };
+            let label = match &rule.packages {
+                Some(packages) => format!("{list} {}", packages.in_brief()),
+                None => format!("{list} {rule}"),
+            };
+            let entry = IndexedRule { rule: rule.clone(), label: label.into() };
+            index.packages.extend(rule.packages.is_some().then(|| entry.clone()));
             index
-                .0
+                .by_domain
                 .entry(rule.host.base().as_str().into())
                 .or_insert_with(|| Vec::with_capacity(1))
                 .push(entry);
@@ -37,23 +46,27 @@ impl HostIndex {
         self.around(host.as_str()).filter(|entry| entry.rule.host.matches(host))
     }
 
+    pub fn package_rules(&self) -> impl Iterator<Item = (&IndexedRule, &PackageRule)> {
+        self.packages.iter().filter_map(|entry| Some((entry, entry.rule.packages.as_deref()?)))
+    }
+
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {
-        self.0.values().flatten().map(|entry| &entry.rule)
+        self.by_domain.values().flatten().map(|entry| &entry.rule)
     }
 
     /// Returns a rule that does not match `host`, though its author may have meant it to.
     pub fn near_miss<'a>(&'a self, host: &'a Host) -> Option<&'a IndexedRule> {
         self.around(host.as_str()).next().or_else(|| {
-            let with_www = self.0.get(format!("www.{}", host.as_str()).as_str())?;
+            let with_www = self.by_domain.get(format!("www.{}", host.as_str()).as_str())?;
             with_www.iter().find(|entry| *entry.rule.host.reach() != PatternScope::Below)
         })
     }
 
     /// Returns the rules indexed under `name` or a parent domain.
     fn around<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a IndexedRule> {
-        let first = Some(name).filter(|_| !self.0.is_empty());
+        let first = Some(name).filter(|_| !self.by_domain.is_empty());
         std::iter::successors(first, |name| Some(name.split_once('.')?.1))
-            .filter_map(|domain| self.0.get(domain))
+            .filter_map(|domain| self.by_domain.get(domain))
             .flatten()
     }
 }

@@ -11,7 +11,7 @@ use http::{
 };
 
 use super::path;
-use crate::{Content, Operations, PathPattern, TraceParent};
+use crate::{Content, Operations, PackageRequest, PathPattern, TraceParent};
 
 /// Headers with which frameworks let a client say "treat this as another method".
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -37,6 +37,8 @@ pub struct Request {
     content: OnceLock<Box<Content>>,
     is_approved: AtomicBool,
     trace: Option<Box<TraceParent>>,
+    known_package: Option<Box<PackageRequest>>,
+    is_own: bool,
 }
 
 impl Request {
@@ -56,6 +58,8 @@ impl Request {
             content: OnceLock::new(),
             is_approved: false.into(),
             trace: None,
+            known_package: None,
+            is_own: false,
         };
         for (name, value) in headers {
             if is_one_of(name.as_str(), &METHOD_OVERRIDES) {
@@ -88,6 +92,30 @@ impl Request {
     /// Sets whether the request has a body. The caller must say, since HTTP/2 can send a body that no header announces.
     pub fn with_body(self, has_body: bool) -> Self {
         Self { has_body, ..self }
+    }
+
+    /// Says which package the request is for, where a listing has shown that and the path need not.
+    pub fn for_package(self, package: Option<PackageRequest>) -> Self {
+        Self { known_package: package.map(Box::new), ..self }
+    }
+
+    /// Returns the GET that the proxy makes for `package`, in place of the sandbox's request `asked`.
+    pub fn own(uri: &Uri, package: PackageRequest, asked: &Self) -> Self {
+        let request = Self::new(&Method::GET, uri, &HeaderMap::new()).for_package(Some(package));
+        Self { is_own: true, trace: asked.trace.clone(), ..request }
+    }
+
+    /// Whether the proxy has made the request itself.
+    pub fn is_own(&self) -> bool {
+        self.is_own
+    }
+
+    pub(crate) fn known_package(&self) -> Option<&PackageRequest> {
+        self.known_package.as_deref()
+    }
+
+    pub(crate) fn is_bodiless_read(&self) -> bool {
+        matches!(self.method, Method::GET | Method::HEAD) && !self.has_body
     }
 
     /// Notes what the body has turned out to do. Only the first call counts.

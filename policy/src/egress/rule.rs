@@ -1,20 +1,12 @@
 //! Parses, prints and matches one entry of an allow list, a deny list or a secret's hosts.
 
+mod forms;
+
 use std::{fmt, net::Ipv6Addr, str::FromStr};
 
-use http::Method;
-use serde::{
-    Deserialize, Deserializer, Serialize, Serializer,
-    de::{Error as _, MapAccess, Visitor, value::MapAccessDeserializer},
-};
-use utoipa::{
-    PartialSchema, ToSchema,
-    openapi::{OneOfBuilder, RefOr, Schema},
-};
-
 use crate::{
-    Content, ContentKind, HostPattern, Invalid, Otherwise, PathPattern, RefPattern, Request, Target,
-    host::split_port, invalid,
+    Content, ContentKind, HostPattern, Invalid, Otherwise, PackageRule, PathPattern, RefPattern, Request,
+    Target, host::split_port, invalid,
 };
 
 /// A host pattern, optionally limited to a port, to some methods or to some paths.
@@ -38,6 +30,8 @@ pub struct Rule {
     pub graphql: Option<Box<PathPattern>>,
     /// What becomes of a request that neither this rule nor another for the same host allows.
     pub otherwise: Otherwise,
+    /// The package index at this host and port. A rule that has one says nothing else.
+    pub packages: Option<Box<PackageRule>>,
 }
 
 /// Whether a request matches a rule's methods and paths.
@@ -52,8 +46,13 @@ pub enum RuleMatch {
 impl Rule {
     /// Returns the rule that allows every request to `host`.
     pub fn plain(host: HostPattern, port: Option<u16>) -> Self {
-        let (methods, paths, inspect, download_only, push, graphql, otherwise) = Default::default();
-        Self { host, port, methods, paths, inspect, download_only, push, graphql, otherwise }
+        let (methods, paths, inspect, download_only, push, graphql, otherwise, packages) = Default::default();
+        Self { host, port, methods, paths, inspect, download_only, push, graphql, otherwise, packages }
+    }
+
+    pub fn of_packages(rule: PackageRule) -> Result<Self, Invalid> {
+        let Target { host, port } = Target::of_parsed(rule.index.url())?;
+        Ok(Self { packages: Some(rule.into()), ..Self::plain(host.into(), Some(port)) })
     }
 
     /// Returns the rule that relays `target` without inspection. If `both_web_ports` is set, the rule names no port.
@@ -69,6 +68,7 @@ impl Rule {
             || self.download_only
             || !self.push.is_empty()
             || self.graphql.is_some()
+            || self.packages.is_some()
     }
 
     /// Whether the rule is a host and port and nothing more.
@@ -85,6 +85,11 @@ impl Rule {
     }
 
     pub fn fit(&self, request: &Request) -> RuleMatch {
+        if let Some(rule) = &self.packages {
+            let wanted = rule.recognise(request, true);
+            let is_allowed = wanted.is_some_and(|wanted| rule.takes(&wanted.name));
+            return if is_allowed { RuleMatch::Yes } else { RuleMatch::No };
+        }
         match self.reads(request) {
             None => self.method_fit(request).min(self.path_fit(request)),
             Some(ContentKind::Push) => self.push_fit(request).min(self.path_fit(request)),
@@ -228,6 +233,8 @@ impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_plain() {
             return f.write_str(&self.authority());
+        } else if let Some(rule) = &self.packages {
+            return rule.fmt(f);
         }
         write!(f, "{{host: {:?}", self.authority())?;
         if !self.methods.is_empty() {
@@ -254,140 +261,3 @@ impl fmt::Display for Rule {
         f.write_str("}")
     }
 }
-
-/// A rule that says more than a host.
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct LongForm {
-    host: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    methods: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    paths: Option<Vec<String>>,
-    /// False relays TLS unseen. If omitted, an allowlist inspects ports 80 and 443.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    inspect: Option<bool>,
-    /// GET and HEAD without a body, and git's fetches.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    download_only: bool,
-    /// The refs that a git push may move, such as `refs/heads/agent/**`. The rule allows no other push.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    push: Option<Vec<String>>,
-    /// The path of a GraphQL endpoint. Queries there count as downloads, and the rule allows nothing else there.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    graphql: Option<String>,
-    /// With `ask`, a request that the host's rules do not allow waits for the person's approval.
-    #[serde(default, skip_serializing_if = "Otherwise::refuses")]
-    otherwise: Otherwise,
-}
-
-impl TryFrom<LongForm> for Rule {
-    type Error = Invalid;
-
-    fn try_from(form: LongForm) -> Result<Self, Invalid> {
-        let method = |name: &str| match Method::from_bytes(name.trim().to_ascii_uppercase().as_bytes()) {
-            Ok(method) if name != "*" => Ok(method.to_string()),
-            _ => invalid!("{name:?} is not a method; write a list such as [GET, HEAD]"),
-        };
-        if form.download_only && form.methods.is_some() {
-            invalid!("download_only chooses the methods; leave out one of the two, or write two rules");
-        }
-        if form.push.as_ref().is_some_and(Vec::is_empty) {
-            invalid!(
-                "list 1 to 100 refs in push; to allow no push, leave it out and write download_only: true"
-            );
-        }
-        let rule = Self {
-            methods: sorted("methods", form.methods, method)?,
-            paths: sorted("paths", form.paths, str::parse)?,
-            inspect: form.inspect,
-            download_only: form.download_only,
-            push: sorted("push", form.push, str::parse)?,
-            graphql: form.graphql.map(|path| path.trim().parse().map(Box::new)).transpose()?,
-            otherwise: form.otherwise,
-            ..form.host.parse()?
-        };
-        if rule.inspect == Some(false) && rule.is_restricted() {
-            invalid!(
-                "push, graphql, methods, paths and download_only need to see each request; leave out those or \
-                 `inspect: false`"
-            );
-        }
-        if !rule.otherwise.refuses() && !rule.is_restricted() {
-            invalid!(
-                "this rule allows every request, so nobody would ever be asked; say what passes unasked, as with \
-                 download_only: true"
-            );
-        }
-        Ok(rule)
-    }
-}
-
-fn sorted<T: Ord>(
-    field: &str,
-    written: Option<Vec<String>>,
-    read: impl Fn(&str) -> Result<T, Invalid>,
-) -> Result<Vec<T>, Invalid> {
-    let Some(written) = written else { return Ok(Vec::new()) };
-    // The author of an empty list would mean "none", but an empty list in a `Rule` means "any".
-    if !(1..=100).contains(&written.len()) {
-        invalid!("list 1 to 100 {field}, or leave `{field}` out to allow all");
-    }
-    let mut items = written.iter().map(|text| read(text)).collect::<Result<Vec<_>, _>>()?;
-    items.sort();
-    items.dedup();
-    Ok(items)
-}
-
-impl Serialize for Rule {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.is_plain() {
-            return serializer.serialize_str(&self.authority());
-        }
-        let listed = |items: Vec<String>| Some(items).filter(|items| !items.is_empty());
-        let paths = listed(self.paths.iter().map(ToString::to_string).collect());
-        LongForm {
-            host: self.authority(),
-            methods: listed(self.methods.clone()),
-            paths,
-            inspect: self.inspect,
-            download_only: self.download_only,
-            push: listed(self.push.iter().map(ToString::to_string).collect()),
-            graphql: self.graphql.as_ref().map(ToString::to_string),
-            otherwise: self.otherwise,
-        }
-        .serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Rule {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct EitherForm;
-
-        impl<'de> Visitor<'de> for EitherForm {
-            type Value = Rule;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a host such as example.org, or {host, methods, paths, download_only, push, graphql, otherwise, inspect}")
-            }
-
-            fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<Rule, E> {
-                text.parse().map_err(E::custom)
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Rule, A::Error> {
-                LongForm::deserialize(MapAccessDeserializer::new(map))?.try_into().map_err(A::Error::custom)
-            }
-        }
-
-        deserializer.deserialize_any(EitherForm)
-    }
-}
-
-impl PartialSchema for Rule {
-    fn schema() -> RefOr<Schema> {
-        OneOfBuilder::new().item(String::schema()).item(LongForm::schema()).into()
-    }
-}
-
-impl ToSchema for Rule {}

@@ -25,6 +25,8 @@ pub enum BufferUse {
     LargeReads,
     /// A wider HTTP/2 window, which matters more than large reads, since a narrow window costs round trips.
     WideWindow,
+    /// A package index's listing, which has another place to go if there is no room.
+    Listing,
     Request,
     /// The reply to a refused request. It may fill the whole budget, so that room is left to explain a refusal.
     Refusal,
@@ -61,6 +63,7 @@ impl BufferUse {
         match self {
             Self::LargeReads => limit / 8,
             Self::WideWindow => limit / 4,
+            Self::Listing => limit / 2,
             Self::Request => limit - limit / 32,
             Self::Refusal => limit,
         }

@@ -24,6 +24,8 @@ words! {
         SecretEchoed = "secret_echoed",
         /// A sandbox has tried to use an account that is not its session's, at a secret's host.
         ForeignCredential = "foreign_credential",
+        /// A session has asked package indexes for as many names that do not exist as it may.
+        MissingPackages = "missing_packages",
         ToolChanged = "tool_changed",
         IssuerChanged = "issuer_changed",
         BudgetExhausted = "budget_exhausted",

@@ -6,7 +6,7 @@ use lockkeeper_audit::RecordPermit;
 use lockkeeper_policy::{Allowed, BufferUse, Denial, End, Refused, Request, Reservation, Traffic};
 use lockkeeper_state::ConnectionPermit;
 
-use super::{Flow, costs};
+use super::{Flow, NOW_REBUILT, costs};
 use crate::connection::ClientConnection;
 
 /// Holding a guard means that the policy has allowed the flow, and that the trail has room for the flow's record. The
@@ -58,6 +58,9 @@ impl FlowGuard {
         let policy = self.conn.session().effective_policy();
         policy.check_may_connect()?;
         self.allowed = policy.decide(&self.flow.target, Traffic::Request(request))?;
+        if !self.allowed.package_requests().is_empty() {
+            return Err(NOW_REBUILT.into());
+        }
         let mut log = self.flow.log();
         log.is_held = false;
         log.allowed = Some(self.allowed.clone());
@@ -107,7 +110,10 @@ impl FlowGuard {
         let denial = self.flow.cut(denial.into());
         self.end = if matches!(
             denial,
-            Denial::UpstreamFailed(_) | Denial::ParentFailed(_) | Denial::ClientCertificateRequired
+            Denial::UpstreamFailed(_)
+                | Denial::ParentFailed(_)
+                | Denial::IndexUnreadable(_)
+                | Denial::ClientCertificateRequired
         ) {
             End::OriginFailed
         } else {
@@ -121,7 +127,12 @@ impl FlowGuard {
         self.note_answered();
         self.conn.flows.lock().retain(|flow| !Arc::ptr_eq(flow, &self.flow));
         if let Some(record_permit) = self.record_permit.take() {
-            self.flow.record_end(&self.conn, &record_permit, self.end);
+            // A tunnel that was opened for packages' files has a record only if it has been of no use for them.
+            let refused = self
+                .allowed
+                .refusal_but_for_files()
+                .filter(|_| !self.flow.is_request() && self.end != End::Cut);
+            self.flow.record_end(&self.conn, &record_permit, self.end, refused);
         }
     }
 

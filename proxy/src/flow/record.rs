@@ -8,7 +8,7 @@ use lockkeeper_audit::RecordPermit;
 use lockkeeper_credentials::Scrubber;
 use lockkeeper_dial::Peer;
 use lockkeeper_policy::{
-    AlertKind, Content, Decision, Denial, End, Host, Kind, Record, Refused, Target, TraceParent,
+    AlertKind, Content, Decision, Denial, End, Host, Kind, PackageFacts, Record, Refused, Target, TraceParent,
 };
 use lockkeeper_state::{Direction, Session};
 
@@ -155,9 +155,17 @@ impl Flow {
         });
     }
 
-    pub(super) fn record_end(&self, conn: &ClientConnection, record_permit: &RecordPermit, end: End) {
-        let cut = self.cut_for().filter(|_| end != End::Complete);
+    /// With `refused`, the flow is recorded as refused for that reason, however it has ended.
+    pub(super) fn record_end(
+        &self,
+        conn: &ClientConnection,
+        record_permit: &RecordPermit,
+        end: End,
+        refused: Option<&Refused>,
+    ) {
+        let cut = refused.or(self.cut_for().filter(|_| end != End::Complete));
         let end = match (end, cut.map(|cut| &cut.denial)) {
+            _ if refused.is_some() => End::Refused,
             (End::Cut | End::ClientClosed, Some(Denial::BodyEndedEarly)) => End::ClientClosed,
             (End::ClientClosed, Some(_)) => End::Cut,
             _ => end,
@@ -195,7 +203,9 @@ impl Flow {
         let lacks_certificate = Refused::from(Denial::ClientCertificateRequired);
         let was_refused_for_certificate = log.was_asked_for_certificate
             && log.status.is_some_and(|status| WANTING_CERTIFICATE.contains(&status));
-        let refused = cut.or(waived).or(was_refused_for_certificate.then_some(&lacks_certificate));
+        let reached = log.reached.as_deref().cloned().map(Refused::from);
+        let refused =
+            cut.or(waived).or(reached.as_ref()).or(was_refused_for_certificate.then_some(&lacks_certificate));
         let reason = refused.map(|refused| refused.denial.to_string()).unwrap_or_default();
         let code = (cut.map(|cut| cut.denial.code()))
             .or((!log.echoed.is_empty()).then_some(AlertKind::SecretEchoed.as_str()))
@@ -213,10 +223,18 @@ impl Flow {
             .request
             .as_ref()
             .map(|request| (request.method(), masked.as_deref().unwrap_or(request.path())));
+        let package = log.package.as_deref().map(|facts| PackageFacts {
+            package: conn
+                .proxy
+                .without_secrets(&self.session, &facts.package)
+                .unwrap_or_else(|| facts.package.clone()),
+            ..facts.clone()
+        });
         let content = self.request.as_ref().and_then(|request| request.content()).map(Content::facts);
         let record = Record {
             approval: log.approval.as_ref(),
             content: content.as_ref(),
+            package: package.as_ref(),
             rule: log.allowed.as_ref().map(|allowed| allowed.rule()),
             report_only: waived.is_some(),
             transparent: conn.is_transparent.load(SeqCst),

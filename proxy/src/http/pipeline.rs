@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 1. Normalise the head | `headers.rs` |
 //! | 2. Authorise, and take memory and audit space | `connection.rs`, which asks `flow.rs` for the decision |
-//! | 3. Answer locally, if a handler serves the host or an SDK is signing in | `local.rs`, `sign_in.rs` |
+//! | 3. Answer locally, if a handler serves the host, an SDK is signing in, or a package is asked for | `local.rs`, `sign_in.rs`, `packages.rs` |
 //! | 4. Hold, if the rules must read the body or the person must approve | `hold.rs` |
 //! | 5. Add credentials | `credentials.rs` |
 //! | 6. Sign, if the credential is an AWS key | `sign.rs` |
@@ -12,19 +12,19 @@
 //! | 8. Scrub the response and pass it on | `response.rs`, `scrub.rs`, `response_body.rs`, `upgrade.rs` |
 //! | 9. Record | `flow/record.rs`, when the request's `FlowGuard` is closed or dropped |
 
-use std::sync::Arc;
+use std::{ops::ControlFlow, sync::Arc};
 
 use http::{Method, StatusCode, Uri, Version, request};
 use hyper::body::{Body, SizeHint};
 use lockkeeper_dial::{BoxError, CountedBody, Preconnected, Protocol};
-use lockkeeper_policy::{BufferUse, Denial, Reservation, Target};
+use lockkeeper_policy::{BufferUse, Denial, Reservation, Target, Traffic};
 use lockkeeper_state::Direction;
 
 use super::{
     credentials::{self, Injected},
     headers,
     hold::{self, HoldOutcome},
-    local,
+    local, packages,
     request_body::{MeteredBody, RequestBody},
     response::{self, Forwarded},
     send,
@@ -35,7 +35,7 @@ use super::{
 use crate::{
     client_stream::WeakClientStream,
     connection::ClientConnection,
-    flow::{FlowGuard, RequestSummary, costs},
+    flow::{FlowGuard, NOW_REBUILT, RequestSummary, costs},
 };
 
 /// Where a request goes, and how.
@@ -87,6 +87,11 @@ pub(crate) async fn run(
         return Box::pin(sign_in::answer(guard, &secret, body)).await;
     } else if guard.flow.is_local() {
         return Box::pin(local::answer(guard, head, body)).await;
+    } else if !guard.allowed.package_requests().is_empty() {
+        match Box::pin(answer_for_package(guard, &head, &body, client)).await? {
+            ControlFlow::Break(response) => return Ok(response),
+            ControlFlow::Continue(admitted) => guard = admitted,
+        }
     }
 
     // 4. Hold. An approved request goes on as it was frozen, whatever the client that waits for it has sent.
@@ -166,11 +171,35 @@ fn authorise(
     body: &CountedBody,
     counts_as_request: bool,
 ) -> Result<FlowGuard, Denial> {
-    let request = lockkeeper_policy::Request::new(&head.method, &head.uri, &head.headers)
-        .with_body(!body.is_end_stream());
+    let request = conn.as_judged(&target, head, !body.is_end_stream());
     // The head counts twice, since it is copied for a retry.
     let memory = costs::REQUEST + 2 * (costs::of_fields(&head.headers) + headers::target_size(head) as u64);
     conn.admit(target, Some((request, memory)), counts_as_request)
+}
+
+/// Continues with a new guard if the request has turned out to be for no package, and the person has allowed its host.
+async fn answer_for_package(
+    guard: FlowGuard,
+    head: &request::Parts,
+    body: &CountedBody,
+    client: &WeakClientStream,
+) -> Result<ControlFlow<Forwarded, FlowGuard>, Denial> {
+    let conn = guard.conn.clone();
+    let target = guard.flow.target.clone();
+    let summary = guard.flow.summary();
+    if let Some(response) = packages::answer(guard, head).await? {
+        return Ok(ControlFlow::Break(response));
+    }
+    // Unseen bytes are never taken for a package's, so they make the host a question.
+    conn.settle_host(&target, Traffic::Unseen, || summary, || client.has_hung_up()).await?;
+    let mut guard = authorise(&conn, target, head, body, false)?;
+    match guard.allowed.refusal_but_for_files().cloned() {
+        Some(refused) => Err(guard.refuse(refused)),
+        None if guard.allowed.package_requests().is_empty() && !guard.flow.is_local() => {
+            Ok(ControlFlow::Continue(guard))
+        }
+        None => Err(guard.refuse(NOW_REBUILT)),
+    }
 }
 
 /// Checks that the request fits its caps, adds the credentials, and then charges the head. Also returns the memory that is

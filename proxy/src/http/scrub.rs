@@ -69,6 +69,17 @@ impl ResponseScrubber {
         Self { scrubber, ranges, may_get_part: ranges::may_get_part(head) }
     }
 
+    /// Arranges for the ranges that a sandbox has `asked` for to be cut out of a `reply` that holds the whole file.
+    pub fn cutting_ranges(
+        scrubbing: Option<Self>,
+        asked: &HeaderMap,
+        reply: &mut response::Parts,
+    ) -> Option<Self> {
+        let Some(ranges) = RangeRequest::of_whole(asked, reply) else { return scrubbing };
+        let scrubber = scrubbing.map_or_else(|| Scrubber::new([]), |scrubbing| scrubbing.scrubber);
+        Some(Self { scrubber, ranges: Some(ranges), may_get_part: true })
+    }
+
     /// Scrubs the head, and refuses a reply whose body could not be scrubbed.
     pub fn check_head(&mut self, head: &mut response::Parts, has_body: bool) -> Result<BodyShape, Denial> {
         scrub_fields(&mut self.scrubber, &mut head.headers);

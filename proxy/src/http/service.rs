@@ -19,7 +19,7 @@ use http::{
 };
 use hyper::body::{Body as _, Incoming};
 use lockkeeper_dial::{CountedBody, Preconnected, Protocol, REFUSED_STREAM, SmallFrames};
-use lockkeeper_policy::{BufferUse, Denial, End, TOOLS_HOST, Target, Timer};
+use lockkeeper_policy::{BufferUse, Denial, End, TOOLS_HOST, Target, Timer, Traffic};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -213,6 +213,9 @@ impl ProxyService {
             Some((target, protocol)) => self.route_in_tunnel(target, *protocol),
             None => self.route_at_proxy_port(&head, !body.is_end_stream()).await?,
         };
+        if conn.session().effective_policy().asks_about_hosts() {
+            Box::pin(self.settle_host(&conn, &destination.target, &head, !body.is_end_stream())).await?;
+        }
         let is_for_tools = destination.target.host.as_str() == TOOLS_HOST;
         self.asks_tools.store(is_for_tools, Relaxed);
         if is_for_tools {
@@ -224,6 +227,19 @@ impl ProxyService {
             self.state.lock().pending_upgrade = Some(PendingUpgrade::Upgrade(upgraded));
         }
         Ok(response)
+    }
+
+    /// In a tunnel, there is a question left only if the tunnel was opened for packages' files.
+    async fn settle_host(
+        &self,
+        conn: &ClientConnection,
+        target: &Target,
+        head: &request::Parts,
+        has_body: bool,
+    ) -> Result<(), Denial> {
+        let summary = || RequestSummary::of(&head.method, &head.uri, Some(target.clone()));
+        let request = conn.as_judged(target, head, has_body);
+        conn.settle_host(target, Traffic::Request(&request), summary, || self.client().has_hung_up()).await
     }
 
     fn hand_back_connect(&self, conn: Arc<ClientConnection>, head: &request::Parts, has_body: bool) {
@@ -263,11 +279,7 @@ impl ProxyService {
             return pending().await;
         }
         match Destination::of_url(&head.uri) {
-            Ok(destination) => {
-                let summary = || RequestSummary::at_proxy_port(&head.method, &head.uri);
-                conn.settle_host(&destination.target, summary, || self.client().has_hung_up()).await?;
-                Ok((conn, destination))
-            }
+            Ok(destination) => Ok((conn, destination)),
             Err(denial) => {
                 Err(conn.refuse(&RequestSummary::of(&head.method, &head.uri, None), denial.into()))
             }
@@ -365,7 +377,10 @@ impl ProxyService {
             (state.tunnel.take(), state.requests)
         };
         let Some(mut tunnel) = tunnel else { return };
-        let is_covered_by_requests = requests > 0 && !tunnel.flow.log().has_opening_record;
+        // An installer may open more connections to a host of files than it comes to use.
+        let is_spare = tunnel.allowed.refusal_but_for_files().is_some()
+            && tunnel.conn.proxy.trust.has_spoken(&tunnel.flow);
+        let is_covered_by_requests = (requests > 0 || is_spare) && !tunnel.flow.log().has_opening_record;
         match tunnel.flow.check_cut() {
             Ok(()) | Err(Denial::TimeLimit(Timer::Idle, _)) if is_covered_by_requests => {
                 tunnel.leave_no_record()

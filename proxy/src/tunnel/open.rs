@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lockkeeper_dial::{Connected, Route};
-use lockkeeper_policy::{Denial, Target};
+use lockkeeper_policy::{Denial, Target, Traffic};
 use tokio::net::TcpStream;
 
 use super::{ServerFirst, Tunnel, TunnelMode, relay::Relay};
@@ -20,7 +20,7 @@ pub(crate) async fn open(
     client: &TcpStream,
 ) -> Result<Box<Tunnel>, Denial> {
     let summary = || RequestSummary::tunnel(target.clone());
-    conn.settle_host(&target, summary, || has_hung_up(client)).await?;
+    conn.settle_host(&target, Traffic::Tunnel, summary, || has_hung_up(client)).await?;
     conn.session().wait_for_flush().await;
     let mut guard = conn.admit(target, None, true)?;
     let mode = tokio::select! {
@@ -49,7 +49,10 @@ pub(super) async fn connect_origin(guard: &FlowGuard, route: &Route) -> Result<C
 }
 
 async fn choose_mode(guard: &FlowGuard) -> Result<TunnelMode, Denial> {
-    if guard.flow.is_for_tools() || guard.flow.sign_in.is_some() {
+    if guard.flow.is_for_tools()
+        || guard.flow.sign_in.is_some()
+        || guard.allowed.refusal_but_for_files().is_some()
+    {
         return Ok(TunnelMode::Local);
     }
     let route = guard.flow.session.org.dialer.route(&guard.allowed).await?;

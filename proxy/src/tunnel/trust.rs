@@ -25,6 +25,10 @@ impl Trust {
         self.0.insert((session.clone(), host.clone()), Instant::now());
     }
 
+    pub fn has_spoken(&self, tunnel: &Flow) -> bool {
+        self.0.contains_key(&(tunnel.session.id.clone(), tunnel.target.host.clone()))
+    }
+
     /// Guesses whether the client of `tunnel` distrusts the certificate. Call this when the client has just hung up,
     /// having sent nothing since its handshake.
     pub fn is_distrust(&self, tunnel: &Flow) -> bool {

@@ -33,6 +33,9 @@ pub struct FilterArgs {
     /// A tool call's id
     #[arg(long, value_name = "ID")]
     call: Option<String>,
+    /// A package's name, or NAME@VERSION or NAME==VERSION
+    #[arg(long, value_name = "NAME")]
+    package: Option<String>,
     /// A session's label
     #[arg(long, value_name = "KEY=VALUE")]
     label: Option<String>,
@@ -68,6 +71,7 @@ impl FilterArgs {
             ("actor", self.actor),
             ("tool", self.tool),
             ("call", self.call),
+            ("package", self.package),
             ("label", self.label),
             ("since", self.since),
             ("until", self.until),

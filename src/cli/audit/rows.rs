@@ -41,6 +41,10 @@ pub fn row(record: &Value) -> Vec<String> {
         place,
         refs,
         given("/graphql"),
+        given("/package").map(|name| {
+            format!("[{name}{}]", given("/version").map(|version| format!(" {version}")).unwrap_or_default())
+        }),
+        given("/too_new").map(|versions| format!("too new: {versions}")),
         given("/mutations"),
         given("/status").map(|status| format!("-> {status}")),
         given("/count")

@@ -35,7 +35,11 @@ struct OfflineTrail {
 
 impl TrailSource {
     pub fn open(context: &Context) -> Result<Self> {
-        let client = context.as_member(Role::Admin)?;
+        Self::open_as(context, Role::Admin)
+    }
+
+    pub fn open_as(context: &Context, role: Role) -> Result<Self> {
+        let client = context.as_member(role)?;
         let open = async {
             let store = wiring::store(&client.settings, &client.folder).await?;
             let org = wiring::org(&store, &client.org).await?;
@@ -58,6 +62,22 @@ impl TrailSource {
     pub fn totals(&self, query: QueryPairs<'_>) -> Result<Value> {
         let Some(own) = &self.own else { return self.client.page(&["audit", "totals"], query) };
         self.work(own, async { own.routes.totals(&encode(query)).await.map_err(bad_input) })
+    }
+
+    pub fn packages(&self, query: QueryPairs<'_>) -> Result<Value> {
+        let Some(own) = &self.own else { return self.client.page(&["packages"], query) };
+        self.work(own, async { own.routes.packages(&encode(query)).await.map_err(bad_input) })
+    }
+
+    pub fn packages_of(&self, session: &str, as_cyclonedx: bool) -> Result<Value> {
+        let Some(own) = &self.own else {
+            let path = Vec::from_iter(
+                ["sessions", session, "packages"].into_iter().chain(as_cyclonedx.then_some("cyclonedx")),
+            );
+            return self.client.page(&path, &[]);
+        };
+        let fetched = self.work(own, async { own.routes.0.packages_of(session).await.map_err(bad_input) })?;
+        Ok(if as_cyclonedx { fetched.as_cyclonedx(session) } else { json!(fetched) })
     }
 
     pub fn signature(&self) -> Result<Value> {

@@ -9,7 +9,7 @@ use lockkeeper_control::{Judgement, Outlook, Question};
 use lockkeeper_policy::{
     Allowed, Decision, Denial, Egress, Lists, Refused, Role, Rulebook, Target, Traffic,
     address::{AddressGuard, Requester, Use},
-    decide,
+    decide_without_session,
 };
 use serde_json::{Value, json};
 
@@ -42,7 +42,7 @@ impl Offline {
 
     pub fn decide(&self, target: &Target, traffic: Traffic<'_>) -> Result<Allowed, Refused> {
         let Self { rulebook, lists, guard, requester } = self;
-        let verdict = decide(rulebook, &[], lists, target, traffic);
+        let verdict = decide_without_session(rulebook, lists, target, traffic);
         if Outlook::of(&verdict) != Outlook::Deny {
             guard.check_unresolved(requester, target).map_err(Denial::PrivateAddress)?;
         }

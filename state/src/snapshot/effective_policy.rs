@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arc_swap::Guard;
 use lockkeeper_policy::{
     Allowed, ContentKind, Denial, EffectiveToolRules, Endpoint, Entitlement, Host, HumanDuration, Limits,
-    Need, Quotas, Refused, Rulebook, SessionSpec, SessionState, TOOLS_HOST, Target, Traffic,
-    decide_in_session, decide_on_sign_in, decide_on_tools,
+    Need, PackageRequest, PackageRule, Quotas, Refused, Rulebook, SessionSpec, SessionState, TOOLS_HOST,
+    Target, Traffic, decide_in_session, decide_on_files, decide_on_sign_in, decide_on_tools,
 };
 use lockkeeper_store::{ConnectorRow, Damage};
 
@@ -110,6 +110,27 @@ impl EffectivePolicy {
         self.decide_on_forwarding(target, traffic, || self.reads_private_data(target, traffic))
     }
 
+    pub fn has_package_rules(&self) -> bool {
+        let mut sections = self.session.restrictions.iter().chain([self.egress()]);
+        sections.any(|section| section.package_rules(&self.org.lists).next().is_some())
+    }
+
+    /// Returns the request for the same listing at each other index of its kind that may be asked for it.
+    pub fn other_indexes_for(&self, wanted: &PackageRequest) -> Vec<PackageRequest> {
+        let is_other = |rule: &&PackageRule| {
+            rule.index.kind == wanted.index.kind && rule.index != wanted.index && rule.takes(&wanted.name)
+        };
+        let others = self.package_rules().into_iter().filter(is_other);
+        others.map(|rule| PackageRequest { index: rule.index.clone(), ..wanted.clone() }).collect()
+    }
+
+    /// Returns the `packages` rules of the narrowest section that has any.
+    pub fn package_rules(&self) -> Vec<&PackageRule> {
+        let sections = self.session.restrictions.iter().rev().chain([self.egress()]);
+        let mut rules = sections.map(|section| Vec::from_iter(section.package_rules(&self.org.lists)));
+        rules.find(|rules| !rules.is_empty()).unwrap_or_default()
+    }
+
     /// Decides on traffic that has turned out to carry no credential for private data.
     pub fn decide_without_private_read(
         &self,
@@ -120,6 +141,24 @@ impl EffectivePolicy {
     }
 
     fn decide_on_forwarding(
+        &self,
+        target: &Target,
+        traffic: Traffic<'_>,
+        is_private_read: impl FnOnce() -> bool,
+    ) -> Result<Allowed, Refused> {
+        self.decide_by_host(target, traffic, is_private_read).or_else(|refused| {
+            decide_on_files(
+                self.egress(),
+                &self.session.restrictions,
+                &self.org.lists,
+                target,
+                traffic,
+                refused,
+            )
+        })
+    }
+
+    fn decide_by_host(
         &self,
         target: &Target,
         traffic: Traffic<'_>,

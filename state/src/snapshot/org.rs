@@ -100,7 +100,7 @@ impl CompiledPolicy {
         Arc::new(Self {
             version: *version,
             egress: Rulebook::of_policy(&policy.egress),
-            private_egress: policy.egress_when_private().as_ref().map(Rulebook::of_policy),
+            private_egress: Rulebook::when_private(policy),
             mcp_egress: Rulebook::of_policy(&policy.mcp.egress),
             wait: policy.egress.wait,
             limits: policy.limits,

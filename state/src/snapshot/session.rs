@@ -3,7 +3,7 @@
 use std::{
     net::IpAddr,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
     },
 };
@@ -23,7 +23,7 @@ use super::cookies::Cookies;
 use crate::{
     Org,
     auth::UNTRUSTED,
-    limits::{budget_sync::FlushGate, permits::OpenCounts},
+    limits::{budget_sync::FlushGate, missing_packages::MissingPackages, permits::OpenCounts},
     sync::usage::meter::UsageMeter,
 };
 
@@ -53,12 +53,20 @@ pub struct Session {
     /// Tracks how much of the counters below is in the store. The counters include the other replicas' usage, as far as
     /// it is known.
     pub(crate) meter: Mutex<UsageMeter>,
+    /// Made when the sandbox first asks for a package.
+    packages: OnceLock<Box<PackageState>>,
     requests: AtomicU64,
     calls: AtomicU64,
     bytes_up: AtomicU64,
     bytes_down: AtomicU64,
     active_at: AtomicI64,
     changed: Notify,
+}
+
+#[derive(Default)]
+struct PackageState {
+    missing: MissingPackages,
+    large_listing: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// All that a change can alter about a session. It is replaced whole.
@@ -117,6 +125,7 @@ impl Session {
             names: Mutex::default(),
             buffers: org.buffers.part_for(BufferOwner::Session),
             cookies: Cookies::default(),
+            packages: OnceLock::new(),
             marking: Arc::default(),
             asking: Default::default(),
             frozen_bytes: AtomicU64::new(0),
@@ -135,6 +144,14 @@ impl Session {
             changed: Notify::new(),
             view: ArcSwap::from_pointee(SessionSnapshot::new(row, addresses)),
         }
+    }
+
+    pub(crate) fn missing_packages(&self) -> &MissingPackages {
+        &self.packages.get_or_init(Box::default).missing
+    }
+
+    pub(crate) fn large_listing(&self) -> &Arc<tokio::sync::Mutex<()>> {
+        &self.packages.get_or_init(Box::default).large_listing
     }
 
     pub fn spec(&self) -> Arc<SessionSpec> {

@@ -50,3 +50,11 @@ CREATE TABLE minted_tokens (
     PRIMARY KEY (org, name),
     FOREIGN KEY (org, name) REFERENCES secrets ON DELETE CASCADE
 );
+
+-- The packages that a session has asked an index for, and that are not known to exist.
+CREATE TABLE missing_packages (
+    session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    -- The kind of index and the name, as in python:numpy.
+    name TEXT NOT NULL,
+    PRIMARY KEY (session, name)
+);

@@ -41,6 +41,8 @@ pub enum Term<'a> {
     Tool(&'a str),
     Call(&'a str),
     Code(&'a str),
+    /// A package's name, in any spelling that one kind of index or another would take for it.
+    Package(&'a str),
     Kind(Kind),
     Decision(Decision),
     /// A record of coalesced refusals that are not counted by host.
@@ -70,6 +72,12 @@ impl Term<'_> {
             Self::Tool(tool) => ["t:", tool, "", ""],
             Self::Call(id) => ["i:", id, "", ""],
             Self::Code(code) => ["c:", code, "", ""],
+            Self::Package(name) => {
+                key.replace_range(.., "p:");
+                return key.extend(
+                    name.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()),
+                );
+            }
             Self::Kind(kind) => ["k:", kind.as_str(), "", ""],
             Self::Decision(decision) => ["d:", decision.as_str(), "", ""],
         };
@@ -167,6 +175,7 @@ impl Batch {
                     .flat_map(|facts| [Term::Tool(&facts.tool), Term::Call(facts.call.as_str())]),
             )
             .chain(alias.as_deref().map(Term::Tool))
+            .chain(record.package.map(|facts| Term::Package(&facts.package)))
             .chain(record.code.map(Term::Code));
         let mut key = String::with_capacity(64);
         for term in terms {

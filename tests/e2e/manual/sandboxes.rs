@@ -57,8 +57,11 @@ async fn the_common_policies_allow_what_they_say_and_no_more() {
     };
 
     reader.types(&confidential).await;
-    assert_says(&fetch("https://data.example.org").await, &["403"]);
+    assert_says(&fetch("https://data.example.org").await, &["host_not_allowed"]);
+    assert_says(&fetch("-d data https://npm.example.org/demo").await, &["request_not_allowed"]);
     assert_eq!(reader.origin.connections(), 0);
+    fetch("-H 'X-Data: 1' 'https://index.example.org/simple/Demo/?data'").await;
+    assert_eq!(reader.arrivals("x-data"), ["GET /simple/demo/ -"]);
 
     let loosened = ["tools.read_only\n  - true\n  + false", "mcp.egress.mode\n  - off\n  + open"];
     reader.write("open.yaml", "egress: {mode: open}");
@@ -147,4 +150,26 @@ async fn a_coding_agent_runs_under_profiles() {
         &reader.types("lockkeeper policy check https://api.anthropic.com/v1/messages --method POST").await,
         &["allowed"],
     );
+}
+
+#[tokio::test]
+#[ignore = "needs namespaces, pip, jq"]
+async fn a_package_is_installed_and_found_again() {
+    in_namespace!();
+    let folder = tempfile::tempdir().unwrap();
+    crate::served::python_package(folder.path());
+    let page = "<a href=/demo-1.0-py3-none-any.whl data-upload-time=2020-01-01T00:00:00Z>demo</a>";
+    fs::write(folder.path().join("demo"), page).unwrap();
+    let files = folder.path().to_owned();
+    let reader = Reader::with_origin(move |seen| crate::served::file_in(&files, seen), |_| {}).await;
+    // pyenv's stand-in for pip fails if it cannot write to its own folder afterwards.
+    reader.program("bin/pip", r#"exec "$(python3 -c 'import sys; print(sys.executable)')" -m pip "$@""#);
+    let [install, review] = blocks("packages.md");
+
+    reader.types(&format!("export PIP_INDEX_URL=https://index.example.org/simple\n{install}")).await;
+
+    assert!(reader.path("lib/demo.py").exists());
+    let id = reader.types("lockkeeper audit packages --package demo --json | jq -j .[0].session").await;
+    assert_says(&reader.types(&filled(&review, &[("ses_…", &id)])).await, &["python     demo     1.0", &id]);
+    assert_says(&fs::read_to_string(reader.path("bom.json")).unwrap(), &["pkg:pypi/demo@1.0"]);
 }

@@ -103,12 +103,15 @@ impl Furnished {
         admin.put("/v1/secrets/minted", minted).await.ok();
         let minting = gateway.sandbox_with(json!({"grants": ["secret:minted"]})).await;
         minting.get(Way::Intercepted, &origin.at("fixed.test"), "/").await.assert_ok();
+        let index = json!({"packages": "npm", "index": format!("https://{}", origin.at("fixed.test"))});
+        let installing = gateway.sandbox_with(json!({"restrict": {"egress": {"allow": [index]}}})).await;
+        assert_eq!(installing.get(Way::Intercepted, &origin.at("fixed.test"), "/missing").await.status, 502);
         let are_stored = async || {
             let tables = tables(&lockkeeper(&gateway.server.launch, "backup -").await.ok());
             let has_rows = |wanted| tables.iter().any(|(name, rows)| name == wanted && !rows.is_empty());
-            (has_rows("cookies") && has_rows("refused_targets")).then_some(())
+            ["cookies", "refused_targets", "missing_packages"].into_iter().all(has_rows).then_some(())
         };
-        eventually("the cookie and the refusal to be stored", are_stored).await;
+        eventually("the cookie, the refusal and the name to be stored", are_stored).await;
         let read = worker.keyed("read", "mail_read", json!({"id": "m1="})).await.ok();
         let file = worker.upload("figures.bin", &pattern(ATTACHMENT)).await;
         let mail = json!({"to": ["bo@example.org"], "subject": "Figures", "attachments": [file]});

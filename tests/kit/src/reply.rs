@@ -82,6 +82,12 @@ impl Reply {
         assert_eq!((self.outcome().as_str(), self.text().as_str()), ("200", "ok"));
     }
 
+    /// Asserts a whole 200, whatever its body.
+    #[track_caller]
+    pub fn assert_served(&self) {
+        assert!(self.outcome() == "200" && !self.is_cut, "{} {:.300}", self.outcome(), self.text());
+    }
+
     pub fn is_ok(&self) -> bool {
         (200..300).contains(&self.status) && !self.is_cut
     }

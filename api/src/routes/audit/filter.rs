@@ -7,7 +7,7 @@ use http::request::Parts;
 use jiff::Timestamp;
 use lockkeeper_audit::RecordSearch;
 use lockkeeper_control::Error;
-use lockkeeper_policy::{Actor, Decision, Host, Invalid, Kind, Target};
+use lockkeeper_policy::{Actor, Decision, Host, Invalid, Kind, PackageKind, Target};
 use serde::{Deserialize, de::DeserializeOwned};
 use utoipa::IntoParams;
 
@@ -16,7 +16,7 @@ use crate::{
     problem::{Problem, Result},
 };
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 14] = [
     "session",
     "host",
     "decision",
@@ -26,6 +26,8 @@ const NAMES: [&str; 12] = [
     "actor",
     "tool",
     "call",
+    "package",
+    "version",
     "label",
     "since",
     "until",
@@ -33,7 +35,7 @@ const NAMES: [&str; 12] = [
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct RecordFilter {
+pub struct RecordFilter {
     session: Option<String>,
     /// A host, or `host:port`. Of a URL, these two count.
     host: Option<String>,
@@ -47,6 +49,10 @@ pub(super) struct RecordFilter {
     tool: Option<String>,
     /// A call's id.
     call: Option<String>,
+    /// A package's name, or `NAME@VERSION` or `NAME==VERSION`.
+    package: Option<String>,
+    /// A package's version.
+    version: Option<String>,
     /// `KEY=VALUE`.
     label: Option<String>,
     /// RFC 3339; that moment is included.
@@ -84,7 +90,10 @@ impl<T: DeserializeOwned> Filtered<T> {
         };
         let (host, port) = read("host", filter.host, read_host_and_port)?.unzip();
         let named = filter.actor.as_ref().and_then(|text| text.parse::<Actor>().ok());
+        let (package, version) = read("package", filter.package, read_package)?.unzip();
         let search = RecordSearch {
+            package,
+            version: filter.version.map(|version| version.trim().to_owned()).or(version.flatten()),
             session: filter.session,
             host,
             port: port.flatten(),
@@ -123,6 +132,19 @@ fn read_host_and_port(text: &str) -> std::result::Result<(Host, Option<u16>), In
             Ok((host, Some(port)))
         }
         None => Ok((Host::parse_typed(authority)?, None)),
+    }
+}
+
+/// Parses a package as installers take it, with or without a version.
+fn read_package(text: &str) -> std::result::Result<(String, Option<String>), &'static str> {
+    let pinned =
+        text.split_once("==").or_else(|| text.rsplit_once('@').filter(|(name, _)| !name.trim().is_empty()));
+    let (name, version) =
+        pinned.map_or((text, None), |(name, version)| (name, Some(version.trim().to_owned())));
+    if PackageKind::ALL.iter().any(|kind| kind.ecosystem().canonical_name(name.trim()).is_some()) {
+        Ok((name.trim().to_owned(), version))
+    } else {
+        Err("write a package's name, and at most one exact version, such as numpy==2.3.1")
     }
 }
 

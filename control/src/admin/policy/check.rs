@@ -5,7 +5,7 @@ use std::sync::Arc;
 use lockkeeper_config::{Diagnostic, TypedUrl};
 use lockkeeper_policy::{
     Action, Allowed, Effect, EffectiveToolRules, Egress, Invalid, Lists, Need, Policy, Refused, Rulebook,
-    Target, ToolRule, Traffic, decide, invalid,
+    Target, ToolRule, Traffic, decide_without_session, invalid,
 };
 use lockkeeper_state::Org;
 use lockkeeper_store::PageWindow;
@@ -183,7 +183,7 @@ pub(crate) fn verdict(
     target: &Target,
     traffic: Traffic<'_>,
 ) -> std::result::Result<Allowed, Refused> {
-    let verdict = decide(rulebook, &[], lists, target, traffic);
+    let verdict = decide_without_session(rulebook, lists, target, traffic);
     // Nobody is asked about an address that the guard refuses.
     if Outlook::of(&verdict) != Outlook::Deny {
         org.dialer.check_unresolved(target)?;

@@ -1,12 +1,16 @@
 //! Reports which hosts sandboxes can reach, and where they can upload.
 
-use lockkeeper_policy::{Egress, Mode, Otherwise, Policy, Rule, Rulebook, RulesByHost, address::ConnectBy};
+use lockkeeper_policy::{
+    Egress, Mode, NetworkAfterRead, Otherwise, Policy, Rule, Rulebook, RulesByHost, address::ConnectBy,
+};
 use lockkeeper_store::OrgStore;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Listed;
 use crate::{Reporter, Result};
+
+const BY_PACKAGES: &str = "the network: the names of the packages that it asks for";
 
 #[derive(Debug, Serialize, ToSchema)]
 pub struct Network {
@@ -18,6 +22,8 @@ pub struct Network {
     pub takes_uploads: Listed<Allowing>,
     /// The others, unless one of those has the same host and port. Their URLs and headers can still carry a little.
     pub download_only: Listed<Allowing>,
+    /// The rules for package indexes. Only the choice and the timing of names leave by them.
+    pub packages: Listed<Allowing>,
     /// The allow rules whose TLS is relayed unseen, so that another site behind the same name can be reached. Where
     /// uploads may go anywhere, the same holds for every host that no rule names.
     pub unopened: Listed<Allowing>,
@@ -31,6 +37,8 @@ pub struct Network {
     pub parent_proxy: Option<ConnectBy>,
     /// The mode of a session that holds private data.
     pub mode_when_private: Mode,
+    /// Whether such a session is left only the rules for package indexes.
+    pub only_packages_when_private: bool,
     /// Where MCP servers may be.
     pub mcp_mode: Mode,
     #[serde(skip)]
@@ -89,7 +97,11 @@ impl Reporter {
             report_only: *report_only,
             uploads_anywhere: is_open(*mode, *report_only),
             takes_uploads: listed(&takes_uploads),
-            download_only: listed(&|rule| !by_host.adding_up_with(rule).any(takes_uploads)),
+            packages: listed(&|rule| rule.packages.is_some()),
+            only_packages_when_private: policy.after_private_read.network == NetworkAfterRead::Packages,
+            download_only: listed(&|rule| {
+                rule.packages.is_none() && !by_host.adding_up_with(rule).any(takes_uploads)
+            }),
             unopened: listed(&|rule| by_host.is_unopened(*mode, rule)),
             deny_rules: denying.len(),
             parent_proxy,
@@ -102,6 +114,7 @@ impl Reporter {
 
 impl Network {
     pub(super) fn ways_out(&self) -> WaysOut {
+        let by_packages = || (self.packages.count > 0).then(|| BY_PACKAGES.to_owned());
         let way = |mode, report_only, asks| match (self.takes_uploads.count, self.download_only.count) {
             _ if is_open(mode, report_only) => Some("the network: any public host".to_owned()),
             _ if mode == Mode::Off => None,
@@ -109,13 +122,21 @@ impl Network {
             _ if asks => {
                 Some("the network: allowed hosts, and any public host that the person allows".to_owned())
             }
-            (0, 0) => None,
+            (0, 0) => by_packages(),
             (0, _) => Some("the network: the URLs and headers of requests to allowed hosts".to_owned()),
             _ => Some("the network: allowed hosts that take uploads".to_owned()),
         };
         WaysOut(
             way(self.mode, self.report_only, self.asks_about_hosts),
-            way(self.mode_when_private, self.reports_only_when_private, self.asks_about_hosts_when_private),
+            if self.only_packages_when_private {
+                by_packages()
+            } else {
+                way(
+                    self.mode_when_private,
+                    self.reports_only_when_private,
+                    self.asks_about_hosts_when_private,
+                )
+            },
         )
     }
 }
@@ -126,5 +147,5 @@ fn is_open(mode: Mode, report_only: bool) -> bool {
 
 /// Whether a rule lets a request body through. A rule that lists only GET still lets a GET have a body.
 fn takes_uploads(rule: &Rule) -> bool {
-    !rule.download_only || !rule.methods.is_empty() || !rule.push.is_empty()
+    rule.packages.is_none() && (!rule.download_only || !rule.methods.is_empty() || !rule.push.is_empty())
 }

@@ -49,7 +49,13 @@ pub(super) fn requests(rules: &[&Rule]) -> Option<(BTreeSet<u16>, Vec<Request>)>
     let mut paths = BTreeSet::from([format!("/{OTHER}")]);
     for rule in rules {
         methods.extend(rule.methods.iter().map(String::as_str));
-        methods.extend(["GET", "HEAD"].into_iter().filter(|_| rule.download_only));
+        methods.extend(["GET", "HEAD"].into_iter().filter(|_| rule.download_only || rule.packages.is_some()));
+        if let Some(packages) = &rule.packages {
+            let names = packages.allow.iter().chain(&packages.deny).map(|name| name.replace('*', OTHER));
+            paths.extend(
+                names.chain([OTHER.into()]).map(|name| packages.index.listing_request(&name).0.path().into()),
+            );
+        }
         paths.extend(rule.paths.iter().map(|path| sample_path(&path.to_string())));
     }
     if ports.len() * methods.len() * paths.len() > MOST_AT_ONE_HOST {

@@ -13,14 +13,16 @@ pub(super) enum Inspection {
     Exempt,
     /// Inspected, because an allowed name would otherwise lead to every other site behind the same front end.
     ByDefault,
-    /// Inspected, because a rule says `inspect: true` or the rules allow only some requests.
+    /// Inspected, because a rule says `inspect: true` or names a package index, or the rules allow only some requests.
     Needed,
 }
 
 impl Inspection {
     /// Chooses the inspection for one host at `port`, given the `rules` that decide on that host.
     pub fn of<'a>(mode: Mode, port: u16, mut rules: impl Iterator<Item = &'a Rule> + Clone) -> Self {
-        if rules.clone().any(|rule| rule.inspect == Some(true)) || rules.clone().all(Rule::is_restricted) {
+        if rules.clone().any(|rule| rule.inspect == Some(true) || rule.packages.is_some())
+            || rules.clone().all(Rule::is_restricted)
+        {
             Self::Needed
         } else if rules.any(|rule| rule.inspect == Some(false)) {
             Self::Exempt

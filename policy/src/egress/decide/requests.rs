@@ -12,6 +12,9 @@ const TOO_DEEP: Denial = Denial::RequestNotAllowed(
 const NO_UPLOAD: Denial = Denial::RequestNotAllowed(
     "the rule for this host is download_only, and does not cover this request; an administrator can add one",
 );
+const ONLY_PACKAGES: Denial = Denial::RequestNotAllowed(
+    "at a package index only a package's versions and its files can be read; publishing, audits and searches do not pass",
+);
 const UNREAD_PUSH: Denial = Denial::RequestNotAllowed("the rule goes by the refs that a push moves");
 const UNREAD_GRAPHQL: Denial = Denial::RequestNotAllowed("the rule goes by what a GraphQL request holds");
 const PUSH_OPTIONS: Denial = Denial::RequestNotAllowed(
@@ -53,6 +56,7 @@ pub(super) fn fitting<'a>(
         (Some((entry, _)), Some(content)) => refused(why_not(content, entries, request), &entry.label),
         (None, _) => match entries.iter().find(|entry| entry.rule.allows_parent_of(request)) {
             Some(entry) => refused(TOO_DEEP, &entry.label),
+            None if first.rule.packages.is_some() => refused(ONLY_PACKAGES, &first.label),
             None => refused(if first.rule.download_only { NO_UPLOAD } else { NO_RULE }, &first.label),
         },
     };

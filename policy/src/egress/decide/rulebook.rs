@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Inspection, Refused, Traffic, Verdict, refused, requests::fitting};
+use super::{Inspection, Refused, Traffic, Verdict, packages, refused, requests::fitting};
 use crate::{
-    Denial, Egress, Host, HostAnswers, Lists, Mode, NarrowEgress, Need, Otherwise, Request, Rule, Target,
+    Denial, Egress, Host, HostAnswers, Lists, Mode, NarrowEgress, Need, NetworkAfterRead, Otherwise,
+    PackageRule, Policy, Request, Rule, Target,
     egress::index::{HostIndex, IndexedRule},
 };
 
@@ -33,6 +34,8 @@ pub struct HostRules<'a> {
     is_asked_about: bool,
     allow: Vec<&'a Rule>,
     deny: Vec<&'a Rule>,
+    /// Any of these indexes may keep its files at the host.
+    packages: Vec<&'a PackageRule>,
 }
 
 impl HostRules<'_> {
@@ -41,12 +44,13 @@ impl HostRules<'_> {
         let is_unlisted = self.mode == Mode::Allowlist
             && !self.report_only
             && !self.is_asked_about
-            && self.allow.is_empty();
+            && self.allow.is_empty()
+            && self.packages.is_empty();
         self.mode == Mode::Off || is_unlisted || self.deny.iter().any(|rule| rule.port.is_none())
     }
 
     pub fn depend_on_paths(&self) -> bool {
-        self.allow.iter().any(|rule| !rule.paths.is_empty())
+        self.allow.iter().any(|rule| !rule.paths.is_empty() || rule.packages.is_some())
     }
 
     pub fn allow_rules(&self) -> impl Iterator<Item = &Rule> {
@@ -64,6 +68,8 @@ struct RuleSet {
     own: HostIndex,
     lists: Vec<String>,
     is_deny: bool,
+    /// Whether only the `packages` rules count.
+    is_for_packages: bool,
 }
 
 impl RuleSet {
@@ -74,13 +80,28 @@ impl RuleSet {
     }
 
     fn matching<'a>(&'a self, lists: &'a Lists, host: &'a Host) -> impl Iterator<Item = &'a IndexedRule> {
-        self.indexes(lists).flat_map(move |index| index.matching(host))
+        let all = self.indexes(lists).flat_map(move |index| index.matching(host));
+        all.filter(|entry| !self.is_for_packages || entry.rule.packages.is_some())
+    }
+
+    fn package_rules<'a>(
+        &'a self,
+        lists: &'a Lists,
+    ) -> impl Iterator<Item = (&'a IndexedRule, &'a PackageRule)> {
+        self.indexes(lists).flat_map(HostIndex::package_rules)
     }
 }
 
 impl Rulebook {
     pub fn of_policy(egress: &Egress) -> Self {
         Self::new("", egress, true)
+    }
+
+    /// Returns the rulebook for a session that holds private data, or `None` if the usual one applies.
+    pub fn when_private(policy: &Policy) -> Option<Self> {
+        let mut rulebook = Self::of_policy(&policy.egress_when_private()?);
+        rulebook.allow.is_for_packages = policy.after_private_read.network == NetworkAfterRead::Packages;
+        Some(rulebook)
     }
 
     pub fn of_restriction(narrow: &NarrowEgress) -> Self {
@@ -97,6 +118,10 @@ impl Rulebook {
 
     pub(super) fn forbids_asking(&self) -> bool {
         self.unlisted == Some(Otherwise::Refuse)
+    }
+
+    pub fn package_rules<'a>(&'a self, lists: &'a Lists) -> impl Iterator<Item = &'a PackageRule> {
+        self.allow.package_rules(lists).map(|(_, rule)| rule).filter(|_| self.mode != Mode::Off)
     }
 
     pub fn uses_list(&self, name: &str) -> bool {
@@ -126,6 +151,7 @@ impl Rulebook {
             is_asked_about: self.asks_about_hosts() && self.allow.matching(lists, host).next().is_none(),
             allow: rules(&self.allow),
             deny: rules(&self.deny),
+            packages: self.package_rules(lists).collect(),
         }
     }
 
@@ -148,11 +174,13 @@ impl Rulebook {
                 own: HostIndex::new(&format!("{source}allow"), &egress.allow),
                 lists: egress.allow_lists.clone(),
                 is_deny: false,
+                is_for_packages: false,
             },
             deny: RuleSet {
                 own: HostIndex::new(&format!("{source}deny"), &egress.deny),
                 lists: egress.deny_lists.clone(),
                 is_deny: true,
+                is_for_packages: false,
             },
             report_only: egress.report_only,
             closes_smtp,
@@ -170,28 +198,20 @@ impl Rulebook {
         traffic: Traffic<'_>,
         is_exempt: bool,
     ) -> Result<Verdict, Refused> {
-        if self.mode == Mode::Off {
-            return Err(refused(Denial::InternetOff, &self.mode_label));
-        }
-        // A missing deny list might have denied anything, so everything is refused.
-        if let Some(name) = self.deny.lists.iter().find(|name| !lists.contains_key(*name)) {
-            return Err(refused(NO_DENY_LIST, &format!("deny list {name}").into()));
-        }
-        let mut denying = self.deny.matching(lists, &target.host);
-        if let Some(entry) = denying.find(|entry| entry.rule.port.is_none_or(|port| port == target.port)) {
-            return Err(refused(Denial::HostDenied(target.host.clone()), &entry.label));
-        }
-
+        self.check_not_denied(lists, target)?;
         let deciding = self.most_specific(lists, target);
+        if deciding.iter().any(|entry| entry.rule.packages.is_some())
+            && let Some(outcome) = self.judge_package(lists, target, traffic)
+        {
+            return outcome;
+        }
         let is_closed_smtp = target.port == SMTP && self.closes_smtp;
         let verdict = match deciding.as_slice() {
             [first, ..] => self.judge_by_rules(first, &deciding, target.port, traffic, is_exempt),
             [] if is_closed_smtp && (self.mode == Mode::Open || self.report_only) => {
                 return Err(refused(Denial::PortNotAllowed(target.clone()), &self.mode_label));
             }
-            [] if self.mode == Mode::Open => {
-                Ok(Verdict { rule: self.mode_label.clone(), inspection: Inspection::Unopened, waived: None })
-            }
+            [] if self.mode == Mode::Open => Ok(Verdict::new(self.mode_label.clone(), Inspection::Unopened)),
             [] => match (self.unlisted(lists, target), answers) {
                 (unlisted @ Refused { denial: Denial::HostNotAllowed(_), .. }, Some(answers))
                     if self.asks_about_hosts() && target.port != SMTP =>
@@ -206,10 +226,57 @@ impl Rulebook {
             Err(unread @ Refused { need: Some(Need::Content(_)), .. }) => Err(unread),
             Err(waived) if self.report_only && !is_closed_smtp => {
                 let rule = waived.rule.clone().unwrap_or_else(|| self.mode_label.clone());
-                Ok(Verdict { rule, inspection: Inspection::Unopened, waived: Some(Box::new(waived)) })
+                Ok(Verdict { waived: Some(Box::new(waived)), ..Verdict::new(rule, Inspection::Unopened) })
             }
             verdict => verdict,
         }
+    }
+
+    /// Like [`Self::judge`], but takes `target` for a host at which this section's package indexes may keep files.
+    pub(super) fn judge_files(
+        &self,
+        lists: &Lists,
+        target: &Target,
+        traffic: Traffic<'_>,
+    ) -> Result<Verdict, Refused> {
+        self.check_not_denied(lists, target)?;
+        match (self.allow.package_rules(lists).next(), traffic) {
+            (Some((entry, _)), Traffic::Tunnel) => Ok(Verdict::new(entry.label.clone(), Inspection::Needed)),
+            _ => self
+                .judge_package(lists, target, traffic)
+                .unwrap_or_else(|| self.judge(lists, None, target, traffic, false)),
+        }
+    }
+
+    /// Returns `None` unless `traffic` is a request to rebuild. Under `report_only`, every request is forwarded.
+    fn judge_package(
+        &self,
+        lists: &Lists,
+        target: &Target,
+        traffic: Traffic<'_>,
+    ) -> Option<Result<Verdict, Refused>> {
+        match traffic {
+            Traffic::Request(request) if !self.report_only => {
+                packages::judge(&Vec::from_iter(self.allow.package_rules(lists)), target, request)
+            }
+            _ => None,
+        }
+    }
+
+    fn check_not_denied(&self, lists: &Lists, target: &Target) -> Result<(), Refused> {
+        if self.mode == Mode::Off {
+            return Err(refused(Denial::InternetOff, &self.mode_label));
+        }
+        // A missing deny list might have denied anything, so everything is refused.
+        if let Some(name) = self.deny.lists.iter().find(|name| !lists.contains_key(*name)) {
+            return Err(refused(NO_DENY_LIST, &format!("deny list {name}").into()));
+        }
+        let mut denying = self.deny.matching(lists, &target.host);
+        if let Some(entry) = denying.find(|entry| entry.rule.port.is_none_or(|port| port == target.port)) {
+            return Err(refused(Denial::HostDenied(target.host.clone()), &entry.label));
+        }
+
+        Ok(())
     }
 
     /// Returns the matching allow rules that have the most specific host. If the other rules counted too, a wildcard
@@ -288,7 +355,7 @@ impl Rulebook {
             (_, Inspection::Exempt) => find(|rule| rule.inspect == Some(false)).unwrap_or(first),
             _ => find(|rule| !rule.is_restricted()).unwrap_or(first),
         };
-        Ok(Verdict { rule: deciding.label.clone(), inspection, waived: None })
+        Ok(Verdict::new(deciding.label.clone(), inspection))
     }
 }
 

@@ -32,22 +32,44 @@ pub(crate) struct LocalStream {
     outbox: Arc<Outbox>,
     /// The size of the largest frame so far, which the guard has reserved.
     reserved: u64,
+    /// Whether the body is made of bytes that have been charged already.
+    is_prepaid: bool,
+    /// The bytes that are still to come, if the head has announced a length which the body does not know.
+    remaining: Option<u64>,
 }
 
 impl LocalStream {
     pub fn respond(
-        mut guard: FlowGuard,
-        mut head: Parts,
+        guard: FlowGuard,
+        head: Parts,
         body: UnsyncBoxBody<Bytes, BoxError>,
     ) -> Result<Forwarded, Denial> {
-        if let Err(denial) = response::charge_head(&guard, &mut head, body.size_hint().lower()) {
+        Self::new(body).begin(guard, head)
+    }
+
+    /// Like [`Self::respond`], for a body of `length` bytes that is not to be charged.
+    pub fn respond_prepaid(
+        guard: FlowGuard,
+        head: Parts,
+        body: UnsyncBoxBody<Bytes, BoxError>,
+        length: Option<u64>,
+    ) -> Result<Forwarded, Denial> {
+        Self { is_prepaid: true, remaining: length, ..Self::new(body) }.begin(guard, head)
+    }
+
+    fn new(body: UnsyncBoxBody<Bytes, BoxError>) -> Self {
+        Self { guard: None, body, outbox: Outbox::new(None), reserved: 0, is_prepaid: false, remaining: None }
+    }
+
+    fn begin(mut self, mut guard: FlowGuard, mut head: Parts) -> Result<Forwarded, Denial> {
+        if let Err(denial) = response::charge_head(&guard, &mut head, self.body.size_hint().lower()) {
             return Err(guard.fail(denial));
         }
-        if body.is_end_stream() {
+        if self.is_end_stream() {
             guard.end(End::Complete);
         }
-        let stream = Self { guard: Some(guard), body, outbox: Outbox::new(None), reserved: 0 };
-        Ok(Response::from_parts(head, ResponseBody::Local(Box::new(stream))).into())
+        self.guard = Some(guard);
+        Ok(Response::from_parts(head, ResponseBody::Local(Box::new(self))).into())
     }
 
     pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Piece>, Denial>>> {
@@ -58,14 +80,16 @@ impl LocalStream {
             let length = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
             guard.reserve_more((length as u64).saturating_sub(self.reserved), BufferUse::Request)?;
             self.reserved = self.reserved.max(length as u64);
-            guard.flow.charge_whole(Direction::Down, length).map(|()| frame)
+            self.remaining = self.remaining.map(|remaining| remaining.saturating_sub(length as u64));
+            guard.flow.charge_whole(Direction::Down, if self.is_prepaid { 0 } else { length }).map(|()| frame)
         };
         let frame = frame.map_err(|_| FAILED).and_then(&mut pass).map_err(|denial| guard.fail(denial))?;
         guard.note_answered();
         let frame = frame.map(|frame| frame.map_data(|data| self.outbox.piece(data)));
 
         // hyper stops polling once it has the announced length, so the end of the body must be detected here.
-        if let Some(mut guard) = self.guard.take_if(|_| frame.is_none() || self.body.is_end_stream()) {
+        let has_ended = frame.is_none() || self.is_end_stream();
+        if let Some(mut guard) = self.guard.take_if(|_| has_ended) {
             guard.end(End::Complete);
             self.outbox.keep(guard);
         }
@@ -73,7 +97,7 @@ impl LocalStream {
     }
 
     pub fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.remaining == Some(0) || self.body.is_end_stream()
     }
 
     pub fn size_hint(&self) -> SizeHint {

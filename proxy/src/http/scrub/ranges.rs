@@ -8,7 +8,9 @@ use std::{collections::VecDeque, ops::Range};
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, StatusCode,
-    header::{CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, RANGE},
+    header::{
+        CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_RANGE, LAST_MODIFIED, RANGE,
+    },
     request, response,
 };
 use hyper::ext::ReasonPhrase;
@@ -95,6 +97,23 @@ impl RangeRequest {
             }
         }
         Some(Self { specs, margin })
+    }
+
+    /// Reads the ranges that were `asked` for, and makes `reply`, a 200, state the whole file as its range. Returns
+    /// `None` if the sandbox is to get the 200, as it may for any request (RFC 9110, section 14.2).
+    pub fn of_whole(asked: &HeaderMap, reply: &mut response::Parts) -> Option<Self> {
+        let specs = read_specs(asked.get(RANGE)?.to_str().ok()?)?;
+        let length = reply.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse::<u64>().ok()?;
+        let is_current =
+            |known| [ETAG, LAST_MODIFIED].iter().any(|name| reply.headers.get(name) == Some(known));
+        if reply.headers.contains_key(CONTENT_ENCODING) || !asked.get(IF_RANGE).is_none_or(is_current) {
+            return None;
+        }
+        reply
+            .headers
+            .insert(CONTENT_RANGE, format!("bytes 0-{}/{length}", length.checked_sub(1)?).try_into().ok()?);
+        reply.status = StatusCode::PARTIAL_CONTENT;
+        Some(Self { specs, margin: 0 })
     }
 
     /// Returns the ranges that lie in a file of `total` bytes, in order, and joined where they overlap.
