@@ -4,7 +4,7 @@ mod shared_hosting;
 
 use std::collections::HashMap;
 
-use lockkeeper_policy::{PatternScope, Rule, RulesByHost, address::classify};
+use lockkeeper_policy::{PackageRule, PatternScope, Rule, RulesByHost, address::classify};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -105,6 +105,7 @@ impl Findings {
                 "a list holds at most {MAX_PACKAGE_RULES} rules for packages"
             )));
         }
+        self.warnings.extend(overruled_ages(&rules));
         let by_host = RulesByHost::new(rules.iter().map(|(rule, _)| rule));
         for (rule, place) in rules.iter().filter(|(rule, _)| rule.is_restricted()) {
             let is_open = |other: &&Rule| !other.is_restricted();
@@ -178,6 +179,20 @@ fn merge(mut rules: Vec<Rule>, kind: ListKind, is_beside_lists: bool) -> Vec<Rul
     rules.iter().filter(is_needed).cloned().collect()
 }
 
+/// Warns of each `packages` rule whose `min_age` does nothing, since a rule for the same packages has a greater one.
+fn overruled_ages(rules: &[(Rule, Diagnostic)]) -> Vec<Diagnostic> {
+    let indexes = rules.iter().filter_map(|(rule, place)| Some((rule, rule.packages.as_deref()?, place)));
+    let indexes = Vec::from_iter(indexes.take(MAX_PACKAGE_RULES));
+    let warning = |(_, own, place): &(&Rule, &PackageRule, &Diagnostic)| {
+        let (stricter, ..) = indexes.iter().find(|(_, other, _)| {
+            other.index == own.index && other.allow == own.allow && other.min_age > own.min_age
+        })?;
+        let message = format!("{stricter} is for the same packages, and its greater min_age holds");
+        Some(Diagnostic { message, ..(*place).clone() })
+    };
+    indexes.iter().filter_map(warning).collect()
+}
+
 fn past_a_limit(entries: &[WrittenEntry]) -> Option<Diagnostic> {
     let at = |entry: &WrittenEntry, message| Diagnostic { message, ..entry.place.clone() };
     if let Some(entry) = entries.get(MAX_RULES) {
@@ -197,8 +212,8 @@ fn accept(rule: Rule, kind: ListKind) -> Result<Rule, String> {
     match (kind, holders(&rule.host)) {
         // A leading hyphen is valid in DNS, but is far more often a bullet that has lost its space.
         _ if rule.host.to_string().starts_with('-') => Err("a host does not begin with a hyphen; put a space after a bullet".into()),
-        (ListKind::Secret, _) if rule.packages.is_some() => {
-            Err("write the index's host here, and the rule for its packages in the policy".into())
+        (ListKind::Secret, _) if rule.packages.as_deref().is_some_and(PackageRule::has_terms) => {
+            Err("give only `packages` and `index` here; min_age, allow and deny belong in the policy".into())
         }
         (ListKind::Deny, _) if rule.packages.is_some() => {
             Err("to refuse packages, list their names under `deny` in the index's allow rule".into())

@@ -30,6 +30,9 @@ pub trait Ecosystem: Sync {
     /// Returns the one spelling under which the package is asked for and recorded, or `None` if `name` is no name.
     fn canonical_name(&self, name: &str) -> Option<String>;
 
+    /// Returns a text that is equal for the usual spellings of one version.
+    fn canonical_version(&self, version: &str) -> String;
+
     /// Returns the package whose listing, or a part of it, is at `path`, which is relative to the index's URL.
     fn package_of_listing(&self, path: &str) -> Option<String>;
 

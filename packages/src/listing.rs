@@ -14,6 +14,7 @@ use crate::Unreadable;
 pub(crate) const MOST_ENTRIES: usize = 500_000;
 pub(crate) const TOO_MANY: Unreadable = Unreadable("has more than 500,000 files or versions");
 const LONGEST_LINK: usize = 8 << 10;
+pub(crate) const LONGEST_BASE: usize = 1 << 10;
 const LONGEST_VERSION: usize = 128;
 /// The most links with one file name that a search resolves.
 const MOST_NAMESAKES: usize = 2000;
@@ -28,6 +29,8 @@ pub struct Listing {
     pub(crate) base: Option<String>,
     /// Whether an installer may ask the index itself for a file that is listed elsewhere under the same name.
     pub(crate) is_also_at_index: bool,
+    /// Whether the document says that it is about a package of another name or spelling.
+    pub(crate) is_misnamed: bool,
 }
 
 struct Entry {
@@ -92,7 +95,7 @@ impl Listing {
 
     /// Returns the bytes of memory in use.
     pub fn footprint(&self) -> usize {
-        self.texts.len() + self.entries.len() * size_of::<Entry>()
+        self.texts.len() + self.entries.len() * size_of::<Entry>() + self.base.as_ref().map_or(0, String::len)
     }
 
     pub fn files(&self) -> impl DoubleEndedIterator<Item = ListedFile<'_>> {
@@ -110,6 +113,11 @@ impl Listing {
     pub fn resolve(&self, file: ListedFile<'_>, listing_url: &Url) -> Option<Url> {
         let base = self.base.as_ref().map(|base| listing_url.join(base)).transpose().ok()?;
         base.as_ref().unwrap_or(listing_url).join(file.link).ok()
+    }
+
+    /// Whether the package exists. Some servers answer any name with an empty list or with a page of their own.
+    pub fn shows_package(&self) -> bool {
+        !self.entries.is_empty() && !self.is_misnamed
     }
 
     pub fn is_also_at_index(&self) -> bool {

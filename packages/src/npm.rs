@@ -30,6 +30,10 @@ impl Ecosystem for Npm {
         (is_name && name.len() <= LONGEST_NAME).then(|| name.into())
     }
 
+    fn canonical_version(&self, version: &str) -> String {
+        version.trim_start_matches('v').into()
+    }
+
     fn package_of_listing(&self, path: &str) -> Option<String> {
         self.canonical_name(split_version(path).0)
     }
@@ -57,7 +61,7 @@ impl Ecosystem for Npm {
     }
 
     fn read(&self, document: &Bytes, reading: &Reading<'_>) -> Result<(Listing, Document), Unreadable> {
-        packument::read(document, reading.cutoff, split_version(reading.path).1)
+        packument::read(document, reading, split_version(reading.path).1)
     }
 
     fn purl(&self, name: &str, version: &str) -> String {

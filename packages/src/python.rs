@@ -32,6 +32,19 @@ impl Ecosystem for Python {
         is_name.then(|| words().join("-").to_ascii_lowercase())
     }
 
+    /// Letter case, a `v`, zeros at the end of the release and the separators before a suffix play no part (PEP 440).
+    fn canonical_version(&self, version: &str) -> String {
+        let version = version.to_ascii_lowercase();
+        let version = version.trim_start_matches('v');
+        let (release, suffix) = version
+            .split_at(version.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(version.len()));
+        format!(
+            "{} {}",
+            release.trim_end_matches('.').trim_end_matches(".0"),
+            suffix.replace(['-', '_', '.'], "")
+        )
+    }
+
     fn package_of_listing(&self, path: &str) -> Option<String> {
         match path.strip_suffix('/') {
             Some(name) => self.canonical_name(name),
@@ -91,6 +104,14 @@ fn readings(file: &str) -> impl Iterator<Item = (&str, &str)> {
 /// Returns the version of the file at `link`, or an empty text if that is no file of the package `name`.
 fn version_of(link: &str, name: &str) -> String {
     let file = file_name(link);
-    let is_its_own = |(package, _): &(&str, &str)| Python.canonical_name(package).as_deref() == Some(name);
-    readings(&file).find(is_its_own).map(|(_, version)| version.to_owned()).unwrap_or_default()
+    // Only the reading with as many words as the name can be the right one.
+    let mut words = file.split(['-', '_', '.']).filter(|word| !word.is_empty());
+    let last_word = words.nth(name.matches('-').count()).unwrap_or_default();
+    let ends_there =
+        |package: &str| package.as_bytes().as_ptr_range().end == last_word.as_bytes().as_ptr_range().end;
+    readings(&file)
+        .find(|(package, _)| ends_there(package))
+        .filter(|(package, _)| Python.canonical_name(package).as_deref() == Some(name))
+        .map(|(_, version)| version.to_owned())
+        .unwrap_or_default()
 }

@@ -213,3 +213,17 @@ fn a_scope_with_a_registry_of_its_own_is_kept_from_the_main_one() {
     ];
     assert!(Npm.configured_indexes(&caller) == expected);
 }
+
+#[test]
+fn the_spellings_of_one_version_are_equal_and_other_versions_are_not() {
+    let same = |left, right| Python.canonical_version(left) == Python.canonical_version(right);
+    for (left, right) in [("1.0", "1.0.0"), ("1", "v1.0"), ("2.0rc1", "2.0.0-RC.1"), ("1.post2", "1.0.post2")]
+    {
+        assert!(same(left, right), "{left} {right}");
+    }
+    for (left, right) in
+        [("1.0", "10"), ("1.10", "1.1"), ("1.0.1", "1.1"), ("1.0-1", "1.01"), ("1.0", "1.0rc1")]
+    {
+        assert!(!same(left, right), "{left} {right}");
+    }
+}

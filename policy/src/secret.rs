@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use self::spec::{Placement, SecretSpec, StaticSpec};
-use crate::{Actor, Request, Rule, RuleMatch, Target, text::words};
+use crate::{Actor, PackageIndex, Request, Rule, RuleMatch, Target, text::words};
 
 /// The text with which a placeholder begins, unless an admin has chosen another placeholder.
 pub const PLACEHOLDER_PREFIX: &str = "lockkeeper-placeholder-";
@@ -89,8 +89,18 @@ pub fn hosts_concern(hosts: &[Rule], target: &Target) -> bool {
 }
 
 /// Whether a credential that is bound to `hosts` is to be set on `request`.
+///
+/// A package index chooses the URLs of the proxy's own requests, so those carry only what is bound to that index too.
 pub fn hosts_fit(hosts: &[Rule], target: &Target, request: &Request) -> RuleMatch {
-    let rules = hosts.iter().filter(|rule| rule.allows_target(target));
+    let index = request.own_index();
+    let is_bound_to = |index: &PackageIndex| {
+        Target::of_parsed(index.url()).is_ok_and(|at| hosts.iter().any(|rule| rule.allows_target(&at)))
+    };
+    if index.is_some_and(|index| !is_bound_to(index)) {
+        return RuleMatch::No;
+    }
+    let is_for_index = |rule: &Rule| rule.packages.as_ref().is_none_or(|rule| Some(&rule.index) == index);
+    let rules = hosts.iter().filter(|rule| rule.allows_target(target) && is_for_index(rule));
     rules.map(|rule| rule.fit(request)).max().unwrap_or(RuleMatch::No)
 }
 

@@ -105,6 +105,9 @@ impl ClientConnection {
             let allowed = flow.decide(&policy)?;
             if let Some(refused) = allowed.refusal_but_for_files().filter(|_| !flow.is_own()) {
                 self.session().org.dialer.check_unresolved(&flow.target).map_err(|_| refused.clone())?;
+                if !flow.is_request() && !self.session().may_try_for_files(&flow.target.host, now) {
+                    return Err(refused.clone());
+                }
             }
             flow.check_budget()?;
             let buffers = &self.session().buffers;

@@ -81,6 +81,8 @@ pub(crate) struct FlowLog {
     /// The card that the request has been held for.
     pub approval: Option<CallId>,
     pub package: Option<Box<PackageFacts>>,
+    /// Whether the request has turned out to be for a file that an index lists.
+    pub is_listed: bool,
     /// A limit that this flow has reached, and that will refuse the next.
     pub reached: Option<Box<Denial>>,
     is_held: bool,
@@ -201,6 +203,12 @@ impl Flow {
             log.is_held || log.allowed.as_ref().is_some_and(|first| first.package_requests().is_empty());
         if is_forwarded && !self.is_own() && !allowed.package_requests().is_empty() {
             return Err(NOW_REBUILT.into());
+        }
+        // Nor can a tunnel that may have reached its origin go on as one that is for packages' files alone.
+        if let Some(refused) = allowed.refusal_but_for_files().filter(|_| !self.is_request())
+            && log.allowed.as_ref().is_some_and(|first| first.refusal_but_for_files().is_none())
+        {
+            return Err(refused.clone());
         }
         // The record keeps the rule that first allowed the flow, unless there is a waived refusal to report.
         if log.allowed.as_ref().is_none_or(|first| first.waived().is_none() && allowed.waived().is_some()) {

@@ -103,7 +103,7 @@ impl EmbeddedConfig {
             ));
         }
         policy.egress.allow.extend(added);
-        warn_of_loopback(&policy.egress.allow, options);
+        check_loopback(&policy.egress.allow, options)?;
         let program = options.command.first().map(Path::new).and_then(Path::file_name).unwrap_or_default();
         Ok(Self {
             policy,
@@ -135,7 +135,7 @@ impl EmbeddedConfig {
         let descriptors = Descriptors::claim();
         let mut metrics = Registry::default();
         let egress = policy.egress.clone();
-        let hides_versions = package_rules.iter().any(|rule| rule.min_age.is_some());
+        let has_indexes = !package_rules.is_empty();
         let (store, dialer) = tokio::join!(
             biased;
             open_store(settings, folder),
@@ -222,8 +222,8 @@ impl EmbeddedConfig {
         ephemeral.end(&trail, *status.as_ref().unwrap_or(&lockkeeper_jail::FAILED));
         wiring::flush(&trail).await?;
 
-        if hides_versions && !matches!(status, Ok(0)) {
-            packages::print_hidden(&trail, &ephemeral).await;
+        if has_indexes && !matches!(status, Ok(0)) {
+            packages::print_causes(&trail, &ephemeral).await;
         }
         let refusals =
             RecentRefusal::latest(&trail, &ephemeral.org, &ephemeral.id, Timestamp::UNIX_EPOCH).await;
@@ -275,14 +275,21 @@ async fn open_store(settings: &Settings, folder: &DataDir) -> Result<Arc<Store>>
 }
 
 /// Warns of a rule that names loopback. Those names are in `NO_PROXY`, since the command may serve on the sandbox's own
-/// loopback, so their traffic does not reach the proxy.
-fn warn_of_loopback(rules: &[Rule], options: &RunArgs) {
+/// loopback, so their traffic does not reach the proxy. A `packages` rule would then check and record nothing, so it is
+/// refused.
+fn check_loopback(rules: &[Rule], options: &RunArgs) -> Result<()> {
     let is_own = |rule: &&Rule| matches!(rule.host.base().as_str(), "localhost" | "127.0.0.1" | "::1");
     let is_set = options.env.iter().any(|asked| asked.as_encoded_bytes().starts_with(b"no_proxy="));
-    if let Some(rule) = rules.iter().find(is_own).filter(|_| !is_set) {
+    let mut own = rules.iter().filter(is_own).filter(|_| !is_set);
+    if let Some(rule) = own.clone().find(|rule| rule.packages.is_some()) {
+        return Err(bad_input(format!(
+            "{rule} is on loopback, which the command reaches without the proxy; give the index a name, and list that in network.private_hosts"
+        )));
+    } else if let Some(rule) = own.next() {
         let port = rule.port.map_or_else(|| "PORT".into(), |port| port.to_string());
         eprintln!(
             "warning: {rule} is the sandbox's own loopback. For this machine's, write --host-port {port}"
         );
     }
+    Ok(())
 }

@@ -11,11 +11,14 @@ use std::{
 };
 
 use anyhow::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
 use lockkeeper_audit::{RecordSearch, Trail};
 use lockkeeper_control::{EphemeralSession, NewSecret};
 use lockkeeper_credentials::SecretValue;
 use lockkeeper_packages::{Caller, ConfiguredIndex, IndexLogin, decoded_path};
-use lockkeeper_policy::{HumanDuration, Invalid, PackageIndex, PackageKind, PackageRule, Rule};
+use lockkeeper_policy::{
+    HumanDuration, Invalid, OtherCredentials, PackageIndex, PackageKind, PackageRule, Rule,
+};
 use serde_json::Value;
 
 use super::RunArgs;
@@ -25,7 +28,7 @@ use crate::cli::{
 };
 
 const LATEST_RECORDS: usize = 5000;
-const MOST_HIDDEN: usize = 20;
+const MOST_ROWS: usize = 20;
 
 /// One `--packages`: a kind of index, and perhaps its URL.
 #[derive(Clone)]
@@ -84,48 +87,43 @@ impl FromInstallers {
         let (url, in_url) = without_login(&url);
         let allow = Some(allow).filter(|names| !names.is_empty());
         let index = PackageIndex::new(kind, &url)?;
-        let rule = Rule::of_packages(PackageRule::new(index.clone(), min_age, allow, Some(deny))?)?;
-        if let Some(IndexLogin { username, secret }) = in_url.or(login) {
+        let of_index = Rule::of_packages(PackageRule::new(index.clone(), None, None, None)?)?;
+        let rule = Rule::of_packages(PackageRule::new(index, min_age, allow, Some(deny))?)?;
+        if let Some(login) = in_url.or(login) {
             if !url.starts_with("https:") {
                 return Err(Invalid(format!("a password or token goes only under TLS, and {url} has none")));
             }
-            let secret = |paths| {
-                let value = SecretValue::read(&secret)
-                    .map_err(|why| Invalid(format!("the login for {url}: {why}")))?;
-                let hosts = vec![Rule { paths, ..Rule::plain(rule.host.clone(), rule.port) }];
-                Ok(NewSecret {
-                    value: Some(value),
-                    hosts,
-                    username: username.clone(),
-                    ..NewSecret::default()
-                })
-            };
-            // A login goes to all of its host, since the files are often beside the index. The earlier secret wins, so
-            // an index that shares its host with another gets one for its own path too.
-            let is_shared =
-                self.secrets.iter().flat_map(|(_, new)| &new.hosts).any(|earlier| earlier.host == rule.host);
-            let name = format!("{kind}-index-{}", self.secrets.len() + 1);
-            if is_shared {
-                self.secrets.insert(0, (name, secret(vec![format!("{}**", index.url().path()).parse()?])?));
-            } else {
-                self.secrets.push((name, secret(Vec::new())?));
-            }
+            let secret =
+                secret_for(of_index, login).map_err(|why| Invalid(format!("the login for {url}: {why}")))?;
+            self.secrets.push((format!("{kind}-index-{}", self.secrets.len() + 1), secret));
         }
         self.rules.push(rule);
         Ok(())
     }
 }
 
-/// Takes a user name and a password out of a URL. pip takes a name alone for a token, with an empty password.
+/// Binds a login to the index's rule, so that it goes on no request of the command's own to the same host.
+fn secret_for(rule: Rule, IndexLogin { username, secret }: IndexLogin) -> Result<NewSecret, String> {
+    let bound =
+        NewSecret { hosts: vec![rule], other_credentials: OtherCredentials::Allow, ..NewSecret::default() };
+    Ok(match username {
+        // The user name is itself a token.
+        Some(token) if secret.is_empty() => NewSecret {
+            value: Some(SecretValue::read(&BASE64_STANDARD.encode(format!("{token}:")))?),
+            format: Some("Basic {}".into()),
+            ..bound
+        },
+        username => NewSecret { value: Some(SecretValue::read(&secret)?), username, ..bound },
+    })
+}
+
+/// Takes a user name and a password out of a URL. As in pip, a name alone has an empty password.
 fn without_login(text: &str) -> (String, Option<IndexLogin>) {
     let Ok(mut url) = url::Url::parse(text.trim()) else { return (text.into(), None) };
     let username = decoded_path(url.username()).into_owned();
-    let login = match url.password() {
-        Some(password) => {
-            Some(IndexLogin { username: Some(username), secret: decoded_path(password).into() })
-        }
-        None => (!username.is_empty()).then_some(IndexLogin { username: None, secret: username }),
-    };
+    let secret = decoded_path(url.password().unwrap_or_default()).into_owned();
+    let has_login = !username.is_empty() || !secret.is_empty();
+    let login = has_login.then_some(IndexLogin { username: Some(username), secret });
     url.set_username("").and_then(|()| url.set_password(None)).ok();
     (url.into(), login)
 }
@@ -170,30 +168,39 @@ impl Caller for OwnSettings {
     }
 }
 
-/// Prints the versions that `min_age` has hidden from a command that has failed. An installer that needed one says
-/// only that there is no such version.
-pub async fn print_hidden(trail: &Trail, session: &EphemeralSession) {
+/// Prints what may have made an installer fail: the versions that `min_age` has hidden, and the requests that an index has
+/// declined. The installer says only that there is no such version.
+pub async fn print_causes(trail: &Trail, session: &EphemeralSession) {
     let search = RecordSearch {
         session: Some(session.id.to_string()),
         limit: LATEST_RECORDS,
         ..RecordSearch::default()
     };
     let records = trail.search(&session.org, &search).await.map(|found| found.records).unwrap_or_default();
-    let hiding = records.into_iter().map(Value::from).filter(|record| record.get("too_new").is_some());
-    let rows = BTreeSet::from_iter(
-        hiding.map(|record| vec![format!("  {}", cell(&record, "/package")), cell(&record, "/too_new")]),
+    let records =
+        Vec::from_iter(records.into_iter().map(Value::from).filter(|record| record.get("package").is_some()));
+    let status = |record: &Value| record.get("status").and_then(Value::as_u64).unwrap_or_default();
+    let served = records.iter().filter(|record| status(record) == 200);
+    let served = BTreeSet::from_iter(served.map(|record| cell(record, "/package")));
+
+    let hiding = records.iter().filter(|record| record.get("too_new").is_some());
+    print_rows(
+        "min_age hid these versions, which may be the cause",
+        hiding.map(|record| [cell(record, "/package"), cell(record, "/too_new")]),
     );
+    let declined =
+        records.iter().filter(|record| status(record) >= 400 && !served.contains(&cell(record, "/package")));
+    print_rows(
+        "The index declined these requests; check the names, the index's URL and its login",
+        declined.map(|record| [cell(record, "/status"), cell(record, "/host") + &cell(record, "/path")]),
+    );
+}
+
+fn print_rows(title: &str, rows: impl Iterator<Item = [String; 2]>) {
+    let rows = BTreeSet::from_iter(rows.map(|[first, second]| vec![format!("  {first}"), second]));
     if !rows.is_empty() {
-        let more = rows
-            .len()
-            .checked_sub(MOST_HIDDEN + 1)
-            .map(|more| format!("\n  and of {} more packages", more + 1));
-        let shown = table(rows.into_iter().take(MOST_HIDDEN));
-        writeln!(
-            stderr(),
-            "min_age hid these versions, which may be the cause:\n{shown}{}",
-            more.unwrap_or_default()
-        )
-        .ok();
+        let more = rows.len().checked_sub(MOST_ROWS + 1).map(|more| format!("\n  and {} more", more + 1));
+        let shown = table(rows.into_iter().take(MOST_ROWS));
+        writeln!(stderr(), "{title}:\n{shown}{}", more.unwrap_or_default()).ok();
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod budget_sync;
 pub(crate) mod calls;
+pub(crate) mod file_hosts;
 pub(crate) mod listing_room;
 pub(crate) mod missing_packages;
 pub(crate) mod permits;

@@ -58,6 +58,11 @@ impl Trail {
 }
 
 impl StoredRecord<'_> {
+    pub(crate) fn has_version(&self, wanted: &str) -> bool {
+        let Some((version, kind)) = self.version.zip(self.package_kind()) else { return false };
+        kind.ecosystem().canonical_version(version) == kind.ecosystem().canonical_version(wanted)
+    }
+
     fn fetched(&self) -> Option<FetchedPackage> {
         let version = self.version.filter(|_| !self.is_refusal())?;
         let package = self.package.as_deref()?;

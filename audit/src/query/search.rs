@@ -310,7 +310,7 @@ impl RecordSearch {
         };
         (self.since()..self.until()).contains(&record.time)
             && self.port.is_none_or(|port| record.port == Some(port))
-            && self.version.as_deref().is_none_or(|version| record.version == Some(version))
+            && self.version.as_deref().is_none_or(|version| record.has_version(version))
             && !self.except_kind.is_some_and(|kind| record.is(kind))
             && (!self.has_code || record.code.is_some())
             && self.terms().all(has)

@@ -98,7 +98,7 @@ impl TrailReader {
 
     pub async fn packages(&self, search: &RecordSearch) -> Result<FetchedPackages> {
         if search.session.is_none() && search.package.is_none() {
-            return Err(Error::in_field("package", "name a package, or a session"));
+            return Err(Error::in_field("package", "give a package or a session to search for"));
         }
         let found = self.trail.packages(&self.org, search).await?;
         self.note("packages", search);

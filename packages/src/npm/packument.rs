@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    Document, ListedFile, Listing, Unreadable, as_text,
+    Document, ListedFile, Listing, Reading, Unreadable, as_text,
     edits::Edits,
     is_old_enough,
     json::{self, Text},
@@ -19,6 +19,8 @@ const JSON: &str = "application/json";
 
 #[derive(Deserialize)]
 struct Packument<'a> {
+    #[serde(borrow)]
+    name: Option<&'a RawValue>,
     #[serde(borrow)]
     versions: Option<&'a RawValue>,
     /// Each version's date, beside some other keys. An unpublished package has this and no `versions`.
@@ -42,11 +44,11 @@ struct Dist<'a> {
 /// With `only`, a version or a tag, the document is that version's manifest.
 pub(super) fn read(
     document: &Bytes,
-    cutoff: Option<Timestamp>,
+    reading: &Reading<'_>,
     only: Option<&str>,
 ) -> Result<(Listing, Document), Unreadable> {
     let text = as_text(document)?;
-    let Packument { versions, time, tags } = json::read_document(text)?;
+    let Packument { name, versions, time, tags } = json::read_document(text)?;
     if versions.is_none() && time.is_none() {
         return Err(Unreadable("has no `versions`"));
     }
@@ -62,6 +64,8 @@ pub(super) fn read(
     let mut listing = Listing::for_document_of(text.len());
     // npm and pnpm make a tarball's URL from the registry's, if a lock file leaves it out or has the default one.
     listing.is_also_at_index = true;
+    listing.is_misnamed =
+        name.is_some_and(|name| !json::read(name).is_ok_and(|Text(name)| name == reading.name));
     let mut edits = Edits::default();
     let mut hidden = HashSet::new();
     if let Some(versions) = versions {
@@ -73,7 +77,7 @@ pub(super) fn read(
             if let Some(Text(link)) = &tarball {
                 listing.add(ListedFile { link, version: &entry.key, published, has_metadata: false })?;
             }
-            let is_shown = is_old_enough(published, cutoff);
+            let is_shown = is_old_enough(published, reading.cutoff);
             hidden.extend((!is_shown).then(|| entry.key.clone()));
             Ok(is_shown)
         })?;

@@ -14,7 +14,7 @@ use crate::{
     Document, ListedFile, Listing, Reading, Unreadable, as_text,
     edits::Edits,
     is_old_enough,
-    listing::{MOST_ENTRIES, TOO_MANY},
+    listing::{LONGEST_BASE, MOST_ENTRIES, TOO_MANY},
 };
 
 /// The tokenizer copies each tag and each text, so neither may be long.
@@ -42,6 +42,8 @@ pub(super) fn read(document: &Bytes, reading: &Reading<'_>) -> Result<(Listing, 
         count += 1;
         if count > MOST_ENTRIES {
             return Err(TOO_MANY);
+        } else if is_base && href.len() > LONGEST_BASE {
+            return Err(Unreadable("has a base URL of more than 1KiB"));
         } else if is_base {
             listing.base.get_or_insert(href);
             return Ok(());

@@ -154,9 +154,10 @@ pub fn decide_on_files(
     let is_web = matches!(target.port, 80 | 443);
     let may_be_for_files = match traffic {
         _ if matches!(refused.denial, Denial::Rejected(_)) => false,
+        _ if !is_web && target.port < FIRST_UNPRIVILEGED_PORT => false,
         Traffic::Request(_) => matches!(refused.need, None | Some(Need::HostAnswer)),
         // Elsewhere than on the web's ports, a question about the host cannot wait for an HTTP request.
-        Traffic::Tunnel => is_web || target.port >= FIRST_UNPRIVILEGED_PORT && refused.need.is_none(),
+        Traffic::Tunnel => is_web || refused.need.is_none(),
         Traffic::Unseen | Traffic::Foreign => false,
     };
     if !may_be_for_files || sections().all(|section| section.package_rules(lists).next().is_none()) {

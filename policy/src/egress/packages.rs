@@ -137,6 +137,17 @@ impl PackageRule {
             && !self.denies(name)
     }
 
+    /// Whether the rule says more than which index it is for.
+    pub fn has_terms(&self) -> bool {
+        self.min_age.is_some() || !self.allow.is_empty() || !self.deny.is_empty()
+    }
+
+    /// Says how closely `allow` names the package: by the most characters of any pattern that matches, stars aside.
+    pub(crate) fn specificity_for(&self, name: &str) -> usize {
+        let matching = self.allow.iter().filter(|pattern| matches_pattern(pattern, name));
+        matching.map(|pattern| pattern.chars().filter(|c| *c != '*').count()).max().unwrap_or(0)
+    }
+
     /// Letter case plays no part, since an index may overlook it.
     pub(crate) fn denies(&self, name: &str) -> bool {
         let name = name.to_ascii_lowercase();
@@ -199,7 +210,7 @@ fn name_patterns(kind: PackageKind, written: Vec<String>) -> Result<Vec<String>,
     for text in written {
         let Some(name) = kind.ecosystem().canonical_name(&text.trim().replace('*', STAR)) else {
             invalid!(
-                "{text:.80?} is not the name of a {kind} package; write a name with no version, and * for any text"
+                "{text:.80?} is no name that {kind} packages have; write a name with no version, and * for any text"
             );
         };
         patterns.push(name.replace(STAR, "*"));

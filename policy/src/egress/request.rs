@@ -11,7 +11,7 @@ use http::{
 };
 
 use super::path;
-use crate::{Content, Operations, PackageRequest, PathPattern, TraceParent};
+use crate::{Content, Operations, PackageIndex, PackageRequest, PathPattern, TraceParent};
 
 /// Headers with which frameworks let a client say "treat this as another method".
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -108,6 +108,11 @@ impl Request {
     /// Whether the proxy has made the request itself.
     pub fn is_own(&self) -> bool {
         self.is_own
+    }
+
+    /// The index on whose behalf the proxy has made the request, if it has.
+    pub(crate) fn own_index(&self) -> Option<&PackageIndex> {
+        self.known_package().filter(|_| self.is_own).map(|package| &package.index)
     }
 
     pub(crate) fn known_package(&self) -> Option<&PackageRequest> {

@@ -27,6 +27,8 @@ pub enum BufferUse {
     WideWindow,
     /// A package index's listing, which has another place to go if there is no room.
     Listing,
+    /// A listing that is too large for its session's budget, and can wait for its turn.
+    LargeListing,
     Request,
     /// The reply to a refused request. It may fill the whole budget, so that room is left to explain a refusal.
     Refusal,
@@ -62,7 +64,7 @@ impl BufferUse {
     fn part_of(self, limit: u64) -> u64 {
         match self {
             Self::LargeReads => limit / 8,
-            Self::WideWindow => limit / 4,
+            Self::WideWindow | Self::LargeListing => limit / 4,
             Self::Listing => limit / 2,
             Self::Request => limit - limit / 32,
             Self::Refusal => limit,

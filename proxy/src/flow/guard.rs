@@ -127,13 +127,16 @@ impl FlowGuard {
         self.note_answered();
         self.conn.flows.lock().retain(|flow| !Arc::ptr_eq(flow, &self.flow));
         if let Some(record_permit) = self.record_permit.take() {
-            // A tunnel that was opened for packages' files has a record only if it has been of no use for them.
-            let refused = self
-                .allowed
-                .refusal_but_for_files()
-                .filter(|_| !self.flow.is_request() && self.end != End::Cut);
+            let has_own_refusal = self.flow.is_request() && self.end == End::Refused;
+            let refused = self.refusal_of_host().filter(|_| !has_own_refusal);
             self.flow.record_end(&self.conn, &record_permit, self.end, refused);
         }
+    }
+
+    /// Returns how the host is refused, if the flow was admitted only because it might be for a package's file, and has
+    /// not turned out to be.
+    pub fn refusal_of_host(&self) -> Option<&Refused> {
+        self.allowed.refusal_but_for_files().filter(|_| !self.flow.is_own() && !self.flow.log().is_listed)
     }
 
     /// Omits the record of a flow that has sent nothing itself, such as a tunnel whose requests have their own.

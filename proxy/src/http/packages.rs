@@ -61,11 +61,13 @@ pub(super) async fn answer(mut asked: FlowGuard, head: &request::Parts) -> Resul
     };
     match answered {
         Ok(response) => {
-            asked.leave_no_record();
+            close(asked);
             Ok(Some(response))
         }
         Err(Failure::NoPackage(refused)) if refused.need == Some(Need::HostAnswer) => {
-            asked.leave_no_record();
+            if asked.flow.log().reached.is_none() {
+                asked.leave_no_record();
+            }
             Ok(None)
         }
         Err(Failure::NoPackage(refused)) => {
@@ -73,10 +75,19 @@ pub(super) async fn answer(mut asked: FlowGuard, head: &request::Parts) -> Resul
             Err(asked.refuse(*refused))
         }
         Err(Failure::Recorded(denial)) => {
-            asked.leave_no_record();
+            close(asked);
             Err(denial)
         }
         Err(Failure::Refused(denial)) => Err(asked.refuse(denial)),
+    }
+}
+
+/// The records of the proxy's own requests say all that has happened, unless the sandbox's request has tried a host
+/// that is not allowed, or has reached a limit.
+fn close(mut asked: FlowGuard) {
+    asked.end(End::Complete);
+    if asked.refusal_of_host().is_none() && asked.flow.log().reached.is_none() {
+        asked.leave_no_record();
     }
 }
 

@@ -378,10 +378,11 @@ impl ProxyService {
         };
         let Some(mut tunnel) = tunnel else { return };
         // An installer may open more connections to a host of files than it comes to use.
-        let is_spare = tunnel.allowed.refusal_but_for_files().is_some()
-            && tunnel.conn.proxy.trust.has_spoken(&tunnel.flow);
+        let is_for_files = tunnel.allowed.refusal_but_for_files().is_some();
+        let is_spare = is_for_files && tunnel.conn.proxy.trust.has_spoken(&tunnel.flow);
         let is_covered_by_requests = (requests > 0 || is_spare) && !tunnel.flow.log().has_opening_record;
         match tunnel.flow.check_cut() {
+            _ if is_for_files && is_covered_by_requests => tunnel.leave_no_record(),
             Ok(()) | Err(Denial::TimeLimit(Timer::Idle, _)) if is_covered_by_requests => {
                 tunnel.leave_no_record()
             }

@@ -97,5 +97,5 @@ fn in_words(judgement: &Value, is_allowed: bool) -> String {
         None => "allowed".into(),
     };
     let line = |label, name| text(name).map(|text| format!("\n  {label}: {text}")).unwrap_or_default();
-    verdict + &line("rule", "rule") + &line("near miss", "near_miss")
+    verdict + &line("only if", "only_if") + &line("rule", "rule") + &line("near miss", "near_miss")
 }

@@ -4,7 +4,11 @@
 //! nor hanging up before the answer gets a name out uncounted. Asking for a counted name again is free, which lets an
 //! installer recover from an outage or an interruption.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::Duration,
+};
 
 use foldhash::HashSet;
 use lockkeeper_policy::{Denial, PackageRequest};
@@ -17,6 +21,8 @@ use tokio::{
 use crate::{ReplicaState, Session};
 
 const MOST: usize = 100;
+/// Further names that exist are not remembered, so they count again while they are being asked for.
+const MOST_FOUND: usize = 20_000;
 pub const TOO_MANY_MISSING: Denial = Denial::TooManyMissingPackages(MOST);
 /// How long a replica relies on what it has read of the others' counts.
 const READ_AGAIN_AFTER: Duration = Duration::from_secs(1);
@@ -37,6 +43,11 @@ struct Names {
     missing: HashSet<String>,
     /// How many other names are being asked for.
     unanswered: usize,
+    /// How many changes to `missing` the store lacks.
+    unsaved: usize,
+    /// The keyed hashes of the names that an index has shown to exist. Asking for those is free.
+    found: HashSet<u64>,
+    key: RandomState,
 }
 
 /// The right to ask for one name. Unless [`NamePermit::found`] is called, the name counts as missing.
@@ -49,25 +60,29 @@ pub struct NamePermit {
 }
 
 impl ReplicaState {
-    /// Waits while so many names are unanswered that one more could pass the limit.
+    /// Waits while so many names are unanswered that one more could pass the limit. Returns `None` for a name that is
+    /// known to exist.
     pub async fn name_permit(
         self: &Arc<Self>,
         session: &Arc<Session>,
         wanted: &PackageRequest,
-    ) -> Result<NamePermit, Denial> {
+    ) -> Result<Option<NamePermit>, Denial> {
         let name = format!("{}:{}", wanted.index.kind, wanted.name);
         let counter = session.missing_packages();
+        if counter.names.lock().exists(&name) {
+            return Ok(None);
+        }
         timeout(LONGEST_READ, self.read_missing(session)).await.unwrap_or(Err(UNCHECKED))?;
         loop {
             let answered = counter.on_answer.notified();
             if let Some(is_new) = counter.names.lock().admit(&name)? {
-                return Ok(NamePermit {
+                return Ok(Some(NamePermit {
                     replica: self.clone(),
                     session: session.clone(),
                     name,
                     is_new,
                     is_found: false,
-                });
+                }));
             }
             answered.await;
         }
@@ -80,7 +95,12 @@ impl ReplicaState {
             read_at.is_none_or(|at| self.membership.is_shared() && at.elapsed() > READ_AGAIN_AFTER);
         if is_stale && self.only.is_none() {
             let stored = self.store.missing_packages(&session.id).await.map_err(|_| UNCHECKED)?;
-            counter.names.lock().missing.extend(stored);
+            let mut names = counter.names.lock();
+            // Another replica may have found a name since.
+            if names.unsaved == 0 {
+                names.missing.clear();
+            }
+            names.missing.extend(stored);
             *read_at = Some(Instant::now());
         }
         Ok(())
@@ -95,13 +115,20 @@ impl ReplicaState {
         } else {
             self.store.remove_missing_package(&session.id, &name).await
         };
-        if let Err(error) = saved {
-            tracing::warn!(session = session.id.as_str(), %error, "cannot store the count of missing packages");
+        match saved {
+            Ok(()) => counter.names.lock().unsaved -= 1,
+            Err(error) => {
+                tracing::warn!(session = session.id.as_str(), %error, "cannot store the count of missing packages")
+            }
         }
     }
 }
 
 impl Names {
+    fn exists(&self, name: &str) -> bool {
+        self.found.contains(&self.key.hash_one(name))
+    }
+
     /// Returns whether the name is new, or `None` if the caller must wait.
     fn admit(&mut self, name: &str) -> Result<Option<bool>, Denial> {
         if self.missing.contains(name) {
@@ -136,11 +163,16 @@ impl Drop for NamePermit {
         let counter = self.session.missing_packages();
         let mut names = counter.names.lock();
         names.unanswered -= usize::from(self.is_new);
-        let has_changed = if self.is_found {
+        if self.is_found && names.found.len() < MOST_FOUND {
+            let hash = names.key.hash_one(&self.name);
+            names.found.insert(hash);
+        }
+        let has_changed = if self.is_found || names.exists(&self.name) {
             names.missing.remove(&self.name)
         } else {
             names.missing.insert(self.name.clone())
         };
+        names.unsaved += usize::from(has_changed);
         drop(names);
         counter.on_answer.notify_waiters();
         if has_changed && self.replica.only.is_none() {

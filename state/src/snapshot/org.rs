@@ -52,6 +52,8 @@ pub struct Org {
     /// organisation's sandboxes never have more than two statements running.
     pub(crate) reading_cookies: tokio::sync::Mutex<()>,
     pub(crate) saving_cookies: tokio::sync::Mutex<()>,
+    /// Held for the one package listing that may take more than a quarter of `buffers`.
+    pub(crate) large_listing: Arc<tokio::sync::Mutex<()>>,
     pub(crate) view: ArcSwap<OrgState>,
     pub(crate) membership: Arc<Membership>,
     pub(crate) keyring: Arc<Keyring>,
@@ -177,6 +179,7 @@ impl Org {
             buffers,
             reading_cookies: Default::default(),
             saving_cookies: Default::default(),
+            large_listing: Arc::default(),
             id: row.id,
             name: row.name,
             allowances,

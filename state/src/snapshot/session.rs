@@ -12,18 +12,23 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use lockkeeper_dial::Pool;
 use lockkeeper_policy::{
-    Allowance, AuthorityId, BufferBudget, BufferOwner, Cap, Denial, HostAnswers, Rulebook, SessionId,
+    Allowance, AuthorityId, BufferBudget, BufferOwner, Cap, Denial, Host, HostAnswers, Rulebook, SessionId,
     SessionSpec, SessionState, StubNames,
 };
 use lockkeeper_store::{SessionRow, TokenHash, Usage};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, futures::Notified};
+use tokio::{
+    sync::{Notify, futures::Notified},
+    time::Instant,
+};
 
 use super::cookies::Cookies;
 use crate::{
     Org,
     auth::UNTRUSTED,
-    limits::{budget_sync::FlushGate, missing_packages::MissingPackages, permits::OpenCounts},
+    limits::{
+        budget_sync::FlushGate, file_hosts::FileHosts, missing_packages::MissingPackages, permits::OpenCounts,
+    },
     sync::usage::meter::UsageMeter,
 };
 
@@ -66,6 +71,7 @@ pub struct Session {
 #[derive(Default)]
 struct PackageState {
     missing: MissingPackages,
+    file_hosts: Mutex<FileHosts>,
     large_listing: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -148,6 +154,11 @@ impl Session {
 
     pub(crate) fn missing_packages(&self) -> &MissingPackages {
         &self.packages.get_or_init(Box::default).missing
+    }
+
+    /// Whether the sandbox may now try `host`, which no rule names, as a host of packages' files.
+    pub fn may_try_for_files(&self, host: &Host, now: Instant) -> bool {
+        self.packages.get_or_init(Box::default).file_hosts.lock().admit(host, now)
     }
 
     pub(crate) fn large_listing(&self) -> &Arc<tokio::sync::Mutex<()>> {

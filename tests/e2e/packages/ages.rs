@@ -89,3 +89,20 @@ async fn a_restriction_can_raise_the_age_and_cannot_lower_it() {
     assert_eq!(index.file(&stricter, WHEEL).await.outcome(), "403 package_too_new");
     assert_eq!(targets(&index.files), [WHEEL]);
 }
+
+#[tokio::test]
+async fn the_rule_that_names_a_package_most_closely_gives_its_age_and_otherwise_the_greater_age_holds() {
+    let index = Index::new(json!({})).await;
+    let aged = |terms: Value| rule("python", &index.host(), &terms);
+    let rules = [
+        json!({"min_age": "1h"}),
+        json!({"min_age": "3d"}),
+        json!({"min_age": "60d", "allow": ["demo-*"]}),
+        json!({"allow": ["demo-ours"]}),
+    ];
+    index.world.allow(rules.map(aged).into()).await;
+    let sandbox = index.world.sandbox().await;
+    assert_eq!(index.get(&sandbox, "/simple/demo/").await.json()["versions"], json!(["1.0"]));
+    assert_eq!(index.get(&sandbox, "/simple/demo-x/").await.outcome(), "403 package_too_new");
+    assert_eq!(index.get(&sandbox, "/simple/demo-ours/").await.json()["versions"], json!(["1.0", "2.0"]));
+}

@@ -235,7 +235,18 @@ async fn run_takes_the_indexes_and_their_logins_from_the_callers_own_settings() 
         &unhurried(run(pinned, "")).await.err,
         &["min_age hid these versions, which may be the cause:\n  demo  2.0"],
     );
-    let found = lockkeeper(&launch, "audit packages --package demo==1.0 --json").await.json();
+    for (packages, advice) in
+        [("python", "404  index.test/simple/typo/"), ("python=http://localhost/", "on loopback")]
+    {
+        let mut failing = launch.command();
+        failing
+            .current_dir(launch.path("work"))
+            .args(["run", "--packages", packages, "--mount"])
+            .arg(reference(""));
+        failing.args(["--", "pip", "download", "typo"]);
+        assert_says(&unhurried(run(failing, "")).await.err, &[advice]);
+    }
+    let found = lockkeeper(&launch, "audit packages --package demo==1.0.0 --json").await.json();
     let id = text(&found[0]["session"]);
     assert_says(
         &lockkeeper(&launch, &format!("session packages {id}")).await.ok(),

@@ -36,6 +36,7 @@ async fn after_100_names_that_do_not_exist_no_more_leave_and_an_alert_is_raised(
     );
     assert_eq!(ask("/simple/demo/".into()).await, "403 missing_packages");
     assert_eq!(index.origin.take().len(), 100);
+    assert_eq!(ask("/simple/demo7/".into()).await, "200");
     let alerts = eventually("the alert", async || {
         index
             .world
@@ -54,14 +55,18 @@ async fn a_name_counts_though_the_sandbox_hangs_up_and_is_forgiven_once_it_is_fo
     let is_up = Arc::new(AtomicBool::new(false));
     let arrived = Arc::new(AtomicUsize::new(0));
     let state = (is_up.clone(), arrived.clone());
-    let origin = Origin::handling(move |_| {
+    let origin = Origin::handling(move |request| {
         let (is_up, arrived) = state.clone();
         async move {
             arrived.fetch_add(1, SeqCst);
             if !is_up.load(SeqCst) {
                 tokio::time::sleep(PATIENCE).await;
             }
-            document(JSON, r#"{"files": []}"#)
+            let name = request.uri().path().split('/').nth(2).unwrap();
+            document(
+                JSON,
+                json!({"files": [{"filename": "", "url": format!("{name}-1.0.tar.gz")}]}).to_string(),
+            )
         }
     })
     .await;
@@ -82,6 +87,8 @@ async fn a_name_counts_though_the_sandbox_hangs_up_and_is_forgiven_once_it_is_fo
 
     assert_eq!(http.get("/simple/new/").await.outcome(), "403 missing_packages");
     assert_eq!(arrived.load(SeqCst), 100);
+    let reached = async || world.records("code=missing_packages&decision=allow").await.pop();
+    eventually("the record of the last name", reached).await;
     let counted =
         world.records("kind=request").await.into_iter().find(|record| record["address"].is_string()).unwrap();
     http.get(text(&counted["path"])).await.assert_served();
@@ -110,7 +117,7 @@ async fn the_count_of_missing_names_outlasts_a_restart(engine: Engine) {
 #[tokio::test]
 async fn a_name_that_another_of_the_sessions_indexes_has_is_not_missing() {
     let index = Index::new(json!({})).await;
-    let empty = Origin::answering(|_| status(404, &[])).await;
+    let empty = Origin::answering(|_| status(403, &[])).await;
     let host = empty.at("ours.test");
     index
         .world
@@ -119,9 +126,30 @@ async fn a_name_that_another_of_the_sessions_indexes_has_is_not_missing() {
     let sandbox = index.world.sandbox().await;
     let mut http = sandbox.open(Way::Intercepted, &host).await;
     for number in 0..110 {
-        assert_eq!(http.get(&format!("/simple/demo{number}/")).await.outcome(), "404");
+        assert_eq!(http.get(&format!("/simple/demo{number}/")).await.outcome(), "403");
     }
     index.file(&sandbox, WHEEL).await.assert_served();
+}
+
+#[tokio::test]
+async fn a_name_counts_though_the_index_answers_every_name_or_spelling() {
+    let careless = |seen: &Seen, files: &str| match seen.target.strip_prefix("/simple/") {
+        Some(name) if name.starts_with('a') => document(JSON, r#"{"files": []}"#),
+        Some(_) => document("text/html", "<a href=/help/tool-1.0.zip>Sign in</a>"),
+        None => {
+            let mut folded = seen.clone();
+            folded.target.make_ascii_lowercase();
+            listing(&folded, files)
+        }
+    };
+    let index = Index::with(World::start().await, json!({}), careless, any_file).await;
+    let mut http = index.world.sandbox().await.open(Way::Intercepted, &index.host()).await;
+    for number in 0..101 {
+        let path =
+            [format!("/simple/a{number}/"), format!("/simple/b{number}/"), format!("/npm/deMo{number}")];
+        let outcome = if number < 100 { "200" } else { "403 missing_packages" };
+        assert_eq!(http.get(&path[number % 3]).await.outcome(), outcome, "{number}");
+    }
 }
 
 #[tokio::test]

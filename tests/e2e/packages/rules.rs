@@ -49,6 +49,7 @@ async fn a_clumsy_rule_is_read_as_it_was_meant_or_refused_with_its_cause() {
     ] {
         let judged = world.admin.post("/v1/policy/check", json!({"url": url, "method": method})).await.ok();
         assert_eq!(judged["decision"], decision, "{method} {url}");
+        assert_eq!(judged["only_if"].is_string(), url.ends_with(".tar.gz"), "{url}");
     }
 }
 
@@ -89,5 +90,36 @@ async fn a_download_is_cut_when_its_rule_goes_and_a_forwarded_request_when_only_
         assert_eq!(response.status(), 200);
         world.allow(after).await;
         assert!(Reply::read(response).await.is_cut);
+    }
+}
+
+#[tokio::test]
+async fn a_tunnel_that_has_reached_its_origin_is_cut_when_only_a_packages_rule_is_left() {
+    let index = Index::new(json!({})).await;
+    let mut rules = index.rules(&json!({}));
+    rules.push(json!({"host": index.files_host(), "inspect": false}));
+    index.world.allow(rules.into()).await;
+    let mut tunnel = index.world.sandbox().await.tunnel(&index.files_host()).await;
+    eventually("the origin's side", async || (index.files.connections() == 1).then_some(())).await;
+
+    index.world.allow(index.rules(&json!({})).into()).await;
+
+    let record =
+        eventually("its end", async || index.world.records("code=host_not_allowed").await.pop()).await;
+    assert_has(&record, json!({"kind": "tunnel", "host": "files.test"}));
+    tunnel.read_to_end().await;
+}
+
+#[tokio::test]
+async fn a_secret_that_is_bound_to_an_index_goes_on_no_other_request_to_its_host() {
+    let index = Index::new(json!({})).await;
+    let mut rules = index.rules(&json!({}));
+    index.world.put_secret("key", json!({"hosts": [rules[0]]})).await;
+    rules.push(json!({"host": index.host(), "paths": ["/api/**"]}));
+    index.world.allow(rules.into()).await;
+    let sandbox = index.world.sandbox_with(json!({"grants": ["secret:key"]})).await;
+    for (path, is_sent) in [("/simple/demo/", true), ("/npm/demo", false), ("/api/demo-1.0", false)] {
+        index.get(&sandbox, path).await.assert_served();
+        assert_eq!(index.origin.only().header("authorization").is_some(), is_sent, "{path}");
     }
 }

@@ -28,6 +28,7 @@ async fn a_listing_that_cannot_be_read_gets_a_refusal_that_says_why() {
         "bomb" => packed(bomb.clone()),
         "login" => document(JSON, "<html>Sign in, says the index"),
         "deep" => document(JSON, format!("{{\"files\": [], \"a\": {}", "[".repeat(100_000))),
+        "base" => document("text/html", format!("<base href=\"{}\">", ">".repeat(2000))),
         "binary" => document(JSON, vec![0xff; 10]),
         "loop" => status(302, &[("location", "/simple/loop/")]),
         _ => {
@@ -42,8 +43,13 @@ async fn a_listing_that_cannot_be_read_gets_a_refusal_that_says_why() {
     let index = Index::with(World::start().await, json!({}), hostile, any_file).await;
     let sandbox = index.world.sandbox().await;
     assert_eq!(index.get(&sandbox, "/simple/packed/").await.json(), json!({"files": []}));
-    for (name, cause) in [("bomb", "128MiB"), ("login", "not JSON"), ("deep", "64 deep"), ("binary", "UTF-8")]
-    {
+    for (name, cause) in [
+        ("bomb", "128MiB"),
+        ("login", "not JSON"),
+        ("deep", "64 deep"),
+        ("binary", "UTF-8"),
+        ("base", "base URL"),
+    ] {
         let reply = unhurried(index.get(&sandbox, &format!("/simple/{name}/"))).await;
         assert_eq!(reply.outcome(), "502 index_unreadable", "{name}");
         assert!(reply.text().contains(cause) && !reply.text().contains("says the index"), "{}", reply.text());
@@ -118,4 +124,45 @@ async fn listings_that_outgrow_the_sessions_memory_take_turns_and_all_arrive() {
     let used =
         index.world.service.get(&session_path(&sandbox)).await.ok()["usage"]["bytes_down"].as_u64().unwrap();
     assert_eq!(used >> 20, 24);
+}
+
+#[tokio::test]
+async fn an_index_cannot_borrow_the_secret_of_a_host_that_it_leads_to() {
+    let index = Index::new(json!({})).await;
+    for (hosts, is_sent) in
+        [(json!([index.files_host()]), false), (json!([index.files_host(), index.host()]), true)]
+    {
+        for anywhere in [false, true] {
+            index.world.put_secret("key", json!({"hosts": hosts, "anywhere": anywhere, "env": "KEY"})).await;
+            let sandbox = index.world.sandbox_with(json!({"grants": ["secret:key"]})).await;
+            index.file(&sandbox, WHEEL).await.assert_served();
+            let sent = index.files.only().header("authorization").map(str::to_owned);
+            assert_eq!(sent, is_sent.then(|| format!("Bearer {SECRET}")));
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_index_leads_to_no_privileged_port_but_the_webs() {
+    let to_mail = |_: &Seen| status(302, &[("location", "https://mail.test:25/")]);
+    let index = Index::with(World::start().await, json!({}), listing, to_mail).await;
+    assert_eq!(index.file(&index.world.sandbox().await, WHEEL).await.outcome(), "403 host_not_allowed");
+    assert!(index.world.dns.lookups().iter().all(|name| !name.contains("mail")));
+}
+
+#[tokio::test]
+async fn an_index_that_fails_hides_neither_anothers_file_nor_the_host_that_was_tried() {
+    let index = Index::new(json!({})).await;
+    let broken = Origin::answering(|_| document(JSON, "<html>")).await;
+    let [broken, sound] =
+        [broken.at("broken.test"), index.host()].map(|host| rule("python", &host, &json!({})));
+    for rules in [json!([broken, sound]), json!([sound, broken])] {
+        index.world.allow(rules).await;
+        index.file(&index.world.sandbox().await, WHEEL).await.assert_served();
+    }
+
+    let tried = index.world.sandbox().await.get(Way::Intercepted, "data.test:443", "/data/a-1.0.zip").await;
+    assert_eq!(tried.outcome(), "502 index_unreadable");
+    let record = eventually("its record", async || index.world.records("host=data.test").await.pop()).await;
+    assert_has(&record, json!({"decision": "deny", "code": "host_not_allowed", "path": "/data/a-1.0.zip"}));
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use lockkeeper_config::{Diagnostic, TypedUrl};
 use lockkeeper_policy::{
-    Action, Allowed, Effect, EffectiveToolRules, Egress, Invalid, Lists, Need, Policy, Refused, Rulebook,
-    Target, ToolRule, Traffic, decide_without_session, invalid,
+    Action, Allowed, Effect, EffectiveToolRules, Egress, Invalid, Lists, Need, PackagePart, Policy, Refused,
+    Rulebook, Target, ToolRule, Traffic, decide_without_session, invalid,
 };
 use lockkeeper_state::Org;
 use lockkeeper_store::PageWindow;
@@ -80,6 +80,9 @@ pub struct Judgement {
     pub reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub near_miss: Option<String>,
+    /// What only a package index can tell, and must hold too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub only_if: Option<&'static str>,
 }
 
 /// The action that a call of a tool gets, if no rule names its actor or its recipients.
@@ -204,6 +207,10 @@ impl From<&std::result::Result<Allowed, Refused>> for Judgement {
             inspect: allowed.map(Allowed::must_inspect),
             code: refused.map(|refused| refused.denial.code()),
             reason: refused.map(|refused| refused.denial.to_string()),
+            only_if: allowed
+                .and_then(|allowed| allowed.package_requests().first())
+                .filter(|wanted| wanted.part == PackagePart::File)
+                .map(|_| "the index lists this very file, and it is old enough"),
             near_miss: refused.and_then(|refused| refused.near_miss.as_deref()).map(Into::into),
         }
     }

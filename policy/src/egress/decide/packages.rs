@@ -41,7 +41,14 @@ pub(super) fn judge(
             .below(request.path())
             .filter(|_| is_here(entry))
             .map(|_| wanted.index.url().path().len());
-        (Reverse(depth), wanted.part == PackagePart::File, !is_here(entry), wanted.min_age)
+        // Of the rules for one index, the one that names the package most closely gives its `min_age`.
+        let specificity = entry.rule.packages.as_ref().map(|rule| rule.specificity_for(&wanted.name));
+        (
+            Reverse(depth),
+            wanted.part == PackagePart::File,
+            !is_here(entry),
+            Reverse((specificity, wanted.min_age)),
+        )
     });
     let (first_entry, first) = asked.first().cloned()?;
 

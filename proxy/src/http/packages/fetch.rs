@@ -12,7 +12,7 @@ use http::{
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use lockkeeper_dial::{Body, PooledConn, Protocol};
-use lockkeeper_policy::{Denial, End, PackageFacts, PackagePart, PackageRequest, Target};
+use lockkeeper_policy::{Binding, Denial, End, PackageFacts, PackagePart, PackageRequest, RuleMatch, Target};
 use lockkeeper_state::Direction;
 use url::{Position, Url};
 
@@ -135,7 +135,12 @@ async fn with_credentials(
     }
     let head_bytes = headers::request_size(&head);
     // A secret that goes where its placeholder stands has no place of its own, so it goes as a bearer token.
-    let placeless = flow.secrets.secrets.iter().find(|secret| secret.binding.goes_anywhere() && protocol.tls);
+    let fits = |binding: &Binding| {
+        let fit = flow.request.as_ref().map(|request| binding.fit(&flow.target, request));
+        protocol.tls && fit == Some(RuleMatch::Yes)
+    };
+    let placeless =
+        flow.secrets.secrets.iter().find(|secret| secret.binding.goes_anywhere() && fits(&secret.binding));
     if let Some(secret) = placeless {
         let value = HeaderValue::try_from(format!("Bearer {}", secret.binding.placeholder(&secret.name)));
         head.headers.extend(value.ok().map(|value| (AUTHORIZATION, value)));

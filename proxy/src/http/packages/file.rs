@@ -5,12 +5,12 @@
 use std::{sync::Arc, time::Duration};
 
 use http::{
-    HeaderMap, HeaderName, Method, Response,
+    HeaderMap, HeaderName, Method, Response, StatusCode,
     header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, ETAG, LAST_MODIFIED},
     request,
 };
 use lockkeeper_packages::is_old_enough;
-use lockkeeper_policy::{Denial, End, PackageFacts, PackageRequest};
+use lockkeeper_policy::{Denial, End, Need, PackageFacts, PackageRequest, Refused};
 
 use super::{
     Failure,
@@ -54,20 +54,22 @@ pub(super) async fn serve(
         if found.is_some() || cached(wanted).is_some_and(|known| known.read_at.elapsed() < FRESH_FOR) {
             continue;
         }
-        match listing::fetch(asked, wanted, View::default()).await? {
-            IndexReply::Listing(mut read) => {
+        match listing::fetch(asked, wanted, View::default()).await {
+            Ok(IndexReply::Listing(mut read)) => {
                 read.guard.end(End::Complete);
                 found = lists_it(wanted, &read.known).then_some((wanted, read.known));
             }
-            IndexReply::Error(mut fetched) => {
+            Ok(IndexReply::Error(mut fetched)) => {
                 fetched.guard.end(End::Complete);
-                declined = declined.or(Some(fetched).filter(|fetched| !listing::is_missing(fetched)));
+                declined = declined.or((!is_missing(&fetched)).then_some(Ok(fetched)));
             }
+            Err(failure) => declined = declined.or(Some(Err(failure))),
         }
     }
-    match (found, declined) {
+    let is_question = |refused: &Refused| refused.need == Some(Need::HostAnswer);
+    match (found, declined.filter(|_| !asked.allowed.refusal_but_for_files().is_some_and(is_question))) {
         (Some((wanted, known)), _) => serve_listed(asked, wanted, &known, head).await,
-        (None, Some(fetched)) => pass_on_error(*fetched),
+        (None, Some(declined)) => pass_on_error(*declined?),
         (None, None) => {
             let keeps_files =
                 requests.iter().filter_map(cached).any(|known| known.has_files_at(&asked.flow.target));
@@ -77,6 +79,10 @@ pub(super) async fn serve(
             }
         }
     }
+}
+
+fn is_missing(fetched: &Fetched) -> bool {
+    matches!(fetched.response.status(), StatusCode::NOT_FOUND | StatusCode::GONE)
 }
 
 fn not_listed(wanted: Option<&PackageRequest>) -> Failure {
@@ -91,6 +97,7 @@ async fn serve_listed(
 ) -> Result<Forwarded, Failure> {
     let found = known.find(&wanted.index, &asked.flow.target, head.uri.path());
     let FoundFile { file, url, is_metadata } = found.ok_or_else(|| not_listed(Some(wanted)))?;
+    asked.flow.log().is_listed = true;
     let mut facts = PackageFacts { version: Some(file.version.into()), ..PackageFacts::of(wanted) };
     if !is_old_enough(file.published, cutoff(wanted)) {
         asked.flow.log().package = Some(facts.into());

@@ -16,7 +16,7 @@ use lockkeeper_packages::{
     Document, LARGEST_LISTING, ListedFile, Listing, Reading, Unreadable, is_old_enough,
 };
 use lockkeeper_policy::{Denial, End, PackageFacts, PackagePart, PackageRequest};
-use lockkeeper_state::{Direction, ListingRoom, TOO_MANY_MISSING};
+use lockkeeper_state::{Direction, ListingRoom, NamePermit, TOO_MANY_MISSING};
 use tokio::{
     task::{coop::consume_budget, spawn_blocking},
     time::{Instant, timeout_at},
@@ -70,6 +70,20 @@ struct HeldDocument {
     room: ListingRoom,
 }
 
+/// Counts a name as missing when it is dropped, which it is too if the sandbox hangs up.
+struct AskedName<'a> {
+    permit: Option<NamePermit>,
+    asked: &'a FlowGuard,
+}
+
+impl Drop for AskedName<'_> {
+    fn drop(&mut self) {
+        if self.permit.take().is_some_and(NamePermit::missing) {
+            self.asked.flow.log().reached = Some(TOO_MANY_MISSING.into());
+        }
+    }
+}
+
 /// Asks `wanted`'s index for the package's listing.
 pub(super) async fn fetch(
     asked: &FlowGuard,
@@ -78,35 +92,32 @@ pub(super) async fn fetch(
 ) -> Result<IndexReply, Failure> {
     let session = &asked.flow.session;
     let permit = asked.conn.proxy.replica.name_permit(session, wanted).await.map_err(Failure::Refused)?;
+    let mut name = AskedName { permit, asked };
     let reply = fetch_uncounted(asked, wanted, view).await?;
-    match &reply {
-        IndexReply::Listing(_) => permit.found(),
-        IndexReply::Error(fetched) if is_missing(fetched) && exists_elsewhere(asked, wanted).await => {
-            permit.found()
-        }
-        IndexReply::Error(fetched) => {
-            if permit.missing() {
-                fetched.guard.flow.log().reached = Some(TOO_MANY_MISSING.into());
-            }
-        }
+    if name.permit.is_some()
+        && (reply.shows_package() || exists_elsewhere(asked, wanted).await)
+        && let Some(permit) = name.permit.take()
+    {
+        permit.found();
     }
     Ok(reply)
 }
 
-pub(super) fn is_missing(fetched: &Fetched) -> bool {
-    matches!(fetched.response.status(), StatusCode::NOT_FOUND | StatusCode::GONE)
+impl IndexReply {
+    fn shows_package(&self) -> bool {
+        matches!(self, Self::Listing(read) if read.known.listing.shows_package())
+    }
 }
 
 /// pip and uv ask each of their indexes for each name, so a name counts as missing only if all of them lack it.
 async fn exists_elsewhere(asked: &FlowGuard, wanted: &PackageRequest) -> bool {
     let others = asked.flow.session.effective_policy().other_indexes_for(wanted);
     for other in others {
-        if asked.conn.proxy.listings.get(&asked.flow.session.id, &other).is_some() {
-            return true;
-        } else if let Ok(reply) = fetch_uncounted(asked, &other, View::default()).await {
-            let (mut guard, exists) = match reply {
-                IndexReply::Listing(read) => (read.guard, true),
-                IndexReply::Error(fetched) => (fetched.guard, false),
+        if let Ok(reply) = fetch_uncounted(asked, &other, View::default()).await {
+            let exists = reply.shows_package();
+            let mut guard = match reply {
+                IndexReply::Listing(read) => read.guard,
+                IndexReply::Error(fetched) => fetched.guard,
             };
             guard.end(End::Complete);
             if exists {
