@@ -199,7 +199,7 @@ async fn build(
     let (keyring, operator_key) = given_keys.complete(folder, &store).await?;
     create_first_org(&store, &keyring, FIRST_ORG).await?;
     drop(set_up);
-    let is_new = store.last_change().await? == 1;
+    let is_new = store.last_entry().await?.is_some_and(|entry| entry.number == 1);
 
     let replica =
         ReplicaState::load(wiring::state_deps(settings, descriptors, &store, &keyring, &dialer)).await?;

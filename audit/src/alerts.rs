@@ -14,7 +14,10 @@ use std::{
 
 use lockkeeper_policy::{Alert, AlertKind, CallCode, Event, Evidence, Kind, OrgId, SessionId};
 use lockkeeper_state::ReplicaState;
-use lockkeeper_store::{Dimension, RefusalCount, RefusedTarget, Result, Store, Totals, hour_of};
+use lockkeeper_store::{
+    ChainRow, Dimension, MoreTotals, RefusalCount, RefusedTarget, Result, Store, StoredBatch, WatchedStretch,
+    hour_of,
+};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family},
     registry::Registry,
@@ -51,13 +54,21 @@ pub struct AlertBatch {
     batches: (i64, i64),
     has_more: bool,
     detector: Detector,
-    totals: BTreeMap<(Dimension, i64, String), Totals>,
+    totals: MoreTotals,
     refused: BTreeMap<(i64, RefusedTarget), RefusalCount>,
     /// The alerts, keyed by subject.
     alerts: BTreeMap<String, Alert>,
     approvals: Vec<(&'static str, Map<String, Value>)>,
     /// The sessions that the policy wants ended, each with its alert's kind and subject.
     offenders: BTreeMap<SessionId, (AlertKind, String)>,
+}
+
+/// What [`AlertEngine::watch_together`] has left to be done for one organisation at a time.
+#[derive(Default)]
+pub struct Remaining {
+    pub rounds: Vec<(OrgId, AlertBatch)>,
+    /// Each with the number of its last batch.
+    pub unread: Vec<(OrgId, i64)>,
 }
 
 impl AlertEngine {
@@ -85,34 +96,75 @@ impl AlertEngine {
         Box::pin(async move {
             let row = self.store.chain(org).await?;
             let (batches, reached) = read_on(&self.store, org, row.watched, last, BYTES_PER_ROUND).await?;
-            let known = self.detectors.remove(org).filter(|(seen, _)| *seen == row.watched);
-            let mut round = AlertBatch {
-                org: org.clone(),
-                batches: (row.watched, reached),
-                has_more: reached < last,
-                detector: known
-                    .map_or_else(|| Detector::new(row.baseline.as_deref()), |(_, detector)| detector),
-                totals: BTreeMap::new(),
-                refused: BTreeMap::new(),
-                alerts: BTreeMap::new(),
-                approvals: Vec::new(),
-                offenders: BTreeMap::new(),
-            };
-            let rules = self.replica.org(org).map(|org| org.alert_rules()).unwrap_or_default();
-            for (position, text) in batches.iter().flat_map(lines) {
-                // A line that does not parse has been tampered with. Showing that is the signatures' job.
-                let Ok(Ok(record)) = str::from_utf8(text).map(serde_json::from_str::<StoredRecord<'_>>)
-                else {
-                    continue;
-                };
-                round.add_up(&record);
-                round.note_approval(position, &record, text);
-                for finding in round.detector.see(&rules, position, &record) {
-                    round.note_finding(rules.end_session.contains(&finding.alert.kind), &record, finding);
+            Ok(self.scan(org, &row, &batches, reached, reached < last))
+        })
+    }
+
+    /// Reads the trails that have only a few short batches waiting, and commits together the rounds that have raised
+    /// nothing. Returns the other rounds, and the trails that have not been read.
+    pub fn watch_together<'a>(
+        &'a mut self,
+        due: &'a [(OrgId, ChainRow)],
+    ) -> Pin<Box<dyn Future<Output = Result<Remaining>> + Send + 'a>> {
+        Box::pin(async move {
+            let wanted = Vec::from_iter(due.iter().map(|(org, row)| (org, row.watched, row.last)));
+            let short = self.store.short_stretches(&wanted).await?;
+            let mut remaining = Remaining::default();
+            let mut quiet = Vec::new();
+            for (org, row) in due {
+                match short.get(org).map(|batches| self.scan(org, row, batches, row.last, false)) {
+                    Some(round) if round.is_quiet() => quiet.push(round),
+                    Some(round) => remaining.rounds.push((org.clone(), round)),
+                    None => remaining.unread.push((org.clone(), row.last)),
                 }
             }
-            Ok(round)
+            let stretches = quiet.iter().map(|AlertBatch { org, batches, detector, totals, .. }| {
+                let endpoints = self.webhooks.endpoints(org).into_iter();
+                let streams =
+                    endpoints.filter(|(_, spec)| spec.takes(Event::Record)).map(|(id, _)| id).collect();
+                WatchedStretch { org, batches: *batches, baseline: detector.baseline(), totals, streams }
+            });
+            let stored = self.store.advance_watching(stretches.collect()).await?;
+            for round in quiet.into_iter().filter(|round| stored.contains(&round.org)) {
+                self.detectors.insert(round.org, (round.batches.1, round.detector));
+            }
+            Ok(remaining)
         })
+    }
+
+    fn scan(
+        &mut self,
+        org: &OrgId,
+        row: &ChainRow,
+        batches: &[StoredBatch],
+        reached: i64,
+        has_more: bool,
+    ) -> AlertBatch {
+        let known = self.detectors.remove(org).filter(|(seen, _)| *seen == row.watched);
+        let mut round = AlertBatch {
+            org: org.clone(),
+            batches: (row.watched, reached),
+            has_more,
+            detector: known.map_or_else(|| Detector::new(row.baseline.as_deref()), |(_, detector)| detector),
+            totals: BTreeMap::new(),
+            refused: BTreeMap::new(),
+            alerts: BTreeMap::new(),
+            approvals: Vec::new(),
+            offenders: BTreeMap::new(),
+        };
+        let rules = self.replica.org(org).map(|org| org.alert_rules()).unwrap_or_default();
+        for (position, text) in batches.iter().flat_map(lines) {
+            // A line that does not parse has been tampered with. Showing that is the signatures' job.
+            let Ok(Ok(record)) = str::from_utf8(text).map(serde_json::from_str::<StoredRecord<'_>>) else {
+                continue;
+            };
+            round.add_up(&record);
+            round.note_approval(position, &record, text);
+            for finding in round.detector.see(&rules, position, &record) {
+                round.note_finding(rules.end_session.contains(&finding.alert.kind), &record, finding);
+            }
+        }
+        round
     }
 
     /// Commits a round, unless another replica has already committed its batches. Returns true if more
@@ -134,7 +186,7 @@ impl AlertEngine {
         if !change.move_watch(from, to, &detector.baseline()).await? {
             return Ok(false);
         }
-        change.add_totals(totals.iter()).await?;
+        change.add_totals(&totals).await?;
         change.add_refused_targets(refused.iter(), refused::oldest_hour()).await?;
         let taking = |event| endpoints.iter().filter(move |(_, spec)| spec.takes(event));
         let mut raised = Vec::new();
@@ -179,6 +231,10 @@ impl AlertEngine {
 }
 
 impl AlertBatch {
+    fn is_quiet(&self) -> bool {
+        self.refused.is_empty() && self.alerts.is_empty() && self.approvals.is_empty()
+    }
+
     pub fn offenders(&self) -> Vec<(SessionId, AlertKind)> {
         self.offenders.iter().map(|(session, (kind, _))| (session.clone(), *kind)).collect()
     }

@@ -16,7 +16,9 @@ mod stored_record;
 mod webhooks;
 mod writer;
 
+pub use alerts::AlertBatch;
 pub use alerts::AlertEngine;
+pub use alerts::Remaining;
 pub use buffer::{OrgBuffer, RecordPermit};
 pub use clock::{SteadyClock, now};
 pub use dedup::Deduplicator;

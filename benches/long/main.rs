@@ -1,10 +1,11 @@
 //! Long measurements that have a pass mark.
 //!
-//! `cargo bench --bench long -- neighbours|growth|memory|soak|sessions`. See docs/performance.md for the methods.
+//! `cargo bench --bench long -- neighbours|growth|memory|soak|sessions|installation`. See docs/performance.md for the methods.
 
 #![expect(clippy::indexing_slicing, clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
 mod growth;
+mod installation;
 mod memory;
 mod neighbours;
 mod sessions;
@@ -19,10 +20,13 @@ use serde_json::{Value, json};
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    // It needs PostgreSQL, which is outside the namespace, and it uses only loopback.
+    // These need PostgreSQL, which is outside the namespace, and they use only loopback.
     let is_met = if wanted == ["sessions"] {
         process::raise_descriptor_limit();
         runtime().block_on(sessions::measure())
+    } else if wanted.first().is_some_and(|first| first == "installation") {
+        process::raise_descriptor_limit();
+        runtime().block_on(installation::measure(wanted.get(1).map(String::as_str)))
     } else if is_in_namespace() {
         process::raise_descriptor_limit();
         // The namespace's own. Closed connections must not use up its ports.
@@ -76,6 +80,14 @@ impl Org {
             .await
             .ok();
         Self { admin, service, proxy: server.proxy }
+    }
+
+    fn at(&self, server: &Server) -> Self {
+        Self {
+            admin: server.with_key(&self.admin.key),
+            service: server.with_key(&self.service.key),
+            proxy: server.proxy,
+        }
     }
 
     async fn sandbox(&self) -> Sandbox {

@@ -63,7 +63,7 @@ pub async fn measure(site: &Site, is_wanted: impl Fn(&str) -> bool) {
 async fn under(site: &Site, egress: &Value) -> Peer {
     let server = launch(site).start().await;
     let [admin, service] = new_org(&server, "bench").await;
-    let session = furnish(&admin, &service, true).await;
+    let session = furnish(&admin, &service, 1).await;
     let mut policy = admin.get("/v1/policy").await.ok();
     policy["egress"] = egress.clone();
     admin.put("/v1/policy", policy).await.ok();

@@ -82,13 +82,15 @@ async fn compare(site: &Site, workload: Workload) {
     let [squid, floor, ours] =
         [0, 1, 2].map(|peer| median(&mut Vec::from_iter(costs.iter().map(|round| round[peer]))));
     let ratios = |peer: usize| costs.iter().map(move |round| round[0] / round[peer]);
-    let verdict = if median(&mut Vec::from_iter(ratios(2))) >= workload.goal() { "met" } else { "missed" };
+    let ratio = median(&mut Vec::from_iter(ratios(2)));
+    let verdict =
+        workload.goal().map(|goal| format!("{goal}: {}", if ratio >= goal { "met" } else { "missed" }));
     let digits = if ours < 10.0 { 2 } else { 0 };
     println!(
-        "| {} | {squid:.digits$} | {floor:.digits$} | {ours:.digits$} | {} | {} | {}: {verdict} |",
+        "| {} | {squid:.digits$} | {floor:.digits$} | {ours:.digits$} | {} | {} | {} |",
         workload.title(),
         spread(ratios(1), 1),
         spread(ratios(2), 1),
-        workload.goal()
+        verdict.unwrap_or_default()
     );
 }

@@ -57,6 +57,6 @@ async fn relay(mut client: TcpStream) {
 async fn peer(launch: Launch) -> Peer {
     let server = launch.start().await;
     let [admin, service] = new_org(&server, "bench").await;
-    let session = furnish(&admin, &service, false).await;
+    let session = furnish(&admin, &service, 0).await;
     Peer::serving(server, &[(admin.key, session)])
 }

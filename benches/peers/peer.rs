@@ -21,6 +21,7 @@ pub struct Peer {
     pub pid: u32,
     /// Header lines that the clients add to each request.
     pub further_fields: String,
+    pub speaks_http2: bool,
     takes_connect: bool,
     log: Log,
 }
@@ -48,7 +49,7 @@ pub fn launch(site: &Site) -> Launch {
 }
 
 /// Sets up an organisation that has these keys for the workloads, and opens a session of it.
-pub async fn furnish(admin: &Api, service: &Api, intercepts: bool) -> Value {
+pub async fn furnish(admin: &Api, service: &Api, secrets: usize) -> Value {
     let allow: Value = allowlist().chain([format!("{ORIGIN}:8080")]).collect();
     let policy = json!({
         "egress": {"mode": "allowlist", "allow": allow},
@@ -57,7 +58,13 @@ pub async fn furnish(admin: &Api, service: &Api, intercepts: bool) -> Value {
     });
     admin.put("/v1/policy", policy).await.ok();
     admin.put("/v1/secrets/api", json!({"value": TOKEN, "hosts": [ORIGIN]})).await.ok();
-    let grants = if intercepts { vec!["secret:api"] } else { Vec::new() };
+    let mut grants = Vec::from_iter((secrets > 0).then(|| "secret:api".to_owned()));
+    for number in 1..secrets {
+        let value = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(32));
+        let secret = json!({"value": value, "hosts": [ORIGIN], "header": format!("X-Key-{number}")});
+        admin.put(&format!("/v1/secrets/key-{number}"), secret).await.ok();
+        grants.push(format!("secret:key-{number}"));
+    }
     service
         .post("/v1/sessions", json!({"actor": {"kind": "agent", "id": "bench"}, "grants": grants}))
         .await
@@ -74,8 +81,12 @@ impl Peer {
     pub async fn lockkeeper(site: &Site, workload: Workload) -> Self {
         let server = launch(site).start().await;
         let [admin, service] = new_org(&server, "bench").await;
-        let session = furnish(&admin, &service, workload.is_intercepted()).await;
-        Self::serving(server, &[(admin.key, session)])
+        let session = furnish(&admin, &service, workload.secrets()).await;
+        let mut peer = Self::serving(server, &[(admin.key, session)]);
+        if workload == Workload::InspectedBulk(0) {
+            peer.further_fields = format!("Authorization: Bearer {TOKEN}\r\n");
+        }
+        peer
     }
 
     /// Each of the `busy` is of another organisation: its admin's key, and a session.
@@ -90,6 +101,7 @@ impl Peer {
             sandboxes,
             pid,
             further_fields: String::new(),
+            speaks_http2: true,
             takes_connect: true,
             log: Log::Trail { server: Box::new(server), admins, since },
         }
@@ -162,7 +174,7 @@ impl Peer {
                  server {{
                    listen {ADDRESS} backlog=4096 {listen};
                    location / {{
-                     proxy_pass {scheme}://origin; proxy_http_version 1.1; proxy_ssl_protocols TLSv1.3;
+                     proxy_pass {scheme}://origin; proxy_http_version 1.1; proxy_max_temp_file_size 0; proxy_ssl_protocols TLSv1.3;
                      proxy_set_header Connection ''; proxy_set_header Host $host;
                      proxy_set_header Authorization 'Bearer {TOKEN}';
                    }}
@@ -170,7 +182,7 @@ impl Peer {
             )
         };
         let tls = format!(
-            "ssl; ssl_protocols TLSv1.3; ssl_session_tickets off; ssl_certificate {at}/origin.pem; ssl_certificate_key {at}/origin.pem"
+            "ssl http2; ssl_protocols TLSv1.3; ssl_session_tickets off; ssl_certificate {at}/origin.pem; ssl_certificate_key {at}/origin.pem"
         );
         let haproxy = format!(
             "global\n nbthread 1\n maxconn 6000\n maxpipes 64\n tune.pipesize 1048576\n log stdout format raw local0
@@ -203,6 +215,7 @@ impl Peer {
             }],
             pid: process.0.id(),
             further_fields: String::new(),
+            speaks_http2: words[0] == "nginx",
             takes_connect,
             log: Log::File { _process: process, path: folder.join("access.log") },
         }

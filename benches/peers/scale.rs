@@ -39,7 +39,7 @@ pub async fn measure(site: &Site, is_wanted: impl Fn(&str) -> bool) {
     if is_wanted("records") {
         let launch = launch(site);
         let (server, [admin, service], _) = filled::filled(&launch, RECORDS).await;
-        let busy = [(admin.key.clone(), furnish(&admin, &service, false).await)];
+        let busy = [(admin.key.clone(), furnish(&admin, &service, 0).await)];
         stop(server).await;
         println!("A request with ten million records stored: {}.", against_empty(site, &launch, &busy).await);
     }
@@ -88,7 +88,7 @@ async fn organisations(site: &Site) {
         for _ in usize::from(is_busy)..SESSIONS_EACH {
             service.post("/v1/sessions", json!({"actor": {"kind": "agent", "id": "idle"}})).await.ok();
         }
-        if is_busy { Some((admin.key.clone(), furnish(&admin, &service, false).await)) } else { None }
+        if is_busy { Some((admin.key.clone(), furnish(&admin, &service, 0).await)) } else { None }
     };
     let all: Vec<_> = stream::iter(0..ORGS).map(fill).buffered(4).collect().await;
     let busy = Vec::from_iter(all.into_iter().flatten());

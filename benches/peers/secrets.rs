@@ -80,7 +80,7 @@ async fn compare(site: &Site) {
 async fn holding(site: &Site, secret: &Value, fields: &str) -> Peer {
     let server = launch(site).start().await;
     let [admin, service] = new_org(&server, "bench").await;
-    let session = furnish(&admin, &service, true).await;
+    let session = furnish(&admin, &service, 1).await;
     admin.put("/v1/secrets/api", secret.clone()).await.ok();
     let mut peer = Peer::serving(server, &[(admin.key, session)]);
     peer.further_fields = fields.to_owned();

@@ -80,7 +80,7 @@ impl Site {
                 "{head} access_log off; sendfile on; root {at}; open_file_cache max=8;
                server {{ listen {ip}:80 backlog=4096; listen {ip}:8080 backlog=4096; }}
                server {{
-                 listen {ip}:443 ssl backlog=4096; ssl_protocols TLSv1.3;
+                 listen {ip}:443 ssl http2 backlog=4096; ssl_protocols TLSv1.3;
                  ssl_certificate {at}/origin.pem; ssl_certificate_key {at}/origin.pem;
                  if ($http_authorization !~ \"^(Bearer {TOKEN}$|AWS4-HMAC-SHA256 Credential={AWS_KEY_ID}/)\") {{ return 401; }}
                }}

@@ -179,6 +179,13 @@ impl Approvals {
     ) -> Result<Option<CallView>, CallError> {
         // Every change that any replica committed before the answer must apply to the call.
         self.replica.apply_changes().await?;
+        // The session must be in memory from here on, and is not waited for under the organisation's lock.
+        let seen = self.call_of(approver, id.as_str()).await?;
+        let _session = self
+            .replica
+            .find_session(seen.session.as_str())
+            .await
+            .map_err(lockkeeper_store::StoreError::from)?;
         let mut change = self.store.change(&approver.org).await?;
         let mut row = change.call(id.as_str()).await?.ok_or(CallError::NotFound)?;
         let status = row.progress.facts.outcome;
@@ -252,6 +259,14 @@ impl Approvals {
         row.filter(|row| row.person.as_ref() == Some(&approver.person)).ok_or(CallError::NotFound)
     }
 
+    async fn is_private(&self, row: &CallRow) -> Result<bool, CallError> {
+        if let Some(session) = self.replica.session(row.session.as_str()) {
+            return Ok(session.is_private());
+        }
+        let stored = self.store.of(&row.org).await?.session(row.session.as_str()).await?;
+        Ok(stored.is_some_and(|session| session.spec.private))
+    }
+
     async fn approval_of(&self, row: CallRow) -> Result<Approval, CallError> {
         let (Frozen { tool, card, work, .. }, digest) = self.call_store.thaw(&row).await?;
         let view = self.call_store.read_view(&row).await?;
@@ -260,9 +275,8 @@ impl Approvals {
         let has_expired = view.status == CallStatus::PendingApproval && card.expires_at <= now();
         let kind = work.kind();
         // A request is frozen with its card, but a host will be sent whatever the session has read since.
-        let is_private =
-            self.replica.session(row.session.as_str()).is_some_and(|session| session.is_private());
-        let card = card.warn_if(kind == ApprovalKind::Host && is_private, PRIVATE);
+        let is_private = kind == ApprovalKind::Host && self.is_private(&row).await?;
+        let card = card.warn_if(is_private, PRIVATE);
         let result = view.result.as_ref().filter(|_| kind != ApprovalKind::Call);
         let result: Value =
             result.and_then(|result| serde_json::from_str(result.get()).ok()).unwrap_or_default();

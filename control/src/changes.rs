@@ -20,12 +20,19 @@ impl Changes {
     /// Begins a change, unless the organisation is suspended. A change that only takes access away does not begin here,
     /// because a suspended organisation may still make it.
     pub async fn begin(&self, tenant: &caller::Tenant) -> Result<(Change, OrgRow)> {
-        let mut change = self.store.change(&tenant.org).await?;
-        let org = change.org().await?.ok_or(Error::Unauthenticated)?;
-        if org.settings.suspended {
-            return Err(Error::Suspended);
+        unless_suspended(self.store.change(&tenant.org).await?).await
+    }
+
+    /// Like [`Self::begin`], for adding a session. Such changes take turns only if a quota counts the sessions.
+    pub async fn begin_for_new_session(&self, tenant: &caller::Tenant) -> Result<(Change, OrgRow)> {
+        if self.replica.org(&tenant.org).is_none_or(|org| org.quotas().sessions.is_none()) {
+            let (change, org) =
+                unless_suspended(self.store.change_for_new_session(&tenant.org).await?).await?;
+            if org.settings.quotas.sessions.is_none() {
+                return Ok((change, org));
+            }
         }
-        Ok((change, org))
+        self.begin(tenant).await
     }
 
     /// Returns the organisation if it may make or use a connector: it has the entitlement and is not suspended.
@@ -72,4 +79,12 @@ impl Changes {
         let row = change.org().await?.ok_or(Error::NotFound("organisation"))?;
         Ok((change, row))
     }
+}
+
+async fn unless_suspended(mut change: Change) -> Result<(Change, OrgRow)> {
+    let org = change.org().await?.ok_or(Error::Unauthenticated)?;
+    if org.settings.suspended {
+        return Err(Error::Suspended);
+    }
+    Ok((change, org))
 }

@@ -20,7 +20,10 @@ use lockkeeper_store::{
 pub use self::forms::{CreatedSession, NewSession, SessionChange, SessionView};
 use crate::{
     Changes, Error, Page, Paging, Placeholders, Result, SandboxSetup, Service, SessionManager,
-    auth::caller::WORKER_TOKEN, now, operator::authorities, record, summary,
+    auth::caller::WORKER_TOKEN,
+    now,
+    operator::{addresses, authorities},
+    record, summary,
 };
 
 const MOST_RESTRICTIONS: usize = 64;
@@ -60,7 +63,7 @@ pub struct Sessions {
 impl Sessions {
     pub async fn create_session(&self, service: &Service, new: NewSession) -> Result<CreatedSession> {
         let spec = new.into_spec()?;
-        let (mut change, org) = self.changes.begin(&service.0).await?;
+        let (mut change, org) = self.changes.begin_for_new_session(&service.0).await?;
         let mut placeholders = check_grants(&mut change, &org, &spec).await?;
         check_quota(&mut change, &org).await?;
 
@@ -81,7 +84,7 @@ impl Sessions {
             detail.into_iter().flatten(),
         )
         .await?;
-        if let Some(session) = self.replica.session(row.id.as_str()) {
+        if let Some(session) = self.replica.detached_session(row.clone()) {
             placeholders.point_installers(session.effective_policy().package_rules());
         }
         Ok(CreatedSession {
@@ -146,7 +149,6 @@ impl Sessions {
             restriction.as_ref().map(|restriction| ("restrict", summary(restriction))),
             becomes_private.then(|| ("private", true.to_string())),
         ];
-        let number = change.last_number() + i64::from(detail.iter().any(Option::is_some));
         if detail.iter().all(Option::is_none) {
             drop(change);
         } else {
@@ -164,7 +166,7 @@ impl Sessions {
         }
         // The platform is about to give the session private data, so every replica must apply the change first.
         if wanted.private == Some(true) {
-            self.replica.membership.wait_for_replicas(number).await;
+            self.replica.wait_for_replicas(&row.org).await;
         }
         self.view_session(&service.0.org, id).await
     }
@@ -177,12 +179,13 @@ impl Sessions {
 
     /// Resumes a resting session. If the session is already active, the request counts as activity.
     pub async fn resume_session(&self, service: &Service, id: &str) -> Result<SessionView> {
+        let in_memory = self.replica.find_session(id).await.ok().flatten();
         let (mut change, org) = self.changes.begin(&service.0).await?;
         let row = change.session(id).await?.ok_or(Error::NotFound("session"))?;
         if row.state == SessionState::Resting {
             check_quota(&mut change, &org).await?;
         }
-        if let Some(session) = self.replica.session(id) {
+        if let Some(session) = in_memory {
             self.replica.busy.note_activity(&session, now());
         }
         self.move_session(change, row, SessionState::Active, &service.0.author, None).await?;
@@ -195,9 +198,7 @@ impl Sessions {
     }
 
     pub(crate) async fn begin_on_session(&self, org: &OrgId, id: &str) -> Result<(Change, SessionRow)> {
-        let mut change = self.store.change(org).await?;
-        let row = change.session(id).await?.ok_or(Error::NotFound("session"))?;
-        Ok((change, row))
+        self.store.change_session(org, id).await?.ok_or(Error::NotFound("session"))
     }
 
     /// Moves a session to `state`, and releases its addresses. Does nothing if the session is already in that state.
@@ -227,20 +228,26 @@ impl Sessions {
             (_, SessionState::Resting) => Kind::SessionRested,
             (_, SessionState::Ended) => {
                 row.ended_at = Some(now());
-                self.broker.reaper.withdraw(&mut change, PendingCalls::InSession(&row.id), by).await?;
-                change.expire_files_of(&row.id, now()).await?;
                 Kind::SessionEnded
             }
         };
         row.state = state;
-        change.update_session(&row).await?;
-        for address in change.addresses_of(&row.id).await? {
-            self.release(&mut change, &address, by, state.as_str()).await?;
+        let dependants = change.update_session(&row).await?;
+        if state == SessionState::Ended && dependants.has_waiting_calls {
+            self.broker.reaper.withdraw(&mut change, PendingCalls::InSession(&row.id), by).await?;
+        }
+        if state == SessionState::Ended && dependants.has_files {
+            change.expire_files_of(&row.id, now()).await?;
+        }
+        if dependants.has_addresses {
+            for address in change.addresses_of(&row.id).await? {
+                addresses::release(&mut change, &address, by, state.as_str()).await?;
+            }
         }
         self.commit_session(change, &row, kind, by, cause.map(|cause| ("cause", cause.to_owned()))).await
     }
 
-    pub(crate) async fn commit_session(
+    async fn commit_session(
         &self,
         change: Change,
         row: &SessionRow,

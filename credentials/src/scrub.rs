@@ -13,18 +13,24 @@
 //!   fifth. Fewer than four characters are passed on but remembered, so that the rest of the secret is still masked.
 
 pub(crate) mod matcher;
+mod prefilter;
 
 use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 
+use self::prefilter::Prefilter;
 use crate::Credential;
 
 pub(crate) const MASK: u8 = b'*';
+/// A shorter text is searched faster with each credential's own prefilter than the prefilters can be combined.
+const COMBINED_FROM: usize = 4 << 10;
 
 /// Scrubs one stream for the credentials that it could hold.
 pub struct Scrubber {
     watched: Vec<Watched>,
+    /// The prefilter for all of several credentials. It is made for the first long text.
+    combined: Option<Prefilter>,
     /// More of the stream is sure to come, so the client is not waiting for the bytes that are held back.
     is_patient: bool,
     /// The number of bytes fed so far. Positions in the stream are counted from its start.
@@ -48,12 +54,21 @@ struct Watched {
 impl Scrubber {
     pub fn new(credentials: impl IntoIterator<Item = Arc<Credential>>) -> Self {
         let watched = credentials.into_iter().map(Watched::new).collect();
-        Self { watched, is_patient: false, fed: 0, tail: Vec::new(), held: Vec::new(), is_overwhelmed: false }
+        Self {
+            watched,
+            combined: None,
+            is_patient: false,
+            fed: 0,
+            tail: Vec::new(),
+            held: Vec::new(),
+            is_overwhelmed: false,
+        }
     }
 
     /// Looks for `credential` too, in what is fed from now on.
     pub fn watch(&mut self, credential: Arc<Credential>) {
         self.watched.push(Watched::new(credential));
+        self.combined = None;
     }
 
     /// Makes a scrubber for the same credentials that has been fed nothing.
@@ -88,10 +103,29 @@ impl Scrubber {
         }
     }
 
+    fn candidates(&mut self, text: &[u8]) -> Vec<usize> {
+        let prefilters = self.watched.iter().map(|watched| &watched.credential.matcher.prefilter);
+        if self.watched.len() > 1 && text.len() >= COMBINED_FROM {
+            let combined = self.combined.get_or_insert_with(|| {
+                let mut combined = Prefilter::default();
+                for prefilter in prefilters {
+                    combined.add_all_of(prefilter);
+                }
+                combined
+            });
+            return combined.candidates(text);
+        }
+        let mut candidates = Vec::from_iter(prefilters.flat_map(|prefilter| prefilter.candidates(text)));
+        candidates.sort();
+        candidates.dedup();
+        candidates
+    }
+
     fn find_in_whole(&mut self, text: &[u8]) -> Vec<Range<usize>> {
         let mut ranges = Vec::new();
+        let candidates = self.candidates(text);
         for watched in &mut self.watched {
-            let found = watched.credential.matcher.search(text);
+            let found = watched.credential.matcher.search(text, &candidates);
             watched.was_echoed |= !found.whole.is_empty();
             ranges.extend(found.whole.into_iter().chain(found.unsearched.map(|from| from..text.len())));
         }
@@ -132,8 +166,9 @@ impl Scrubber {
         let mut remember = 0;
         let mut hold = 0;
         let mut blind_limit = 0;
+        let candidates = self.candidates(text);
         for watched in &mut self.watched {
-            let found = watched.credential.matcher.search(text);
+            let found = watched.credential.matcher.search(text, &candidates);
             self.is_overwhelmed |= found.unsearched.is_some();
             let from_end = |place: Option<usize>| place.map_or(0, |at| text.len() - at);
             remember = remember.max(from_end(found.unfinished)).max(from_end(found.telling));

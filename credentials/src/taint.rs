@@ -81,20 +81,19 @@ impl Taint {
                 tracing::warn!(%error, "cannot mark a session private");
                 Denial::Unavailable("Lockkeeper cannot use its database")
             })?;
-            let number = marked.ok_or(Denial::SessionInactive("the session has been deleted"))?;
-            Box::pin(self.replica.membership.wait_for_replicas(number)).await;
+            marked.ok_or(Denial::SessionInactive("the session has been deleted"))?;
+            // Even if the session was marked already: the replica that marked it may still be waiting for the others, or
+            // may have stopped.
+            Box::pin(self.replica.wait_for_replicas(&session.org.id)).await;
             *is_everywhere = true;
         }
         Ok(())
     }
 
-    /// Stores the mark, and returns the number of a change by which the session is marked, or `None` if the session is
-    /// gone. A number is returned even if the session was already marked, because the replica that marked it may still
-    /// be waiting for the others, or may have stopped.
-    async fn mark(&self, session: &Session, source: &PrivateSource) -> Result<Option<i64>, StoreError> {
-        let mut change = self.store.change(&session.org.id).await?;
-        let Some(mut row) = change.session(session.id.as_str()).await? else { return Ok(None) };
-        let number = change.last_number() + i64::from(!row.spec.private);
+    /// Stores the mark. Returns `None` if the session is gone.
+    async fn mark(&self, session: &Session, source: &PrivateSource) -> Result<Option<()>, StoreError> {
+        let begun = self.store.change_session(&session.org.id, session.id.as_str()).await?;
+        let Some((mut change, mut row)) = begun else { return Ok(None) };
         if row.spec.private {
             drop(change);
         } else {
@@ -104,7 +103,7 @@ impl Taint {
             self.trail.publish(change.commit(ChangeKind::Session(row.id.clone()), record).await?);
         }
         self.replica.apply_changes().await?;
-        Ok(Some(number))
+        Ok(Some(()))
     }
 }
 

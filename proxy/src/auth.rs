@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use lockkeeper_dial::Peer;
 use lockkeeper_policy::Denial;
-use lockkeeper_state::{AuthError, Identity, SessionCredentials};
+use lockkeeper_state::Identity;
 use quick_cache::sync::Cache;
 
 use crate::{Proxy, client_stream::Activity, connection::ClientConnection, flow::RequestSummary};
@@ -56,32 +56,20 @@ impl Proxy {
         authorization: Option<&[u8]>,
         summary: &impl Fn() -> RequestSummary,
     ) -> Result<Identity, Denial> {
-        let Some(authorization) = authorization else {
-            return self.replica.identify(peer, None).map_err(|_| Denial::SignInRequired);
+        let Some(authorization) = authorization.filter(|_| self.replica.standalone_session().is_none())
+        else {
+            return self.replica.identify_by_address(peer).await?.ok_or(Denial::SignInRequired);
         };
         let pair = basic_pair(authorization).unwrap_or_default();
-        let Some((session, token)) = pair.split_once(':') else {
+        let Some((id, token)) = pair.split_once(':') else {
             return Err(self.auth_failures.count(peer.ip));
         };
-        let identify =
-            || self.replica.identify(peer, Some(SessionCredentials { session, token: token.as_bytes() }));
-        let mut outcome = identify();
-        // Another replica may have made the session a moment ago.
-        if let Err(AuthError::Unknown) = outcome {
-            self.replica.catch_up().await;
-            outcome = identify();
-        }
-        let error = match outcome {
-            Ok(identity) => return Ok(identity),
-            Err(error) => error,
+        let Some(session) = self.replica.find_session(id).await? else {
+            return Err(self.auth_failures.count(peer.ip));
         };
-        let denial = self.auth_failures.count(peer.ip);
-        match error {
-            AuthError::BadCredentials(session) => {
-                Err(self.record_refusal(&session, peer, &summary(), denial.into()))
-            }
-            AuthError::Missing | AuthError::Unknown => Err(denial),
-        }
+        self.replica.identify_by_token(peer, &session, token.as_bytes()).ok_or_else(|| {
+            self.record_refusal(&session, peer, &summary(), self.auth_failures.count(peer.ip).into())
+        })
     }
 }
 

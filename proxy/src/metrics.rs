@@ -71,6 +71,7 @@ impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         for (name, help, value) in [
             ("open_connections", "Connections that sandboxes have open", self.0.capacity.open_connections()),
+            ("sessions_in_memory", "Sessions that this replica holds", self.0.sessions_in_memory()),
             (
                 "connection_capacity",
                 "How many the descriptor limit allows",

@@ -266,7 +266,7 @@ impl EmbeddedConfig {
 async fn open_store(settings: &Settings, folder: &DataDir) -> Result<Arc<Store>> {
     let _set_up = folder.lock_for_set_up();
     let store = wiring::store(settings, folder).await?;
-    if store.last_change().await? == 0 {
+    if store.is_unused().await? {
         let (keyring, _) = keys::ExistingKeys::read(folder)?.complete(folder, &store).await?;
         create_first_org(&store, &keyring, FIRST_ORG).await?;
         store.empty_outbox().await?;

@@ -1,23 +1,17 @@
 //! Identifies the session that a connection belongs to.
 
-use std::{net::IpAddr, sync::Arc};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use lockkeeper_dial::Peer;
-use lockkeeper_policy::{Denial, SessionState};
-use lockkeeper_store::{AddressRow, TokenHash};
+use lockkeeper_policy::Denial;
+use lockkeeper_store::TokenHash;
 use tokio::time::Instant;
 
-use crate::{ReplicaState, Session};
+use crate::{ReplicaState, Session, Unreachable};
 
 pub(crate) const UNTRUSTED: Denial =
     Denial::Unavailable("Lockkeeper cannot use its database, so it cannot know the policy");
-
-/// The session ID and token that a client presents to the proxy.
-pub struct SessionCredentials<'a> {
-    pub session: &'a str,
-    pub token: &'a [u8],
-}
 
 /// A session that a connection has proved to belong to.
 #[derive(Clone)]
@@ -26,51 +20,24 @@ pub struct Identity {
     by_address: bool,
 }
 
-pub enum AuthError {
-    /// The client gave no credentials, as many do until they are challenged, and its address identifies no session.
-    Missing,
-    /// The client named a session that this replica has not heard of.
-    Unknown,
-    /// The client named this session, with a wrong token or from a wrong address.
-    BadCredentials(Arc<Session>),
-}
-
-/// The session that an address is bound to.
-pub(crate) struct AddressBinding {
-    pub session: Arc<Session>,
-    pub expires_at: Option<Timestamp>,
-    /// When the binding took effect here. A connection accepted earlier came from the address's previous owner.
-    since: Instant,
-}
-
 impl ReplicaState {
-    /// Returns the session that a worker token belongs to, or `None` once that session has ended.
-    pub fn worker(&self, token: &TokenHash) -> Option<Arc<Session>> {
-        let session = self.session(self.workers.pin().get(token)?.as_str())?;
-        (session.view.load().state != SessionState::Ended).then_some(session)
+    /// Returns the identity of a client that has given no credentials, if its address is bound. In a standalone
+    /// replica, every client is the one session's.
+    pub async fn identify_by_address(&self, peer: Peer) -> Result<Option<Identity>, Unreachable> {
+        if let Some(session) = &self.only {
+            return Ok(Some(Identity { session: session.clone(), by_address: false }));
+        }
+        let bound = self.addresses.by_address.pin().get(&peer.ip).map(|binding| binding.session.clone());
+        let Some(id) = bound else { return Ok(None) };
+        let identity =
+            self.find_session(id.as_str()).await?.map(|session| Identity { session, by_address: true });
+        Ok(identity.filter(|identity| self.source_matches(peer, identity)))
     }
 
-    pub fn identify(
-        &self,
-        peer: Peer,
-        credentials: Option<SessionCredentials<'_>>,
-    ) -> Result<Identity, AuthError> {
-        if let Some(session) = &self.only {
-            return Ok(Identity { session: session.clone(), by_address: false });
-        }
-        let Some(credentials) = credentials else {
-            let session = self.addresses.pin().get(&peer.ip).map(|binding| binding.session.clone());
-            let identity = session.map(|session| Identity { session, by_address: true });
-            return identity.filter(|identity| self.source_matches(peer, identity)).ok_or(AuthError::Missing);
-        };
-        let session = self.session(credentials.session).ok_or(AuthError::Unknown)?;
-        let identity = Identity { session, by_address: false };
-        if TokenHash::of(credentials.token) == identity.session.token && self.source_matches(peer, &identity)
-        {
-            Ok(identity)
-        } else {
-            Err(AuthError::BadCredentials(identity.session))
-        }
+    /// Returns `None` if the token is wrong, or comes from a wrong address.
+    pub fn identify_by_token(&self, peer: Peer, session: &Arc<Session>, token: &[u8]) -> Option<Identity> {
+        let identity = Identity { session: session.clone(), by_address: false };
+        (TokenHash::of(token) == session.token && self.source_matches(peer, &identity)).then_some(identity)
     }
 
     /// Checks that a connection which has authenticated may continue.
@@ -95,35 +62,14 @@ impl ReplicaState {
 
     /// A bound address may act only for its session, and a bound session may be used only from its addresses.
     fn source_matches(&self, peer: Peer, identity: &Identity) -> bool {
-        match self.addresses.pin().get(&peer.ip) {
-            Some(binding) if Arc::ptr_eq(&binding.session, &identity.session) => {
+        match self.addresses.by_address.pin().get(&peer.ip) {
+            Some(binding) if binding.session == identity.session.id => {
                 let is_current = || binding.expires_at.is_none_or(|expiry| Timestamp::now() < expiry);
                 !identity.by_address || binding.since <= peer.accepted && is_current()
             }
             Some(_) => false,
-            None => !identity.by_address && identity.session.view.load().addresses.is_empty(),
-        }
-    }
-
-    /// Binds the addresses in `rows` to `session`, and unbinds the others that it had `before`.
-    pub(crate) fn rebind(&self, session: &Arc<Session>, before: &[IpAddr], rows: &[AddressRow]) {
-        let addresses = self.addresses.pin();
-        let is_ours = |binding: &AddressBinding| Arc::ptr_eq(&binding.session, session);
-        for ip in before.iter().filter(|ip| rows.iter().all(|row| row.ip != **ip)) {
-            // A change to another session may have taken the address already.
-            if addresses.get(ip).is_some_and(is_ours) {
-                addresses.remove(ip);
-            }
-        }
-        for row in rows {
-            let kept = addresses.get(&row.ip).filter(|binding| is_ours(binding)).map(|binding| binding.since);
-            let since = kept.unwrap_or_else(Instant::now);
-            addresses.insert(
-                row.ip,
-                AddressBinding { session: session.clone(), expires_at: row.expires_at, since },
-            );
-            if kept.is_none() {
-                self.busy.wake(|other| other.open_counts.lock().by_source.contains_key(&row.ip));
+            None => {
+                !identity.by_address && !self.addresses.by_session.pin().contains_key(&identity.session.id)
             }
         }
     }

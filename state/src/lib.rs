@@ -1,8 +1,8 @@
 //! Holds a replica's state in memory, and keeps it in step with the store's change log.
 //!
 //! The proxy decides each request from this memory. Policies are read without a lock, and counters take short locks of
-//! their own session. A request waits for the database only where a method says so: `catch_up`, `wait_for_flush` and
-//! the look-up of a cookie.
+//! their own session. A request waits for the database only where a method says so: to read a session that is not in
+//! memory, in `catch_up` and `wait_for_flush`, and to look a cookie up.
 
 pub mod approvals;
 mod auth;
@@ -13,13 +13,13 @@ mod sync;
 #[cfg(test)]
 mod tests;
 
-use std::{net::IpAddr, sync::Arc};
+use std::sync::Arc;
 
 use lockkeeper_dial::Dialer;
-use lockkeeper_policy::{BufferBudget, FairPool, Lists, OrgId, SessionId, Size};
-use lockkeeper_store::{Keyring, Store, StoreError, TokenHash};
+use lockkeeper_policy::{BufferBudget, FairPool, Lists, OrgId, Size};
+use lockkeeper_store::{Keyring, Store, StoreError};
 
-pub use auth::{AuthError, Identity, SessionCredentials};
+pub use auth::Identity;
 pub use limits::calls::CallPermit;
 pub use limits::listing_room::ListingRoom;
 pub use limits::missing_packages::{NamePermit, TOO_MANY_MISSING};
@@ -30,14 +30,19 @@ pub use snapshot::cookies::CookieDigest;
 pub use snapshot::effective_policy::EffectivePolicy;
 pub use snapshot::org::Org;
 pub use snapshot::session::{Direction, Session};
+pub use snapshot::sessions::Unreachable;
 pub use standalone::Standalone;
+pub use sync::expiry::Expiry;
 pub use sync::follow::TRUSTED_WITHOUT_LEASE;
 
 pub use limits::permits::Capacity;
 pub use snapshot::busy::BusySessions;
 pub use sync::{heartbeat::Membership, usage::UsageSaver};
 
-use self::sync::follow::Follower;
+use self::{
+    snapshot::{addresses::BoundAddresses, sessions::SessionsInUse},
+    sync::follow::Follower,
+};
 
 type Map<K, V> = papaya::HashMap<K, V, foldhash::fast::RandomState>;
 
@@ -54,10 +59,8 @@ pub struct ReplicaState {
     /// In a standalone replica, the session that every connection belongs to.
     only: Option<Arc<Session>>,
     orgs: Arc<Map<OrgId, Arc<Org>>>,
-    sessions: Map<SessionId, Arc<Session>>,
-    /// The sessions, by the hash of their worker token.
-    workers: Map<TokenHash, SessionId>,
-    addresses: Map<IpAddr, auth::AddressBinding>,
+    sessions: SessionsInUse,
+    addresses: BoundAddresses,
     follower: Follower,
 }
 
@@ -77,7 +80,7 @@ pub struct StateDeps {
 }
 
 impl ReplicaState {
-    /// Reads everything from the store, and takes a lease.
+    /// Reads the organisations and the bound addresses from the store, and takes a lease.
     pub async fn load(state_deps: StateDeps) -> Result<Arc<Self>, StoreError> {
         let replica = Self::empty(state_deps);
         replica.apply_changes().await?;
@@ -118,15 +121,10 @@ impl ReplicaState {
             shared_lists,
             only: None,
             orgs,
-            sessions: Map::default(),
-            workers: Map::default(),
-            addresses: Map::default(),
+            sessions: SessionsInUse::default(),
+            addresses: BoundAddresses::default(),
             follower: Follower::new(),
         }
-    }
-
-    pub fn session(&self, id: &str) -> Option<Arc<Session>> {
-        self.sessions.pin().get(id).or(self.only.as_ref().filter(|only| only.id.as_str() == id)).cloned()
     }
 
     pub fn org(&self, id: &OrgId) -> Option<Arc<Org>> {
@@ -135,23 +133,6 @@ impl ReplicaState {
             .get(id)
             .or(self.only.as_ref().map(|only| &only.org).filter(|org| org.id == *id))
             .cloned()
-    }
-
-    /// Returns the organisation's sessions that have not ended.
-    pub fn sessions_of(&self, org: &OrgId) -> Vec<Arc<Session>> {
-        let is_current = |session: &&Arc<Session>| {
-            session.org.id == *org && session.effective_policy().check_not_ended().is_ok()
-        };
-        self.sessions.pin().values().filter(is_current).cloned().collect()
-    }
-
-    pub fn active_sessions(&self) -> Vec<Arc<Session>> {
-        let is_active = |session: &&Arc<Session>| session.effective_policy().check_active().is_ok();
-        self.sessions.pin().values().filter(is_active).cloned().collect()
-    }
-
-    pub fn session_count(&self) -> usize {
-        self.sessions.len()
     }
 
     pub fn org_ids(&self) -> Vec<OrgId> {

@@ -42,7 +42,7 @@ impl ReplicaState {
             None,
         );
         let view = OrgState { authorities: reuse_loaded(&[], vec![authority]), ..view };
-        let session = Session::new(Arc::new(Org::new(&replica, org, view)), session, Vec::new());
+        let session = Session::new(Arc::new(Org::new(&replica, org, view)), session);
         Arc::new(Self { only: Some(Arc::new(session)), ..replica })
     }
 
@@ -57,8 +57,7 @@ impl ReplicaState {
         session.view.rcu(|before| {
             let mut spec = SessionSpec::clone(&before.spec);
             change(&mut spec);
-            // A standalone session has no addresses.
-            SessionSnapshot::of(before.state, before.ended_at, spec, Vec::new())
+            SessionSnapshot::new(before.state, spec)
         });
         session.wake();
     }

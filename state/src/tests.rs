@@ -17,7 +17,7 @@ use lockkeeper_store::{AddressRow, Change, ChangeKind, Keyring, Location, Policy
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::{AuthError, Direction, ReplicaState, Session, SessionCredentials, StateDeps};
+use crate::{Direction, ReplicaState, Session, StateDeps};
 
 const HOME: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const ELSEWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2));
@@ -53,19 +53,16 @@ impl Installation {
     async fn replica(&self) -> (Arc<ReplicaState>, Arc<Session>) {
         let deps = fixture::state_deps(&self.store, &self.keyring, Default::default());
         let replica = ReplicaState::load(deps).await.unwrap();
-        let session = replica.session(self.session.id.as_str()).unwrap();
-        (replica, session)
+        let (session, _) =
+            tokio::join!(replica.find_session(self.session.id.as_str()), replica.apply_changes());
+        (replica, session.unwrap().unwrap())
     }
 
     async fn change_session(&self, edit: impl AsyncFnOnce(&mut Change)) {
         let mut change = self.store.change(&self.session.org).await.unwrap();
         edit(&mut change).await;
         let record = Record::new(Timestamp::now(), Kind::SessionEnded);
-        change.commit(ChangeKind::Session(self.session.id.clone()), record).await.unwrap();
-    }
-
-    fn credentials<'a>(&'a self, token: &'a str) -> Option<SessionCredentials<'a>> {
-        Some(SessionCredentials { session: self.session.id.as_str(), token: token.as_bytes() })
+        change.commit(ChangeKind::Addresses(self.session.id.clone()), record).await.unwrap();
     }
 }
 
@@ -119,28 +116,30 @@ async fn ending_a_session_wakes_its_connections_and_stops_both_of_its_tokens() {
     let installation = Installation::with_policy(json!({})).await;
     let (replica, session) = installation.replica().await;
     let changed = session.changed();
-    assert!(replica.worker(&installation.session.worker_hash).is_some());
+    assert!(replica.find_worker(&installation.session.worker_hash).await.unwrap().is_some());
 
     let ended = SessionRow {
         state: SessionState::Ended,
         ended_at: Some(Timestamp::now()),
         ..installation.session.clone()
     };
-    installation.change_session(async |change| change.update_session(&ended).await.unwrap()).await;
+    installation
+        .change_session(async |change| change.update_session(&ended).await.map(|_| ()).unwrap())
+        .await;
     replica.apply_changes().await.unwrap();
 
     assert!(changed.now_or_never().is_some());
     assert!(matches!(session.effective_policy().check_may_connect(), Err(Denial::SessionInactive(_))));
-    assert!(replica.worker(&installation.session.worker_hash).is_none());
+    assert!(replica.find_worker(&installation.session.worker_hash).await.unwrap().is_none());
 }
 
 #[tokio::test]
 async fn a_bound_address_speaks_for_its_session_only_on_connections_made_since_it_was_bound() {
     let installation = Installation::with_policy(json!({})).await;
-    let (replica, _) = installation.replica().await;
-    let identify = |ip, token| replica.identify(peer(ip), installation.credentials(token));
-    assert!(identify(ELSEWHERE, "sandbox").is_ok());
-    assert!(matches!(identify(HOME, "worker"), Err(AuthError::BadCredentials(_))));
+    let (replica, session) = installation.replica().await;
+    let identify = |ip, token: &str| replica.identify_by_token(peer(ip), &session, token.as_bytes());
+    assert!(identify(ELSEWHERE, "sandbox").is_some());
+    assert!(identify(HOME, "worker").is_none());
     let earlier = peer(HOME);
 
     let SessionRow { id, org, .. } = installation.session.clone();
@@ -148,9 +147,9 @@ async fn a_bound_address_speaks_for_its_session_only_on_connections_made_since_i
     installation.change_session(async |change| change.bind_address(&binding).await.unwrap()).await;
     replica.apply_changes().await.unwrap();
 
-    assert!(replica.identify(peer(HOME), None).is_ok());
-    assert!(matches!(replica.identify(earlier, None), Err(AuthError::Missing)));
-    assert!(matches!(identify(ELSEWHERE, "sandbox"), Err(AuthError::BadCredentials(_))));
+    assert!(replica.identify_by_address(peer(HOME)).await.unwrap().is_some());
+    assert!(replica.identify_by_address(earlier).await.unwrap().is_none());
+    assert!(identify(ELSEWHERE, "sandbox").is_none());
 }
 
 #[tokio::test]
@@ -190,4 +189,39 @@ async fn two_replicas_share_one_budget() {
         () = on_second.wait_for_flush() => {}
     }
     assert_eq!(on_second.spend(Direction::Up, 500, 3200), 99);
+}
+
+#[tokio::test]
+async fn an_unused_session_leaves_memory_and_one_that_anything_holds_still_hears_of_its_end() {
+    let installation = Installation::with_policy(json!({})).await;
+    let (idle, _) = installation.replica().await;
+    let (holding, held) = installation.replica().await;
+    let (naming, named) = installation.replica().await;
+    named
+        .names
+        .lock()
+        .address_of(&lockkeeper_policy::Host::parse("example.org").unwrap(), Default::default());
+    drop(named);
+    let in_memory = async |minutes: u64| {
+        skip(Duration::from_secs(60 * minutes)).await;
+        [&idle, &holding, &naming].map(|replica| {
+            replica.forget_unused_sessions(Timestamp::now() + Duration::from_secs(600));
+            replica.sessions_in_memory()
+        })
+    };
+    assert_eq!(in_memory(4).await, [1, 1, 1]);
+    assert_eq!(in_memory(2).await, [0, 1, 1]);
+
+    let resting = SessionRow { state: SessionState::Resting, ..installation.session.clone() };
+    installation
+        .change_session(async |change| change.update_session(&resting).await.map(|_| ()).unwrap())
+        .await;
+    for replica in [&idle, &holding, &naming] {
+        replica.apply_changes().await.unwrap();
+    }
+
+    assert!(held.effective_policy().check_may_connect().is_err());
+    assert_eq!(in_memory(0).await, [0, 1, 0]);
+    let (again, _) = tokio::join!(idle.find_session(held.id.as_str()), idle.apply_changes());
+    assert!(again.unwrap().unwrap().effective_policy().check_may_connect().is_err());
 }

@@ -108,14 +108,15 @@ impl Store {
         }
         // The later migrations are run by the next process that opens the store.
         let store = Self::open_at(location, head.migrations).await?;
-        let outcome = store.load(&mut lines, schema::tables(head.migrations).await?).await;
+        let outcome = store.load(&mut lines, head.migrations).await;
         store.close().await;
         outcome.map(|()| head)
     }
 
-    async fn load(&self, lines: &mut BackupLines<impl BufRead>, tables: Vec<Table>) -> Result<()> {
+    async fn load(&self, lines: &mut BackupLines<impl BufRead>, migrations: usize) -> Result<()> {
+        let tables = schema::tables(migrations).await?;
         let mut whole = self.whole(Db::long_write).await?;
-        if whole.main.one::<i64>("SELECT last_change AS value FROM installation", &[]).await? > 0 {
+        if !whole.main.is_unused().await? {
             return Err(bad(
                 "the database holds an installation; name an empty database, or a new data folder",
             ));
@@ -144,6 +145,10 @@ impl Store {
         }
         if line != end {
             return Err(bad("its checksum does not hold, so it has been changed"));
+        }
+        // In the first format, one counter numbers everything.
+        if migrations > 1 {
+            whole.main.number_after(&tables).await?;
         }
         // If a server was running during the backup, it may since have sent the calls that were waiting for approval.
         // So those calls expire at once.

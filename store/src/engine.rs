@@ -1,5 +1,6 @@
 //! The layer that makes SQLite and PostgreSQL look alike: connections, migrations and the schema.
 
+mod arrays;
 pub(crate) mod damage;
 pub(crate) mod db;
 pub(crate) mod open;

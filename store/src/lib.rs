@@ -12,13 +12,13 @@ mod tables;
 mod token;
 mod trail;
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::atomic::AtomicBool;
 
 use lockkeeper_policy::OrgId;
-use tokio::sync::Semaphore;
 
 pub use backup::BackupHead;
-pub use change::{Change, ChangeEntry, ChangeKind};
+pub use change::Change;
+pub use change::log::{ChangeEntry, ChangeKind};
 pub use engine::damage::Damage;
 pub use engine::open::Location;
 pub use hex::encode as hex;
@@ -41,7 +41,7 @@ pub use tables::orgs::{OrgRow, OrgSettings};
 pub use tables::policies::{PolicyHead, PolicyRow};
 pub use tables::replicas::ReplicaRow;
 pub use tables::secrets::{SealedSecret, SecretRow};
-pub use tables::sessions::SessionRow;
+pub use tables::sessions::{Dependants, DueSession, SessionKey, SessionRow};
 pub use tables::submissions::SubmissionRow;
 pub use tables::usage::{DailyUsage, SessionUsage, USAGE_ROWS_AT_ONCE, Usage, UsageQuery, UsageRow, day_of};
 pub use tables::webhooks::WebhookRow;
@@ -49,8 +49,9 @@ pub use token::{Token, TokenHash, random, random_id, sha256_hex};
 pub use trail::batch::{Batch, Term, hour_of};
 pub use trail::chains::{ChainRow, Checkpoint};
 pub use trail::refused_targets::{MOST_REFUSED_TARGETS, RefusalCount, RefusedTarget};
-pub use trail::totals::{Dimension, Totals};
-pub use trail::{BatchQuery, StoredBatch, TrailChange};
+pub use trail::rounds::{ORGS_IN_A_ROUND, SignedStretch, WatchedStretch};
+pub use trail::totals::{Dimension, MoreTotals, Totals};
+pub use trail::{BatchQuery, StoredBatch, TrailChange, ends_group};
 
 use self::engine::db::{self, Conn, Db};
 
@@ -97,6 +98,12 @@ impl From<sqlx::Error> for StoreError {
     }
 }
 
+impl StoreError {
+    pub fn timed_out() -> Self {
+        Self::Sql(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()))
+    }
+}
+
 impl From<serde_json::Error> for StoreError {
     fn from(error: serde_json::Error) -> Self {
         Self::Unreadable(error.to_string())
@@ -114,9 +121,7 @@ pub struct Store {
     /// A connection to the trail's database that no reader of the trail can occupy. Replicas' leases are renewed,
     /// read and deleted through it. On SQLite it is the trail's writer connection.
     lease: Db,
-    /// Limits how many changes hold a connection at once, so that changes which wait for the lock leave connections
-    /// free for the replica's other work.
-    permits: Arc<Semaphore>,
+    permits: change::permits::ChangePermits,
     /// Deleted rows may still be in SQLite's write-ahead log.
     owes_erasure: AtomicBool,
 }

@@ -3,7 +3,10 @@
 mod append;
 pub(crate) mod batch;
 pub(crate) mod chains;
+mod index;
+mod packing;
 pub(crate) mod refused_targets;
+pub(crate) mod rounds;
 pub(crate) mod totals;
 
 use jiff::Timestamp;
@@ -19,6 +22,9 @@ use crate::{
     },
     hour_of,
 };
+
+/// The number of short batches that are indexed together, and that share a checkpoint while many organisations are busy.
+const GROUP: i64 = 64;
 
 #[derive(Debug)]
 pub struct StoredBatch {
@@ -61,7 +67,7 @@ impl Store {
 
     /// Moves the audit records of changes from the outbox to the trail. Most of them are in the trail already.
     pub async fn empty_outbox(&self) -> Result<()> {
-        const HELD: &str = "SELECT * FROM outbox WHERE number > $1 ORDER BY number LIMIT 500";
+        const HELD: &str = "SELECT * FROM outbox WHERE number > $1 ORDER BY number LIMIT 2000";
         let mut after = 0_i64;
         loop {
             let rows = self.main.read().await?.rows(HELD, args![after]).await?;
@@ -78,7 +84,7 @@ impl Store {
                 conn.for_rows("DELETE FROM outbox WHERE number IN (VALUES {})", &numbers).await?;
                 conn.commit().await?;
             }
-            if rows.len() < 500 {
+            if rows.len() < 2000 {
                 return Ok(());
             }
         }
@@ -102,9 +108,10 @@ impl Store {
         let order = if newest_first { "DESC" } else { "ASC" };
         let having = |terms: &str| {
             format!(
-                "SELECT number FROM (
-                     SELECT DISTINCT number FROM batch_terms WHERE org = $1 AND {terms} AND number BETWEEN $3 AND $4
-                     AND last_at >= $5 AND first_at <= $6 ORDER BY number {order} LIMIT $7
+                "SELECT CASE WHEN number - span < $3 THEN $3 ELSE number - span END AS lowest,
+                        CASE WHEN number > $4 THEN $4 ELSE number END AS highest FROM (
+                     SELECT DISTINCT number, span FROM batch_terms WHERE org = $1 AND {terms} AND number BETWEEN $3 AND $8
+                     AND number - span <= $4 AND last_at >= $5 AND first_at <= $6 ORDER BY number {order} LIMIT $7
                  ) AS found"
             )
         };
@@ -113,7 +120,7 @@ impl Store {
         if let Term::Actor(_) = term {
             let kinds = Kind::ADMINISTRATIVE.iter().map(|kind| format!("'{}'", Term::Kind(*kind).key()));
             indexed += " UNION ALL ";
-            indexed += &having(&format!("term IN ({})", Vec::from_iter(kinds).join(", ")));
+            indexed += &having(&format!("span = 0 AND term IN ({})", Vec::from_iter(kinds).join(", ")));
         } else if let Term::UncountedHosts = term {
             let any_fold = Term::Kind(Kind::Refusals).key();
             let newer_fold = Term::Coalesced.key();
@@ -127,14 +134,16 @@ impl Store {
         }
         let sql = format!(
             "SELECT number, format, lines FROM batches WHERE org = $1 AND number IN (
-                 {indexed}
+                 SELECT number FROM ({indexed}) AS stretches CROSS JOIN batches
+                 WHERE org = $1 AND number BETWEEN lowest AND highest
                  UNION ALL SELECT number FROM batches WHERE org = $1 AND number <= $4 AND number > (
                      SELECT CASE WHEN last_indexed < $3 THEN $3 - 1 ELSE last_indexed END FROM chains WHERE org = $1
                  )
              ) ORDER BY number {order} LIMIT $7"
         );
         let key = term.key();
-        let values = args![org, &key, numbers.0, numbers.1, since, until, limit];
+        let values =
+            args![org, &key, numbers.0, numbers.1, since, until, limit, numbers.1.saturating_add(GROUP)];
         let rows = self.trail.read().await?.rows(AssertSqlSafe(sql), values).await?;
         rows.iter().map(StoredBatch::from_row).collect()
     }
@@ -146,7 +155,11 @@ impl Store {
         since: Timestamp,
         until: Timestamp,
     ) -> Result<Option<(i64, i64)>> {
-        const SQL: &str = "SELECT MIN(lowest) AS lowest, MAX(highest) AS highest FROM hours WHERE org = $1 AND hour BETWEEN $2 AND $3";
+        const SQL: &str = "SELECT MIN(lowest) AS lowest, MAX(highest) AS highest FROM (
+                SELECT lowest, highest FROM hours WHERE org = $1 AND hour BETWEEN $2 AND $3
+                UNION ALL SELECT number, number FROM batches WHERE org = $1
+                AND number > (SELECT last_indexed FROM chains WHERE org = $1) AND last_at / 3600000 >= $2 AND first_at / 3600000 <= $3
+            ) AS stretches";
         let rows = self.trail.read().await?.rows(SQL, args![org, hour_of(since), hour_of(until)]).await?;
         rows.first().map_or(Ok(None), |row| Ok(row.get::<Option<i64>>("lowest")?.zip(row.get("highest")?)))
     }
@@ -162,6 +175,13 @@ impl TrailChange {
     }
 }
 
+/// Whether a group of the organisation's batches ends after the batch `after`, and by the batch `last`. Organisations'
+/// groups end at different numbers, so that equally busy ones do not all fall due at once.
+pub fn ends_group(org: &OrgId, after: i64, last: i64) -> bool {
+    let offset = org.as_str().bytes().fold(0, |offset, byte| (offset * 31 + i64::from(byte)) % GROUP);
+    after.saturating_add(offset) / GROUP < last.saturating_add(offset) / GROUP
+}
+
 /// Locks the organisation's trail and adds to its counts of batches and bytes. Returns its last batch's number.
 pub(crate) async fn grow(conn: &mut Conn, org: &OrgId, batches: i64, bytes: i64) -> Result<i64> {
     const SQL: &str = "INSERT INTO chains (org, last, bytes) VALUES ($1, $2, $3)
@@ -171,7 +191,6 @@ pub(crate) async fn grow(conn: &mut Conn, org: &OrgId, batches: i64, bytes: i64)
 
 impl FromRow for StoredBatch {
     fn from_row(row: &Row) -> Result<Self> {
-        row.check_format()?;
-        Ok(Self { number: row.get("number")?, lines: row.get("lines")? })
+        Ok(Self { number: row.get("number")?, lines: packing::lines_of(row)? })
     }
 }

@@ -451,3 +451,33 @@ async fn an_origin_that_asks_for_the_clients_certificate_leaves_a_record_that_sa
         assert_has(&world.traffic::<1>(&sandbox).await[0], expected);
     }
 }
+
+#[tokio::test]
+async fn a_connection_that_has_been_idle_loses_no_byte_and_still_hears_of_changes_and_times_out() {
+    let origin = Origin::start().await;
+    let world = World::with(|launch| launch.settings["timeouts"] = json!({"keep_alive": "4s"})).await;
+    let host = origin.at("a.test");
+    world.allow(json!([{"host": host, "inspect": true}])).await;
+    let ended = world.sandbox().await;
+    let sandbox = world.sandbox().await;
+    let head = format!("GET /second HTTP/1.1\r\nHost: {host}\r\n\r\n");
+    let idle = async |sandbox: &Sandbox, early: &str| {
+        let mut tunnel = sandbox.tunnel(&host).await;
+        tunnel.send(&format!("HEAD /first HTTP/1.1\r\nHost: {host}\r\n\r\n{early}")).await;
+        assert_says(&tunnel.read_head().await, &["200 OK"]);
+        sleep(Duration::from_millis(2200)).await;
+        tunnel
+    };
+    let (mut whole, mut halved, mut cut, mut unused) =
+        tokio::join!(idle(&sandbox, ""), idle(&sandbox, &head[..7]), idle(&ended, ""), idle(&sandbox, ""));
+    origin.take();
+
+    world.service.delete(&session_path(&ended)).await.ok();
+    assert_closes(cut.read_to_end()).await;
+    for (tunnel, rest) in [(&mut whole, &head[..]), (&mut halved, &head[7..])] {
+        tunnel.send(rest).await;
+        assert_says(&tunnel.read_head().await, &["200 OK"]);
+        assert_eq!(origin.only().target, "/second");
+    }
+    assert_eq!(unused.read_to_end().await, (Vec::new(), true));
+}

@@ -221,13 +221,13 @@ async fn a_replica_that_cannot_read_its_database_stops_trusting_addresses() {
     let mut cut = by_address.tunnel(&host).await;
     let mut database = sqlite(&world, "lockkeeper.db").await;
 
-    sqlx::query("ALTER TABLE changes RENAME TO away").execute(&mut database).await.unwrap();
+    sqlx::query("ALTER TABLE change_log RENAME TO away").execute(&mut database).await.unwrap();
 
     assert_eq!(cut.read_to_end().await, (Vec::new(), false));
     assert_eq!(by_address.connect(&host).await, "503 unavailable");
     assert!(world.admin.get("/readyz").await.text().contains("database cannot be read"));
     kept.assert_echoes().await;
-    sqlx::query("ALTER TABLE away RENAME TO changes").execute(&mut database).await.unwrap();
+    sqlx::query("ALTER TABLE away RENAME TO change_log").execute(&mut database).await.unwrap();
     eventually("recovery", async || by_address.try_tunnel(&host).await.ok()).await;
 }
 
@@ -240,8 +240,8 @@ async fn a_replica_that_missed_pruned_changes_reads_everything_again() {
     let kept = world.sandbox().await;
     let mut cut = ended.tunnel(&host).await;
     let mut open = kept.tunnel(&host).await;
-    let sql = "DELETE FROM sessions WHERE id = $1; UPDATE installation SET last_change = last_change + 5; DELETE FROM changes;
-               INSERT INTO changes SELECT last_change, 'org_gone', 'key', NULL, 0 FROM installation";
+    let sql = "DELETE FROM sessions WHERE id = $1; INSERT INTO change_log SELECT MAX(number) + 5, 'org_gone', 'key', NULL, 0 FROM change_log;
+               DELETE FROM change_log WHERE org <> 'org_gone'";
 
     sqlx::query(sql).bind(ended.id()).execute(&mut sqlite(&world, "lockkeeper.db").await).await.unwrap();
 

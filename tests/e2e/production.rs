@@ -15,6 +15,7 @@ mod outage;
 mod pooler;
 mod replicas;
 mod rotation;
+mod scale;
 mod tenancy;
 mod tls;
 

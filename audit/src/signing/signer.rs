@@ -6,14 +6,11 @@ mod retention;
 use std::{pin::Pin, sync::Arc};
 
 use lockkeeper_policy::OrgId;
-use lockkeeper_store::{ChainRow, Checkpoint, Keyring, Result, SealContext};
+use lockkeeper_store::{ChainRow, Checkpoint, Keyring, Result, SealContext, SignedStretch, ends_group};
 
 pub(crate) use self::chain_key::ChainKey;
 
-use crate::{
-    Signature, Stage, Trail,
-    stored_record::{lines, read_on},
-};
+use crate::{Signature, Stage, Trail, stored_record::read_on};
 
 /// The most bytes that one checkpoint covers, so that no organisation waits long for another.
 const BYTES_PER_CHECKPOINT: usize = 4 << 20;
@@ -68,37 +65,80 @@ impl TrailSigner {
     /// Loads the organisation's chain and key. Makes a new key if the organisation has none yet.
     pub(crate) async fn open(&self, org: &OrgId) -> Result<(ChainRow, ChainKey)> {
         let row = self.trail.store.chain(org).await?;
-        let chain_key = match &row.sealed {
-            Some(sealed) => ChainKey::of(org, self.keyring.open_json(sealed, org, SealContext::Chain)?)?,
-            None => ChainKey::new(org)?,
-        };
+        let chain_key = self.key_of(org, &row)?;
         Ok((row, chain_key))
+    }
+
+    /// Signs the trails that have only a few short batches waiting, all in one commit. Returns the others.
+    ///
+    /// A checkpoint would take more room than such batches, so one is stored only for each group of them. In between,
+    /// the sealed head of the chain vouches for the records, and yields a signature on demand.
+    pub fn sign_together<'a>(
+        &'a self,
+        due: &'a [(OrgId, ChainRow)],
+    ) -> Pin<Box<dyn Future<Output = Result<Vec<&'a OrgId>>> + Send + 'a>> {
+        Box::pin(async move {
+            let store = &self.trail.store;
+            let opened = Vec::from_iter(due.iter().map(|(org, row)| (org, row, self.key_of(org, row).ok())));
+            let wanted =
+                opened.iter().filter_map(|(org, row, key)| Some((*org, key.as_ref()?.head.batch, row.last)));
+            let mut short = store.short_stretches(&Vec::from_iter(wanted)).await?;
+            let mut stretches = Vec::new();
+            let mut others = Vec::new();
+            for (org, row, chain_key) in opened {
+                let Some((mut chain_key, batches)) = chain_key.zip(short.remove(org)) else {
+                    others.push(org);
+                    continue;
+                };
+                let is_checkpoint_due = ends_group(org, chain_key.head.batch, row.last);
+                chain_key.extend(&batches, row.last);
+                let checkpoint = is_checkpoint_due.then(|| chain_key.add_checkpoint());
+                let sealed = chain_key.seal(&self.keyring)?;
+                stretches.push(SignedStretch {
+                    org: org.clone(),
+                    version: row.version,
+                    sealed,
+                    signed: row.last,
+                    checkpoint,
+                });
+            }
+            store.advance_signing(stretches).await?;
+            Ok(others)
+        })
+    }
+
+    fn key_of(&self, org: &OrgId, row: &ChainRow) -> Result<ChainKey> {
+        match &row.sealed {
+            Some(sealed) => ChainKey::of(org, self.keyring.open_json(sealed, org, SealContext::Chain)?),
+            None => ChainKey::new(org),
+        }
     }
 
     /// Signs the next batches and stores their checkpoint. Returns `None` if another replica has moved
     /// the chain meanwhile.
     async fn sign_next(&self, row: &ChainRow, mut chain_key: ChainKey) -> Result<Option<ChainKey>> {
-        let store = &self.trail.store;
-        let org = chain_key.org.clone();
+        let after = chain_key.head.batch;
         let (batches, reached) =
-            read_on(store, &org, chain_key.head.batch, row.last, BYTES_PER_CHECKPOINT).await?;
-        let is_further = reached > chain_key.head.batch;
-        let mut scratch = Vec::new();
-        for (position, line) in batches.iter().flat_map(lines) {
-            scratch.clear();
-            chain_key.head.link.append(&mut scratch, position, line);
-        }
-        (chain_key.head.batch, chain_key.head.checkpoint) =
-            (reached, chain_key.head.checkpoint + u64::from(is_further));
+            read_on(&self.trail.store, &chain_key.org, after, row.last, BYTES_PER_CHECKPOINT).await?;
+        chain_key.extend(&batches, reached);
+        let checkpoint = (reached > after).then(|| chain_key.add_checkpoint());
+        Ok(self.store_head(row, &chain_key, checkpoint).await?.then_some(chain_key))
+    }
 
+    /// Returns false if another replica has moved the chain since `row` was read.
+    async fn store_head(
+        &self,
+        row: &ChainRow,
+        chain_key: &ChainKey,
+        checkpoint: Option<Checkpoint>,
+    ) -> Result<bool> {
         let sealed = chain_key.seal(&self.keyring)?;
-        let mut change = store.change_trail(&org).await?;
-        if !change.replace_chain(row.version, &sealed, reached).await? {
-            return Ok(None);
-        } else if is_further {
-            let line = chain_key.sign(Stage::Checkpoint, &chain_key.head, None).line();
-            change.put_checkpoint(&Checkpoint { batch: reached, line }).await?;
+        let mut change = self.trail.store.change_trail(&chain_key.org).await?;
+        if !change.replace_chain(row.version, &sealed, chain_key.head.batch).await? {
+            return Ok(false);
+        } else if let Some(checkpoint) = checkpoint {
+            change.put_checkpoint(&checkpoint).await?;
         }
-        change.commit().await.map(|()| Some(chain_key))
+        change.commit().await.map(|()| true)
     }
 }

@@ -58,7 +58,7 @@ impl CallReaper {
             let Some(session) = change.session(row.session.as_str()).await? else { continue };
             let row = self.call_store.put_ending(change, row, &Err(failure.clone())).await?;
             let record = Record { by: Some(by), ..record(Kind::Call, &row, &session.spec, Some(&failure)) };
-            change.also(&row.org, ChangeKind::Calls(row.session.clone()), record).await?;
+            change.also(&row.org, ChangeKind::Calls(row.session.clone()), record);
             self.metrics.count(&row);
         }
         Ok(())

@@ -269,7 +269,7 @@ impl Server {
         };
         let alert = Record { code: Some("tool_changed"), ..record(Kind::ToolChanged, &changed) };
         if !new.is_empty() && !changed.is_empty() {
-            change.also(&self.ctx.org.id, ChangeKind::Key, record(Kind::ToolSeen, &new)).await?;
+            change.also(&self.ctx.org.id, ChangeKind::Key, record(Kind::ToolSeen, &new));
         }
         let last = if changed.is_empty() { record(Kind::ToolSeen, &new) } else { alert };
         connectors.trail.publish(change.commit(ChangeKind::Org, last).await?);

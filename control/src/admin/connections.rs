@@ -299,7 +299,7 @@ impl ConnectionAdmin {
         let change_kind = || ChangeKind::Connections(actor.clone());
         let Some(((connector, row, _), others)) = removed.split_last() else { return Ok(false) };
         for (connector, row, _) in others {
-            change.also(org, change_kind(), describe(Kind::ConnectionRemoved, by, connector, row)).await?;
+            change.also(org, change_kind(), describe(Kind::ConnectionRemoved, by, connector, row));
         }
         self.changes
             .commit(change, change_kind(), describe(Kind::ConnectionRemoved, by, connector, row))

@@ -141,6 +141,9 @@ pub(crate) async fn write_policy<'a>(
     let before = policy_before(change).await?.unwrap_or_default();
     let row = PolicyRow { version: change.policy_version().await? + 1, policy };
     change.insert_policy(&row, by, now()).await?;
+    if row.policy.sessions != before.sessions {
+        change.make_sessions_due().await?;
+    }
     let detail = [("version", row.version.to_string())]
         .into_iter()
         .chain(restored.map(|version| ("restored", version.to_string())))

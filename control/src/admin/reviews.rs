@@ -142,7 +142,7 @@ impl ReviewAdmin {
         });
         let last = records.next_back().ok_or(ReviewError::StaleDigest)?;
         for record in records {
-            change.also(&admin.0.org, ChangeKind::Key, record).await?;
+            change.also(&admin.0.org, ChangeKind::Key, record);
         }
         self.save(change, &row, &catalogue, last).await?;
         tools_view(name, &catalogue, &Paging::default())
@@ -182,7 +182,7 @@ impl ReviewAdmin {
         });
         let Some(last) = records.next_back() else { return Ok(()) };
         for record in records {
-            change.also(&admin.0.org, ChangeKind::Key, record).await?;
+            change.also(&admin.0.org, ChangeKind::Key, record);
         }
         self.save(change, &row, &catalogue, last).await
     }

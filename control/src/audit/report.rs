@@ -149,7 +149,7 @@ impl Reporter {
             .collect();
         let connectors = rows.connectors().await?;
         let access = access(&mut rows).await?;
-        let mut actors_access = ActorsAccess::of_sessions(self.replica.sessions_of(&org.id));
+        let mut actors_access = ActorsAccess::of_sessions(&mut rows).await?;
         let mut uses = Vec::new();
         for connector in &connectors {
             uses.push(self.connector_use(&mut rows, connector, &mut actors_access).await?);

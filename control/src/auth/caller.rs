@@ -65,11 +65,11 @@ impl Authenticator {
             return Ok(Caller(Who::Operator));
         }
         let who = if token.starts_with(WORKER_TOKEN.as_bytes()) {
-            // The token's session may have been opened a moment ago, on another replica.
-            if self.replica.worker(&hash).is_none() {
-                self.replica.catch_up().await;
-            }
-            self.replica.worker(&hash).map(Who::Worker)
+            self.replica
+                .find_worker(&hash)
+                .await
+                .map_err(lockkeeper_store::StoreError::from)?
+                .map(Who::Worker)
         } else if token.starts_with(PERSON_TOKEN.as_bytes()) {
             self.store.find_person_token(&hash, now()).await?.map(|PersonTokenRow { person, voucher }| {
                 let by = Voucher { key: Some(voucher.id), key_name: Some(voucher.name), issuer: None };

@@ -1,15 +1,15 @@
-//! Runs the leading replica's jobs on the audit trail. They sign the trail, raise alerts and act on them, prune old
-//! records, and record the gaps that stopped replicas leave.
+//! Runs the jobs on the audit trail. The replicas divide the organisations among them to sign their trails, raise alerts
+//! and act on them. The leader prunes old records, and records the gaps that stopped replicas leave.
 //!
 //! Each job loops for as long as its future is polled.
 
 use std::{collections::HashSet, time::Duration};
 
 use jiff::Timestamp;
-use lockkeeper_audit::{AlertEngine, SteadyClock};
+use lockkeeper_audit::{AlertBatch, AlertEngine, Remaining, SteadyClock};
 use lockkeeper_policy::{AlertKind, Author, OrgId, SessionId, SessionState};
-use lockkeeper_store::Numbered;
-use tokio::time::sleep;
+use lockkeeper_store::{ChainRow, ORGS_IN_A_ROUND};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::{Error, Jobs, Result};
 
@@ -17,10 +17,13 @@ const SIGN_EVERY: Duration = Duration::from_secs(2);
 const WATCH_EVERY: Duration = Duration::from_millis(500);
 const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
 
-/// Returns the pause after a round that covered `orgs` organisations. A round costs much for each organisation and
-/// little for each record, so rounds are less frequent when many organisations are busy.
-fn pause_after(orgs: usize, usual: Duration) -> Duration {
-    (Duration::from_millis(25) * orgs.min(200) as u32).max(usual)
+/// With fewer trails waiting than this, each has a commit and a checkpoint of its own.
+const TOGETHER_FROM: usize = 8;
+
+/// Returns the pause after watching `orgs` organisations. A round rewrites each one's totals, so rounds are less
+/// frequent when many organisations are busy.
+fn pause_after(orgs: usize) -> Duration {
+    (Duration::from_millis(25) * orgs.min(200) as u32).max(WATCH_EVERY)
 }
 
 /// Tracks the organisations for which a job is failing, so that only the first failure in a row is logged. A failure in
@@ -45,12 +48,20 @@ impl Jobs {
     pub async fn run_signing(&self) {
         let mut failures = Failures("sign", HashSet::new());
         loop {
-            let due = self.if_leading(self.store.unsigned_chains()).await;
+            let began = Instant::now();
+            let due = self.own_share(self.store.unsigned_chains()).await;
             let mut has_more = false;
-            for org in &due {
-                has_more |= failures.note(org, self.signer.sign_some(org).await.map_err(Error::from));
+            for some in due.chunks(ORGS_IN_A_ROUND) {
+                let left =
+                    if due.len() < TOGETHER_FROM { None } else { self.signer.sign_together(some).await.ok() };
+                // After a failure each trail is tried alone, so that one cannot hold up the others.
+                for org in left.unwrap_or_else(|| some.iter().map(|(org, _)| org).collect()) {
+                    has_more |= failures.note(org, self.signer.sign_some(org).await.map_err(Error::from));
+                }
             }
-            sleep(if has_more { Duration::ZERO } else { pause_after(due.len(), SIGN_EVERY) }).await;
+            if !has_more {
+                sleep_until(began + SIGN_EVERY).await;
+            }
         }
     }
 
@@ -65,15 +76,31 @@ impl Jobs {
                     Err(error) => tracing::error!(%error, "cannot record that a replica has stopped"),
                 }
             }
-            let due = self.if_leading(self.unwatched_chains()).await;
+            let due = self.own_share(self.store.unwatched_chains()).await;
+            // The scan must use the rules and webhooks that were set, on any replica, before the records were written.
+            let is_current = !due.is_empty() && self.replica.apply_changes().await.is_ok();
             let mut has_more = false;
-            for Numbered(last, org) in &due {
-                has_more |= failures.note(org, self.watch(&mut alert_engine, org, *last).await);
+            for some in due.chunks(ORGS_IN_A_ROUND).filter(|_| is_current) {
+                let left = if due.len() < TOGETHER_FROM {
+                    None
+                } else {
+                    alert_engine.watch_together(some).await.ok()
+                };
+                let Remaining { rounds, unread } = left.unwrap_or_else(|| Remaining {
+                    unread: some.iter().map(|(org, row)| (org.clone(), row.last)).collect(),
+                    ..Remaining::default()
+                });
+                for (org, round) in rounds {
+                    failures.note(&org, self.act_on(&mut alert_engine, &org, round).await);
+                }
+                for (org, last) in unread {
+                    has_more |= failures.note(&org, self.watch(&mut alert_engine, &org, last).await);
+                }
             }
             if round == 0 {
                 alert_engine.tidy();
             }
-            sleep(if has_more { Duration::ZERO } else { pause_after(due.len(), WATCH_EVERY) }).await;
+            sleep(if has_more { Duration::ZERO } else { pause_after(due.len()) }).await;
         }
     }
 
@@ -101,20 +128,31 @@ impl Jobs {
         if self.replica.membership.leads() { due.await.unwrap_or_default() } else { Vec::new() }
     }
 
-    /// Returns the trails that have records not yet scanned for alerts. Also applies pending changes, so that the scan
-    /// uses the rules and webhooks that were set, on any replica, before those records were written.
-    async fn unwatched_chains(&self) -> lockkeeper_store::Result<Vec<Numbered<OrgId>>> {
-        let due = self.store.unwatched_chains().await?;
-        if !due.is_empty() {
-            self.replica.apply_changes().await?;
-        }
-        Ok(due)
+    /// Returns those of the `due` trails that fall to this replica. Errors are ignored here too.
+    async fn own_share(
+        &self,
+        due: impl Future<Output = lockkeeper_store::Result<Vec<(OrgId, ChainRow)>>>,
+    ) -> Vec<(OrgId, ChainRow)> {
+        let mut due =
+            if self.replica.membership.has_lease() { due.await.unwrap_or_default() } else { Vec::new() };
+        due.retain(|(org, _)| self.replica.membership.looks_after(org));
+        due
     }
 
-    /// Scans one round of a trail for alerts, and returns true if more batches are waiting. Offending sessions are
-    /// ended before the round is committed, so that a crash between the two steps cannot spare a session.
+    /// Scans one round of a trail for alerts, and returns true if more batches are waiting.
     async fn watch(&self, alert_engine: &mut AlertEngine, org: &OrgId, last: i64) -> Result<bool> {
-        let mut round = alert_engine.look(org, last).await?;
+        let round = alert_engine.look(org, last).await?;
+        self.act_on(alert_engine, org, round).await
+    }
+
+    /// Offending sessions are ended before the round is committed, so that a crash between the two steps cannot spare a
+    /// session.
+    async fn act_on(
+        &self,
+        alert_engine: &mut AlertEngine,
+        org: &OrgId,
+        mut round: AlertBatch,
+    ) -> Result<bool> {
         for (session, kind) in round.offenders() {
             match self.end_for_alert(org, &session, kind).await {
                 Ok(true) => round.note_ended(&session),

@@ -8,17 +8,18 @@ use std::time::Duration;
 use jiff::Timestamp;
 use lockkeeper_audit::SteadyClock;
 use lockkeeper_policy::{Author, SessionState};
-use lockkeeper_state::Session;
-use lockkeeper_store::StoreError;
+use lockkeeper_state::Expiry;
+use lockkeeper_store::{SessionRow, StoreError};
 use tokio::time::sleep;
 
 use crate::{Error, Jobs, Result, SIGN_IN_LASTS, auth::submissions::ANSWER_KEPT};
 
-/// The most sessions that are checked each second, on average. With more sessions, each is checked less often.
-const SESSIONS_A_SECOND: usize = 20_000;
+const SESSIONS_AT_ONCE: u32 = 2000;
+/// How long a session whose expiry has failed is left alone, so that it holds up no other.
+const RETRY_AFTER: Duration = Duration::from_secs(10);
 const DAY: Duration = Duration::from_secs(86_400);
 /// How long the change log is kept. A replica that is further behind than this reloads everything.
-const CHANGES_KEPT: Duration = DAY;
+const CHANGES_KEPT: Duration = Duration::from_secs(3600);
 const EXPIRED_KEYS_KEPT: Duration = DAY;
 const ENDED_SESSIONS_KEPT: Duration = DAY.saturating_mul(30);
 const USAGE_KEPT: Duration = DAY.saturating_mul(400);
@@ -28,26 +29,20 @@ impl Jobs {
     pub async fn run_expiry(&self) {
         let mut clock = SteadyClock::default();
         let mut seconds = (0..3600).cycle();
-        for round in 0_usize.. {
-            let looks_at_sessions =
-                round.is_multiple_of(1 + self.replica.session_count() / SESSIONS_A_SECOND);
+        loop {
             let now = clock.now();
             let report = |job, outcome: Result<()>| {
                 outcome.unwrap_or_else(|error| tracing::warn!(%error, "the janitor could not {job}"))
             };
-            if looks_at_sessions {
-                self.replica.forget_ended_sessions(now);
-            }
+            self.replica.forget_unused_sessions(now);
             report("erase what was deleted", self.store.finish_erasing().await.map_err(Error::from));
             if let Some(second) = self.replica.membership.leads().then(|| seconds.next()).flatten() {
                 if second % 5 == 0 {
                     report("empty the outbox", self.trail.recover().await.map_err(Error::from));
                 }
                 report("release addresses", self.release_expired(now).await);
-                if looks_at_sessions {
-                    report("expire sessions", self.expire_sessions(now).await);
-                    self.secret_cache.revoke_unneeded();
-                }
+                report("expire sessions", self.expire_sessions(now).await);
+                self.secret_cache.revoke_unneeded();
                 if second % 300 == 30 {
                     let pruned = self.store.prune_submissions(now - ANSWER_KEPT, now - SIGN_IN_LASTS).await;
                     report("erase old answers to forms", pruned.map_err(Error::from));
@@ -75,10 +70,28 @@ impl Jobs {
 
     /// Rests idle sessions, and ends old ones. A failure on one session does not hold up the others.
     async fn expire_sessions(&self, now: Timestamp) -> Result<()> {
-        let mut outcome = Ok(());
-        for session in self.replica.overdue_sessions(now) {
-            outcome = outcome.and(split_error(self.expire_session(&session, now).await)?);
+        let due = self.store.due_sessions(now, SESSIONS_AT_ONCE).await?;
+        if due.is_empty() {
+            return Ok(());
         }
+        // The policy that has made a session due must be the one that it is judged by.
+        self.replica.apply_changes().await?;
+        let mut outcome = Ok(());
+        let mut postponed = Vec::new();
+        for session in due {
+            let next = match self.replica.expiry_of(&session.row, now) {
+                Expiry::NotBefore(time) => Some(time),
+                Expiry::Due(_) => match self.expire_session(&session.row, now).await {
+                    Ok(next) => next,
+                    Err(error) => {
+                        outcome = outcome.and(split_error(Err(error))?);
+                        Some(now + RETRY_AFTER)
+                    }
+                },
+            };
+            postponed.extend(next.map(|time| (session, time)));
+        }
+        self.store.postpone_sessions(&postponed).await?;
         outcome
     }
 
@@ -96,16 +109,20 @@ impl Jobs {
         Ok(self.store.prune_secrets().await?)
     }
 
-    async fn expire_session(&self, session: &Session, now: Timestamp) -> Result<()> {
-        let (mut change, row) = self.sessions.begin_on_session(&session.org.id, session.id.as_str()).await?;
-        // The session may be active on another replica, or have a call that is waiting for its person's approval.
-        session.note_activity(if change.has_unfinished_calls(&row.id).await? { now } else { row.active_at });
-        match session.due(now).filter(|_| row.state != SessionState::Ended) {
-            Some(state) => {
+    /// Returns when to look at the session again, if it is not due after all.
+    async fn expire_session(&self, seen: &SessionRow, now: Timestamp) -> Result<Option<Timestamp>> {
+        let (mut change, mut row) = self.sessions.begin_on_session(&seen.org, seen.id.as_str()).await?;
+        // A call that is waiting for its person's approval keeps the session active.
+        if change.has_unfinished_calls(&row.id).await? {
+            row.active_at = now;
+        }
+        match self.replica.expiry_of(&row, now) {
+            Expiry::Due(state) => {
                 let cause = if state == SessionState::Ended { "max_age" } else { "idle" };
-                self.sessions.move_session(change, row, state, &Author::Janitor, Some(cause)).await
+                self.sessions.move_session(change, row, state, &Author::Janitor, Some(cause)).await?;
+                Ok(None)
             }
-            None => Ok(()),
+            Expiry::NotBefore(time) => Ok(Some(time)),
         }
     }
 }

@@ -42,21 +42,26 @@ impl Sessions {
         let expires_at = new.expires_in.map(|span| now() + span.duration());
         let row = AddressRow { ip: ip.to_canonical(), org, session: session.id.clone(), expires_at };
 
-        if let Some(last) = change.holder_of(row.ip).await?.filter(|last| last.session != row.session) {
-            self.release(&mut change, &last, &Author::Operator, "given to another session").await?;
-        }
-        let own = change.addresses_of(&row.session).await?;
-        for old in own.iter().filter(|old| old.ip != row.ip && old.ip.is_ipv4() == row.ip.is_ipv4()) {
-            self.release(&mut change, old, &Author::Operator, "moved").await?;
+        let last = change.holder_of(row.ip).await?.filter(|last| last.session != row.session);
+        let mut own = change.addresses_of(&row.session).await?;
+        own.retain(|old| old.ip != row.ip && old.ip.is_ipv4() == row.ip.is_ipv4());
+        let mut to_release = Vec::from_iter(last.into_iter().chain(own));
+        // In order, so that two sessions which swap their addresses cannot deadlock.
+        to_release.sort_by_key(|old| old.ip);
+        for old in &to_release {
+            let cause = if old.ip == row.ip { "given to another session" } else { "moved" };
+            release(&mut change, old, &Author::Operator, cause).await?;
         }
         change.bind_address(&row).await?;
         let detail = [("address", row.ip.to_string())]
             .into_iter()
             .chain(expires_at.map(|at| ("expires_at", at.to_string())));
-        let number = change.last_number() + 1;
-        self.commit_session(change, &session, Kind::AddressBound, &Author::Operator, detail).await?;
+        let record = record(Kind::AddressBound, &Author::Operator).of_session(&session.id, &session.spec);
+        self.changes
+            .commit(change, ChangeKind::Addresses(session.id.clone()), record.with_detail(detail))
+            .await?;
         // A replica that is behind may still attribute the address to the session that held it before.
-        self.replica.membership.wait_for_replicas(number).await;
+        self.replica.wait_for_replicas(&row.org).await;
         Ok(row.into())
     }
 
@@ -77,7 +82,7 @@ impl Sessions {
         self.release_if(ip.to_canonical(), &Author::Operator, "released", |_| true).await
     }
 
-    /// Releases `ip` if `applies` returns true for its binding. The binding is checked while no other change can run.
+    /// Releases `ip` if `applies` returns true for its binding. The binding is checked while nothing else can change it.
     pub(crate) async fn release_if(
         &self,
         ip: IpAddr,
@@ -86,24 +91,22 @@ impl Sessions {
         applies: impl Fn(&AddressRow) -> bool,
     ) -> Result<()> {
         let seen = self.store.find_address(ip).await?.ok_or(Error::NotFound("bound address"))?;
-        let mut change = self.store.change(&seen.org).await?;
+        let (mut change, _) = self.begin_on_session(&seen.org, seen.session.as_str()).await?;
         let row = change.holder_of(ip).await?.filter(|row| row.session == seen.session && applies(row));
         let row = row.ok_or(Error::NotFound("bound address"))?;
-        change.release_address(ip).await?;
-        self.changes.commit(change, ChangeKind::Session(row.session.clone()), released(&row, by, cause)).await
+        change.release_address(&row).await?;
+        self.changes
+            .commit(change, ChangeKind::Addresses(row.session.clone()), released(&row, by, cause))
+            .await
     }
+}
 
-    /// Releases an address as part of a larger change. The session that holds it may belong to another organisation.
-    pub(crate) async fn release(
-        &self,
-        change: &mut Change,
-        row: &AddressRow,
-        by: &Author,
-        cause: &str,
-    ) -> Result<()> {
-        change.release_address(row.ip).await?;
-        Ok(change.also(&row.org, ChangeKind::Session(row.session.clone()), released(row, by, cause)).await?)
+/// Releases an address as part of a larger change. The session that holds it may belong to another organisation.
+pub(crate) async fn release(change: &mut Change, row: &AddressRow, by: &Author, cause: &str) -> Result<()> {
+    if change.release_address(row).await? {
+        change.also(&row.org, ChangeKind::Addresses(row.session.clone()), released(row, by, cause));
     }
+    Ok(())
 }
 
 fn released<'a>(row: &'a AddressRow, by: &'a Author, cause: &str) -> Record<'a> {

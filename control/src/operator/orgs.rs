@@ -103,13 +103,11 @@ impl Orgs {
         let (mut change, row) = insert_org(&self.store, &self.keyring, new).await?;
         let mut first_key = async |role| {
             let key = keys::insert(&mut change, NewKey { name: None, role, expires_in: None }).await?;
-            change
-                .also(
-                    &row.id,
-                    ChangeKind::Key,
-                    keys::describe(Kind::KeyCreated, &Author::Operator, &key.view),
-                )
-                .await?;
+            change.also(
+                &row.id,
+                ChangeKind::Key,
+                keys::describe(Kind::KeyCreated, &Author::Operator, &key.view),
+            );
             Result::Ok(key.key)
         };
         let admin_key = first_key(Role::Admin).await?;
@@ -173,7 +171,7 @@ impl Orgs {
 /// Creates an organisation called `name`, with no keys, if the database has never been changed. The record of its
 /// creation reaches the trail through the outbox.
 pub async fn create_first_org(store: &Store, keyring: &Keyring, name: &str) -> Result<()> {
-    if store.last_change().await? > 0 {
+    if !store.is_unused().await? {
         return Ok(());
     }
     match insert_org(store, keyring, NewOrg { name: name.into(), entitlements: None, quotas: None }).await {

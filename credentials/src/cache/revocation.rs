@@ -35,7 +35,7 @@ impl SecretCache {
         if unneeded.is_empty() {
             return;
         }
-        for session in replica.active_sessions() {
+        for session in replica.active_sessions_in_memory() {
             for name in session.spec().granted_secrets() {
                 unneeded.remove(&(session.org.id.clone(), name.to_owned()));
             }
@@ -83,10 +83,15 @@ impl SecretCache {
         let CacheDeps { store, keyring, replica, trail, .. } = &self.deps;
         let Some(value) = &secret.value else { return Ok(false) };
         let revoked = value.seal_minted(&History { is_revoked: true, ..history.clone() }, keyring)?;
-        let mut change = store.change(&org.id).await?;
-        // The database is asked, since this replica may not have heard of a session that has just been opened.
         let grant = Grant::Secret(secret.name.clone());
-        if change.has_active_session_with(&grant).await?
+        let needing = store.of(&org.id).await?.active_session_with(&grant).await?;
+        if let Some(session) = needing {
+            // While that session is in memory and active, the database need not be asked again.
+            replica.find_session(session.as_str()).await.ok();
+            return Ok(false);
+        }
+        let mut change = store.change(&org.id).await?;
+        if change.active_session_with(&grant).await?.is_some()
             || !change.put_minted_tokens(secret, &revoked).await?
         {
             return Ok(false);

@@ -9,11 +9,13 @@ use std::ops::Range;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use secrecy::zeroize::Zeroizing;
 
+use super::prefilter::Prefilter;
+
 /// The shortest lower-case or base64 form that is searched for. A shorter form would be found in any text.
 const SHORTEST_DERIVED_FORM: usize = 6;
 const ESCAPES: &[u8] = b"%\\&";
 /// The most bytes that one character takes, as in `\\\u0041`.
-const LONGEST_ESCAPE: usize = 8;
+pub(super) const LONGEST_ESCAPE: usize = 8;
 /// Only this many of a form's first characters affect how much of a stream is held back.
 const TELLING_LENGTH: usize = 4;
 
@@ -27,8 +29,7 @@ pub(crate) struct SecretMatcher {
     forms: Vec<SecretSpelling>,
     /// Which characters a form can begin with.
     firsts: [bool; 256],
-    /// A bit for each pair of bytes with which a spelling can begin.
-    beginnings: Box<[u64; 1024]>,
+    pub(super) prefilter: Prefilter,
 }
 
 struct SecretSpelling {
@@ -46,7 +47,7 @@ enum Alphabet {
 }
 
 /// The positions that a search has found in a text.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct MatchLengths {
     pub whole: Vec<Range<usize>>,
     /// The first position from which the rest of the text may be the beginning of a spelling.
@@ -98,17 +99,20 @@ impl SecretMatcher {
                 *is_first = true;
             }
         }
-        let mut matcher = Self { forms, firsts, beginnings: Box::new([0; 1024]) };
+        let mut prefilter = Prefilter::default();
+        for form in &forms {
+            prefilter.add_form(&Zeroizing::new(Vec::from_iter(
+                form.text.iter().map(|byte| form.alphabet.variants(*byte)),
+            )));
+        }
+        let mut matcher = Self { forms, firsts, prefilter };
         for (first, second) in
             (0..=u8::MAX).flat_map(|first| (0..=u8::MAX).map(move |second| (first, second)))
         {
             if (matcher.is_first(first) || ESCAPES.contains(&first))
                 && matcher.match_start(&[first, second], &mut 0) != SecretMatch::default()
             {
-                let (word, bit) = place_of(first, second);
-                if let Some(word) = matcher.beginnings.get_mut(word) {
-                    *word |= bit;
-                }
+                matcher.prefilter.add_pair([first, second]);
             }
         }
         matcher
@@ -124,13 +128,12 @@ impl SecretMatcher {
         2 * LONGEST_ESCAPE * self.forms.iter().map(|form| form.text.len()).max().unwrap_or(0)
     }
 
-    pub fn search(&self, text: &[u8]) -> MatchLengths {
-        let may_begin = |pair: &[u8; 2]| {
-            let (word, bit) = place_of(pair[0], pair[1]);
-            self.beginnings.get(word).is_some_and(|word| word & bit != 0)
+    /// `candidates` come from a prefilter that includes this matcher's.
+    pub fn search(&self, text: &[u8], candidates: &[usize]) -> MatchLengths {
+        let may_begin = |at: &usize| {
+            text.get(*at..).and_then(<[u8]>::first_chunk).is_some_and(|pair| self.prefilter.may_begin(*pair))
         };
-        let candidates =
-            text.array_windows().enumerate().filter_map(|(at, pair)| may_begin(pair).then_some(at));
+        let candidates = candidates.iter().copied().filter(may_begin);
         let mut found = MatchLengths::default();
         let mut steps = 0;
         for at in candidates.chain(text.len().checked_sub(1)) {
@@ -160,10 +163,6 @@ impl SecretMatcher {
     fn is_first(&self, byte: u8) -> bool {
         self.firsts.get(usize::from(byte)) == Some(&true)
     }
-}
-
-fn place_of(first: u8, second: u8) -> (usize, u64) {
-    (usize::from(first) << 2 | usize::from(second >> 6), 1 << (second & 63))
 }
 
 impl SecretSpelling {

@@ -215,3 +215,50 @@ let least = covered(secret.len() / 4);
         }
     }
 }
+
+/// Spells `form` with a few of its characters escaped or put on a new line, as `choices` says.
+fn respelt(form: &str, choices: &[u8]) -> String {
+    let spell = |(byte, choice): (u8, &u8)| match choice {
+        0 => format!("%{byte:02x}"),
+        1 => format!("\\\\\\u{byte:04x}"),
+        2 => format!("&#{byte};"),
+        3 => format!("\r\n{}", char::from(byte)),
+        4 => format!("%0D%0A%25{byte:02X}"),
+        5 => char::from(byte).to_ascii_uppercase().into(),
+        _ => char::from(byte).into(),
+    };
+    form.bytes().zip(choices.iter().cycle()).map(spell).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(7), ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_prefilter_passes_over_nothing_that_a_look_at_every_position_finds(
+        secrets in prop::collection::vec("[a-c0-2+/ %]{3,30}", 1..3),
+        parts in prop::collection::vec(("[a-f0-9 \"]{0,90}[%&\n]?", 0..4_usize, prop::collection::vec(0..60_u8, 1..40)), 1..5),
+    ) {
+        let matchers = Vec::from_iter(secrets.iter().map(|secret| matcher::SecretMatcher::new(&[secret.clone().into()])));
+        let mut combined = Prefilter::default();
+        for matcher in &matchers {
+            combined.add_all_of(&matcher.prefilter);
+        }
+        let mut text = String::new();
+        for ((filler, form, choices), secret) in parts.iter().zip(secrets.iter().cycle()) {
+            let forms = [
+                secret.clone(),
+                each(secret, |byte| format!("{byte:02x}")),
+                BASE64_STANDARD.encode(format!("a{secret}")),
+                BASE64_URL_SAFE_NO_PAD.encode(secret),
+            ];
+            text += &(filler.clone() + &respelt(&forms[*form], choices));
+        }
+        for end in (0..=text.len()).rev().step_by(11) {
+            let text = &text.as_bytes()[..end];
+            let candidates = combined.candidates(text);
+            for matcher in &matchers {
+                prop_assert_eq!(matcher.search(text, &candidates), matcher.search(text, &Vec::from_iter(0..end)));
+            }
+        }
+    }
+}

@@ -77,6 +77,10 @@ impl StubNames {
         self.touch(|(known, _)| *known == address).map(|(_, host)| host)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn clear(&mut self) {
         *self = Self::default();
     }

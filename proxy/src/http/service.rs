@@ -5,7 +5,7 @@ use std::{
     sync::{
         Arc, OnceLock,
         atomic::{
-            AtomicBool,
+            AtomicBool, AtomicU64,
             Ordering::{Relaxed, SeqCst},
         },
     },
@@ -51,6 +51,9 @@ pub(crate) struct ProxyService {
     asks_tools: AtomicBool,
     on_tools_request: Notify,
     read: ReadMeter,
+    /// How many requests hyper has handed over, and how many of them have the head of their reply.
+    received: AtomicU64,
+    answered: AtomicU64,
     /// Set once the connection is being served.
     pub client: OnceLock<WeakClientStream>,
     /// The count of the connection's small frames, if the connection speaks HTTP/2.
@@ -119,6 +122,8 @@ impl ProxyService {
             asks_tools: false.into(),
             on_tools_request: Notify::new(),
             read: ReadMeter::default(),
+            received: 0.into(),
+            answered: 0.into(),
             client: OnceLock::new(),
             small_frames: None,
             state: Mutex::new(state),
@@ -168,7 +173,16 @@ impl ProxyService {
     /// Notes that a head has ended, and wraps the request's body. Call this as soon as a request has been read.
     pub fn receive(&self, request: Request<Incoming>) -> Request<CountedBody> {
         self.read.note_head();
+        self.received.fetch_add(1, Relaxed);
         request.map(|body| CountedBody::new(body, self.small_frames.clone()))
+    }
+
+    pub fn answered(&self) -> u64 {
+        self.answered.load(Relaxed)
+    }
+
+    pub fn is_answering(&self) -> bool {
+        self.received.load(Relaxed) > self.answered()
     }
 
     /// Answers a request with its response or with a refusal. An error resets the request's HTTP/2 stream.
@@ -185,6 +199,7 @@ impl ProxyService {
             Err(denial) if !self.is_http2() => deny_response::response(&denial, format, closes, None),
             Err(denial) => self.refuse_stream(&denial, format)?,
         };
+        self.answered.fetch_add(1, Relaxed);
         // In HTTP/1, hyper drops the body itself.
         Ok(if self.is_http2() && is_head { response.map(|_| ResponseBody::Own(None)) } else { response })
     }

@@ -1,6 +1,7 @@
 //! Answers DNS queries in transparent mode. This stub answers from the policy alone, and never asks another server.
 
-use std::{io, sync::Arc, time::Duration};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use hickory_proto::{
     op::{Message, MessageType, OpCode, Query, ResponseCode},
@@ -20,6 +21,7 @@ use crate::{Proxy, connection::ClientConnection, flow::RequestSummary};
 /// The lifetime of an answer, in seconds. Policy is checked again at each connection, so a cached answer allows
 /// nothing.
 const TTL: u32 = 30;
+const MOST_WAITING: usize = 4096;
 pub(crate) const LARGEST_QUERY: usize = 1232;
 /// A client asks for several DNS record types of one name within this time. A refusal is recorded only once for them.
 pub(crate) const SAME_LOOKUP: Duration = Duration::from_secs(1);
@@ -28,18 +30,28 @@ impl Proxy {
     /// Answers datagrams for as long as the future is polled.
     pub(crate) async fn answer_datagrams(&self, socket: UdpSocket) {
         let mut buffer = vec![0; LARGEST_QUERY];
+        // The queries whose session is being read from the store, which must hold up no other.
+        let mut waiting = FuturesUnordered::new();
         loop {
-            let Ok((length, from)) = socket.recv_from(&mut buffer).await else { continue };
-            let peer = Peer { ip: from.ip().to_canonical(), accepted: Instant::now() };
-            let identity = self.replica.identify(peer, None).ok();
-            if let Some(reply) = buffer
-                .get(..length)
-                .and_then(|query| self.answer(peer, identity.as_ref(), query, self.options.stub_range))
-            {
-                // Waiting for room in the socket would hold up every other sandbox. If the reply is lost, the client
-                // asks again.
-                socket.try_send_to(&reply, from).ok();
+            let received = tokio::select! {
+                received = socket.recv_from(&mut buffer) => received,
+                Some(()) = waiting.next() => continue,
+            };
+            let Ok((length, from)) = received else { continue };
+            let query = buffer.get(..length).unwrap_or_default().to_vec();
+            let mut answering = Box::pin(self.answer_datagram(&socket, from, query));
+            if answering.as_mut().now_or_never().is_none() && waiting.len() < MOST_WAITING {
+                waiting.push(answering);
             }
+        }
+    }
+
+    async fn answer_datagram(&self, socket: &UdpSocket, from: SocketAddr, query: Vec<u8>) {
+        let peer = Peer { ip: from.ip().to_canonical(), accepted: Instant::now() };
+        // A client that gets no reply asks again. So there is none if the store cannot be read or the socket is full.
+        let Ok(identity) = self.replica.identify_by_address(peer).await else { return };
+        if let Some(reply) = self.answer(peer, identity.as_ref(), &query, self.options.stub_range) {
+            socket.try_send_to(&reply, from).ok();
         }
     }
 

@@ -7,14 +7,14 @@
 use std::{
     collections::VecDeque,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Duration,
 };
 
 use lockkeeper_policy::Denial;
-use lockkeeper_store::TokenHash;
+use lockkeeper_store::{TokenHash, random_id};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
@@ -43,6 +43,8 @@ pub struct CookieDigest {
 
 #[derive(Default)]
 pub(crate) struct Cookies {
+    /// Names the row of these digests. A session that is read into memory again must not replace its earlier row.
+    row: OnceLock<String>,
     /// The digests of the values, grouped by cookie name. In both queues the latest entry is last.
     known: Mutex<VecDeque<(u64, VecDeque<ValueDigest>)>>,
     is_save_due: AtomicBool,
@@ -63,6 +65,14 @@ impl CookieDigest {
 impl Cookies {
     pub fn clear(&self) {
         *self.known.lock() = VecDeque::new();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.known.lock().is_empty()
+    }
+
+    fn row(&self) -> &str {
+        self.row.get_or_init(|| random_id(""))
     }
 
     fn has(&self, cookie: &CookieDigest) -> bool {
@@ -123,7 +133,7 @@ impl ReplicaState {
     async fn learn_stored(&self, session: &Session, cookies: &[Vec<CookieDigest>]) -> Result<(), Denial> {
         let read = async {
             let _guard = session.org.reading_cookies.lock().await;
-            self.store.cookies(&session.id, &self.membership.id).await
+            self.store.cookies(&session.id, session.cookies.row()).await
         };
         let Ok(Ok(rows)) = timeout(LONGEST_READ, read).await else { return Err(UNCHECKED) };
         let stored: foldhash::HashSet<&ValueDigest> = rows.iter().flat_map(|row| row.as_chunks().0).collect();
@@ -139,8 +149,10 @@ impl ReplicaState {
             sleep(pause).await;
             let _guard = session.org.saving_cookies.lock().await;
             session.cookies.is_save_due.store(false, SeqCst);
-            let saved =
-                self.store.put_cookies(&session.id, &self.membership.id, &session.cookies.as_stored()).await;
+            let saved = self
+                .store
+                .put_cookies(&session.id, session.cookies.row(), &session.cookies.as_stored())
+                .await;
             // The heartbeat logs a database outage. If another save is already due, that save does the retry.
             if saved.is_ok() || session.cookies.is_save_due.swap(true, SeqCst) {
                 return;

@@ -1,11 +1,8 @@
 //! One session in memory, and its counters.
 
-use std::{
-    net::IpAddr,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
 };
 
 use arc_swap::ArcSwap;
@@ -78,11 +75,9 @@ struct PackageState {
 /// All that a change can alter about a session. It is replaced whole.
 pub(crate) struct SessionSnapshot {
     pub state: SessionState,
-    pub ended_at: Option<Timestamp>,
     pub spec: Arc<SessionSpec>,
     pub restrictions: Vec<Rulebook>,
     pub host_answers: HostAnswers,
-    pub addresses: Vec<IpAddr>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -106,25 +101,16 @@ impl Direction {
 }
 
 impl SessionSnapshot {
-    pub fn new(row: SessionRow, addresses: Vec<IpAddr>) -> Self {
-        Self::of(row.state, row.ended_at, row.spec, addresses)
-    }
-
-    pub fn of(
-        state: SessionState,
-        ended_at: Option<Timestamp>,
-        spec: SessionSpec,
-        addresses: Vec<IpAddr>,
-    ) -> Self {
+    pub fn new(state: SessionState, spec: SessionSpec) -> Self {
         let narrowing = spec.restrictions.iter().filter_map(|restriction| restriction.egress.as_ref());
         let restrictions = narrowing.map(Rulebook::of_restriction).collect();
         let host_answers = HostAnswers::new(&spec.host_answers);
-        Self { state, ended_at, spec: Arc::new(spec), restrictions, host_answers, addresses }
+        Self { state, spec: Arc::new(spec), restrictions, host_answers }
     }
 }
 
 impl Session {
-    pub(crate) fn new(org: Arc<Org>, row: SessionRow, addresses: Vec<IpAddr>) -> Self {
+    pub(crate) fn new(org: Arc<Org>, row: SessionRow) -> Self {
         Self {
             id: row.id.clone(),
             pool: Pool::new(org.dialer.clone()),
@@ -148,7 +134,7 @@ impl Session {
             bytes_down: row.usage.bytes_down.into(),
             active_at: row.active_at.as_millisecond().into(),
             changed: Notify::new(),
-            view: ArcSwap::from_pointee(SessionSnapshot::new(row, addresses)),
+            view: ArcSwap::from_pointee(SessionSnapshot::new(row.state, row.spec)),
         }
     }
 

@@ -19,7 +19,8 @@ use std::{
 };
 
 use jiff::Timestamp;
-use lockkeeper_store::{Keyring, MasterKeys, ReplicaRow, Result, Store, random_id};
+use lockkeeper_policy::OrgId;
+use lockkeeper_store::{Keyring, MasterKeys, ReplicaRow, Result, Store, random_id, sha256_hex};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -42,7 +43,7 @@ pub struct Membership {
     /// When the lease expires, in microseconds from `origin`.
     until: AtomicU64,
     beat: AtomicI64,
-    /// The number of the last change that this replica has applied.
+    /// The highest number in the change log that this replica has applied.
     pub(crate) applied: AtomicI64,
     others: Mutex<HashMap<String, PeerReplica>>,
     is_shared: AtomicBool,
@@ -107,11 +108,19 @@ impl Membership {
         self.is_held(Instant::now())
     }
 
-    /// Whether this replica is the leader, which signs the trail, raises alerts, delivers webhooks and deletes expired
-    /// data. For a moment two replicas may both think so, and the store then accepts the work of only one.
+    /// Whether this replica is the leader, which delivers webhooks and deletes expired data.
+    /// For a moment two replicas may both think so, and the store then accepts the work of only one.
     pub fn leads(&self) -> bool {
         let is_older = |other: &PeerReplica| other.row.id < self.id && !other.has_lapsed();
         self.has_lease() && !self.others.lock().values().any(is_older)
+    }
+
+    /// Whether this replica signs and watches the organisation's trail. When a replica comes or goes, only its own share
+    /// of the organisations moves. As with the leader, the store accepts the work of only one.
+    pub fn looks_after(&self, org: &OrgId) -> bool {
+        let rank = |replica: &str| sha256_hex(format!("{replica} {org}"));
+        let comes_first = |other: &PeerReplica| !other.has_lapsed() && rank(&other.row.id) < rank(&self.id);
+        !self.others.lock().values().any(comes_first)
     }
 
     /// Returns the master key IDs of this replica, and of each other replica that has a lease. Each replica seals with
@@ -138,19 +147,6 @@ impl Membership {
 
     pub fn forget_replica(&self, id: &str) {
         self.others.lock().remove(id);
-    }
-
-    /// Waits until every replica has applied the committed change `number`, or has lost its lease.
-    pub async fn wait_for_replicas(&self, number: i64) {
-        let is_safe = |other: &PeerReplica| other.row.applied >= number || other.has_lapsed();
-        let all_are_safe = async {
-            while self.applied.load(SeqCst) < number
-                || !self.read_peers().await.is_ok_and(|others| others.iter().all(is_safe))
-            {
-                sleep(Duration::from_millis(20)).await;
-            }
-        };
-        timeout(LAPSES_AFTER, all_are_safe).await.ok();
     }
 
     pub(crate) async fn follow_master_key(&self) -> Result<()> {
@@ -183,6 +179,30 @@ impl Membership {
 }
 
 impl ReplicaState {
+    /// Waits until every replica has applied all that was committed before this call, or has lost its lease.
+    pub async fn wait_for_replicas(&self, org: &OrgId) {
+        let mut barrier = None;
+        let all_are_safe = async {
+            while !self.are_all_past(&mut barrier, org).await.unwrap_or(false) {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        timeout(LAPSES_AFTER, all_are_safe).await.ok();
+    }
+
+    /// Logs the `barrier` when it is first needed.
+    async fn are_all_past(&self, barrier: &mut Option<i64>, org: &OrgId) -> Result<bool> {
+        if barrier.is_none() {
+            self.apply_changes().await?;
+        }
+        let mut others = self.membership.read_peers().await?;
+        others.retain(|other| !other.has_lapsed());
+        if barrier.is_none() && !others.is_empty() {
+            *barrier = Some(self.store.log_barrier(org).await?);
+        }
+        Ok(others.iter().all(|other| Some(other.row.applied) >= *barrier))
+    }
+
     /// Renews the lease until the future is dropped. `written_at` returns a time before which every audit record has
     /// been committed.
     pub async fn run_heartbeat(&self, written_at: impl Fn() -> Timestamp) {

@@ -1,9 +1,10 @@
 -- Digests of the cookies that secrets' hosts have set for a session, as each replica has seen them.
 CREATE TABLE cookies (
     session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
-    replica TEXT NOT NULL,
+    -- One copy of the session in a replica's memory.
+    holder TEXT NOT NULL,
     digests BYTEA NOT NULL,
-    PRIMARY KEY (session, replica)
+    PRIMARY KEY (session, holder)
 );
 
 -- The console's forms that have been sent, so that sending one again gives the first answer and does nothing.
@@ -58,3 +59,25 @@ CREATE TABLE missing_packages (
     name TEXT NOT NULL,
     PRIMARY KEY (session, name)
 );
+
+-- The new name stops the replicas of format 1, which would pass over entries that commit out of order.
+ALTER TABLE changes RENAME TO change_log;
+
+-- When the janitor next looks whether the session is to rest or end. NULL once it has ended. A change that may bring
+-- that time forward writes its own number, negated, so that a janitor who has read the row earlier does not undo it.
+ALTER TABLE sessions ADD COLUMN due_at BIGINT;
+UPDATE sessions SET due_at = 0 WHERE ended_at IS NULL;
+CREATE INDEX sessions_by_due ON sessions (due_at) WHERE due_at IS NOT NULL;
+
+-- A change takes its numbers from these, so that changes share no lock. `installation.last_change` now numbers only
+-- the organisations.
+CREATE SEQUENCE row_numbers;
+CREATE SEQUENCE log_numbers;
+SELECT setval('row_numbers', last_change + 1, false), setval('log_numbers', last_change + 1, false) FROM installation;
+
+-- A row of the index stands for the batch `number`, and for this many batches before it.
+ALTER TABLE batch_terms ADD COLUMN span BIGINT NOT NULL DEFAULT 0;
+
+-- These rows are rewritten all the time. With room on their own page, that touches no index.
+ALTER TABLE chains SET (fillfactor = 50);
+ALTER TABLE totals SET (fillfactor = 85);

@@ -12,3 +12,6 @@ CREATE TABLE refused_targets (
     session TEXT NOT NULL,
     PRIMARY KEY (org, hour, host, port, code)
 ) WITHOUT ROWID;
+
+-- A row of the index stands for the batch `number`, and for this many batches before it.
+ALTER TABLE batch_terms ADD COLUMN span BIGINT NOT NULL DEFAULT 0;

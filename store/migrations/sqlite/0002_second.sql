@@ -1,9 +1,10 @@
 -- Digests of the cookies that secrets' hosts have set for a session, as each replica has seen them.
 CREATE TABLE cookies (
     session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
-    replica TEXT NOT NULL,
+    -- One copy of the session in a replica's memory.
+    holder TEXT NOT NULL,
     digests BLOB NOT NULL,
-    PRIMARY KEY (session, replica)
+    PRIMARY KEY (session, holder)
 );
 
 -- The console's forms that have been sent, so that sending one again gives the first answer and does nothing.
@@ -43,3 +44,12 @@ CREATE TABLE missing_packages (
     name TEXT NOT NULL,
     PRIMARY KEY (session, name)
 );
+
+-- The new name stops the replicas of format 1, which would pass over entries that commit out of order.
+ALTER TABLE changes RENAME TO change_log;
+
+-- When the janitor next looks whether the session is to rest or end. NULL once it has ended. A change that may bring
+-- that time forward writes its own number, negated, so that a janitor who has read the row earlier does not undo it.
+ALTER TABLE sessions ADD COLUMN due_at BIGINT;
+UPDATE sessions SET due_at = 0 WHERE ended_at IS NULL;
+CREATE INDEX sessions_by_due ON sessions (due_at) WHERE due_at IS NOT NULL;

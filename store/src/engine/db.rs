@@ -11,17 +11,18 @@ use sqlx::{
 };
 
 use super::{
+    arrays,
     damage::RowSource,
     postgres::{PgPool, PooledPgConn},
-    schema::places,
 };
 use crate::{Numbered, Result, Sealed, StoreError};
 
 /// The version of every JSON document and batch that this release writes.
 pub(crate) const FORMAT: i64 = 1;
-/// The most rows that [`Conn::for_rows`] puts in one statement. Each number of rows makes a different statement, and a
-/// small limit lets the engines' statement caches hold them all.
+/// The most rows that [`Conn::for_rows`] puts in one statement on SQLite. Each number of rows makes a different
+/// statement there, and a small limit lets the statement cache hold them all.
 pub(crate) const ROWS_AT_ONCE: usize = 24;
+const ROWS_IN_ARRAYS: usize = 2048;
 pub(crate) const STATEMENTS_KEPT: usize = 300;
 /// The longest wait for a connection, and on SQLite for the database's lock.
 pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(5);
@@ -129,11 +130,15 @@ arg_from! {
     Timestamp => |time| Int(time.as_millisecond());
 }
 
+/// PostgreSQL's text cannot hold a NUL, so nothing stored equals text that has one.
+pub(super) fn storable(text: &str) -> &str {
+    if text.contains('\0') { "\u{1}" } else { text }
+}
+
 macro_rules! bound {
     ($sql:expr, $args:expr) => {
         $args.iter().fold(sqlx::query($sql), |query, arg| match *arg {
-            // PostgreSQL's text cannot hold a NUL, so nothing stored equals text that has one.
-            Arg::Text(text) => query.bind(text.map(|text| if text.contains('\0') { "\u{1}" } else { text })),
+            Arg::Text(text) => query.bind(text.map(storable)),
             Arg::Int(number) => query.bind(number),
             Arg::Bytes(bytes) => query.bind(bytes),
         })
@@ -175,35 +180,35 @@ impl Conn {
         self.for_rows(sql, rows).await.map(drop)
     }
 
-    /// Runs `sql` once for each chunk of [`ROWS_AT_ONCE`] rows, with the chunk in place of its `{}`.
+    /// Runs `sql` for `rows`, as many at a time as the engine takes well. `sql` has `VALUES {}` where the rows go.
     pub async fn for_rows<'a>(&mut self, sql: &str, rows: &[impl AsRef<[Arg<'a>]>]) -> Result<Vec<Row>> {
         let mut returned = Vec::new();
-        for chunk in rows.chunks(ROWS_AT_ONCE) {
+        for chunk in rows.chunks(if self.is_postgres() { ROWS_IN_ARRAYS } else { ROWS_AT_ONCE }) {
             returned.extend(self.for_all_rows(sql, chunk).await?);
         }
         Ok(returned)
     }
 
-    /// Runs `sql` once, with all of `rows` in place of its `{}`.
+    /// Like [`Self::for_rows`], in one statement.
     pub async fn for_all_rows<'a>(&mut self, sql: &str, rows: &[impl AsRef<[Arg<'a>]>]) -> Result<Vec<Row>> {
-        let mut values = Vec::new();
-        let mut groups = Vec::new();
-        for row in rows {
-            let places = match self {
-                Self::Postgres(_) => places(values.len() + 1, row.as_ref().len()),
-                // SQLite looks each named parameter up in a list, which is slow for hundreds of them.
-                _ => vec!["?"; row.as_ref().len()].join(", "),
-            };
-            groups.push(format!("({places})"));
-            values.extend(row.as_ref());
+        if let Self::Postgres(conn) = self {
+            return Ok(conn.rows(arrays::query(sql, rows)).await?.into_iter().map(Row::Postgres).collect());
         }
-        self.rows(AssertSqlSafe(sql.replace("{}", &groups.join(", "))), &values).await
+        // SQLite looks each named parameter up in a list, which is slow for hundreds of them.
+        let groups = rows.iter().map(|row| format!("({})", vec!["?"; row.as_ref().len()].join(", ")));
+        let sql = sql.replace("{}", &Vec::from_iter(groups).join(", "));
+        let values = Vec::from_iter(rows.iter().flat_map(|row| row.as_ref().iter().copied()));
+        self.rows(AssertSqlSafe(sql), &values).await
+    }
+
+    pub fn is_postgres(&self) -> bool {
+        matches!(self, Self::Postgres(_))
     }
 
     /// Returns the row-locking `clause` on PostgreSQL, and nothing on SQLite, which has one writer at a
     /// time and no such clause.
     pub fn row_lock(&self, clause: &'static str) -> &'static str {
-        if let Self::Postgres(_) = self { clause } else { "" }
+        if self.is_postgres() { clause } else { "" }
     }
 
     pub async fn execute(&mut self, sql: &'static str, args: &[Arg<'_>]) -> Result<()> {

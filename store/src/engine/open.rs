@@ -1,23 +1,18 @@
 //! Opens the database, migrates it to this release's format, and closes it.
 
-use std::{
-    path::Path,
-    sync::{Arc, atomic::Ordering::SeqCst},
-    time::Duration,
-};
+use std::{path::Path, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use sqlx::{
     ConnectOptions, Connection, SqlSafeStr,
     migrate::{MigrateError, Migration, MigrationType, Migrator},
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
 };
-use tokio::sync::Semaphore;
 
 use super::{
     db::{Db, LONGEST_WAIT, STATEMENTS_KEPT},
     postgres::{PgPool, check_own_session, connect, options_of, within},
 };
-use crate::{Result, Store, StoreError};
+use crate::{Result, Store, StoreError, change::permits::ChangePermits};
 
 const MAIN_FILE: &str = "lockkeeper.db";
 pub(crate) const SQLITE: &[&str] = &[
@@ -79,7 +74,7 @@ impl Store {
                 (pool(8), pool(4), pool(1))
             }
         };
-        Ok(Self { main, trail, lease, permits: Arc::new(Semaphore::new(2)), owes_erasure: false.into() })
+        Ok(Self { main, trail, lease, permits: ChangePermits::default(), owes_erasure: false.into() })
     }
 
     pub fn is_remote(&self) -> bool {

@@ -28,6 +28,12 @@ impl Store {
         self.main.read().await?.optional(BY_IP, args![&ip.to_string()]).await
     }
 
+    pub async fn addresses_of_all(&self, sessions: &[&SessionId]) -> Result<Vec<AddressRow>> {
+        const SQL: &str = "SELECT * FROM addresses WHERE session IN (VALUES {})";
+        let ids = Vec::from_iter(sessions.iter().map(|id| *args![id.as_str()]));
+        Ok(readable(&self.main.read().await?.for_rows(SQL, &ids).await?))
+    }
+
     /// Returns every address whose row can be read. An address with an unreadable row is bound to no session.
     pub async fn addresses(&self) -> Result<Vec<AddressRow>> {
         Ok(readable(&self.main.read().await?.rows("SELECT * FROM addresses", &[]).await?))
@@ -44,7 +50,9 @@ impl OrgStore {
 
 /// Addresses belong to the operator's network, so these methods work across organisations.
 impl Change {
+    /// No other change binds `ip` until this one has ended.
     pub async fn holder_of(&mut self, ip: IpAddr) -> Result<Option<AddressRow>> {
+        self.lock(&ip.to_string()).await?;
         self.conn.optional(BY_IP, args![&ip.to_string()]).await
     }
 
@@ -56,8 +64,10 @@ impl Change {
             .await
     }
 
-    pub async fn release_address(&mut self, ip: IpAddr) -> Result<()> {
-        self.conn.execute("DELETE FROM addresses WHERE ip = $1", args![&ip.to_string()]).await
+    /// Returns false if another change has released the address first.
+    pub async fn release_address(&mut self, row: &AddressRow) -> Result<bool> {
+        const SQL: &str = "DELETE FROM addresses WHERE ip = $1 AND session = $2 RETURNING ip";
+        Ok(!self.conn.rows(SQL, args![&row.ip.to_string(), row.session.as_str()]).await?.is_empty())
     }
 }
 

@@ -7,17 +7,18 @@ use lockkeeper_policy::SessionId;
 use crate::{Result, Store, engine::db::args};
 
 impl Store {
-    /// Replaces all the digests that `replica` has stored for the session.
-    pub async fn put_cookies(&self, session: &SessionId, replica: &str, digests: &[u8]) -> Result<()> {
+    /// Replaces all the digests that `holder` has stored for the session. A holder is one copy of the session in a
+    /// replica's memory.
+    pub async fn put_cookies(&self, session: &SessionId, holder: &str, digests: &[u8]) -> Result<()> {
         const SQL: &str =
-            "INSERT INTO cookies (session, replica, digests) SELECT id, $2, $3 FROM sessions WHERE id = $1
-                           ON CONFLICT (session, replica) DO UPDATE SET digests = $3";
-        self.write_one(SQL, args![session.as_str(), replica, digests]).await.map(drop)
+            "INSERT INTO cookies (session, holder, digests) SELECT id, $2, $3 FROM sessions WHERE id = $1
+                           ON CONFLICT (session, holder) DO UPDATE SET digests = $3";
+        self.write_one(SQL, args![session.as_str(), holder, digests]).await.map(drop)
     }
 
-    /// Returns the digests that each replica other than `except` has stored for the session.
+    /// Returns the digests that each holder other than `except` has stored for the session.
     pub async fn cookies(&self, session: &SessionId, except: &str) -> Result<Vec<Vec<u8>>> {
-        const SQL: &str = "SELECT digests FROM cookies WHERE session = $1 AND replica <> $2";
+        const SQL: &str = "SELECT digests FROM cookies WHERE session = $1 AND holder <> $2";
         let rows = self.main.read().await?.rows(SQL, args![session.as_str(), except]).await?;
         rows.iter().map(|row| row.get("digests")).collect()
     }

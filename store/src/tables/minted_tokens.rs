@@ -1,7 +1,7 @@
 //! Stores the tokens that have been minted for a secret, and the lease with which one replica mints for all.
 
 use jiff::Timestamp;
-use lockkeeper_policy::{Grant, OrgId};
+use lockkeeper_policy::{Grant, OrgId, SessionId};
 
 use crate::{Change, OrgStore, Result, Sealed, SecretRow, Store, engine::db::args};
 
@@ -30,11 +30,13 @@ impl Store {
 }
 
 impl OrgStore {
-    /// Whether an active session holds `grant`, and so may need its tokens. A label with the same text counts too.
-    pub async fn has_active_session_with(&mut self, grant: &Grant) -> Result<bool> {
-        const SQL: &str = "SELECT COUNT(*) AS value FROM sessions
-            WHERE org = $1 AND state = 'active' AND replace(spec, $2, '') <> spec";
-        Ok(self.conn.one::<i64>(SQL, args![&self.org, &serde_json::to_string(grant)?]).await? > 0)
+    /// Returns an active session that holds `grant`, and so may need its tokens. A label with the same text counts too.
+    pub async fn active_session_with(&mut self, grant: &Grant) -> Result<Option<SessionId>> {
+        const SQL: &str =
+            "SELECT id FROM sessions WHERE org = $1 AND state = 'active' AND replace(spec, $2, '') <> spec
+            ORDER BY number DESC LIMIT 1";
+        let rows = self.conn.rows(SQL, args![&self.org, &serde_json::to_string(grant)?]).await?;
+        rows.first().map(|row| row.id("id")).transpose()
     }
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Change, Damage, Numbered, OrgStore, Result, Store,
+    change::NEXT_OF_INSTALLATION,
     engine::db::{FORMAT, FromRow, Row, args},
 };
 
@@ -55,7 +56,12 @@ impl Change {
                            VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING id";
         let lower_name = row.name.to_lowercase();
         let settings = serde_json::to_string(&row.settings)?;
-        let number = self.number;
+        // A sequence passes over numbers, and the first organisation is known by its number.
+        let number = if self.conn.is_postgres() {
+            self.conn.one(NEXT_OF_INSTALLATION, &[]).await?
+        } else {
+            self.number
+        };
         let OrgStore { conn, org } = &mut **self;
         let values = args![&*org, number, &row.name, &lower_name, FORMAT, &settings, row.created_at];
         Ok(!conn.rows(SQL, values).await?.is_empty())

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use lockkeeper_policy::{Actor, ActorKind, AuthorityId, OrgId, SessionId, SessionSpec, SessionState};
+use sqlx::AssertSqlSafe;
 
 use crate::{
     Change, Damage, OrgStore, PageWindow, Result, Store, TokenHash, Usage,
@@ -27,15 +28,63 @@ pub struct SessionRow {
     pub is_damaged: bool,
 }
 
+/// How a client names a session.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum SessionKey {
+    Id(SessionId),
+    /// The hash of its worker token.
+    Worker(TokenHash),
+}
+
+/// A session that may be due to rest or end.
+pub struct DueSession {
+    pub row: SessionRow,
+    due_at: i64,
+}
+
+/// What a session has beside its own row.
+pub struct Dependants {
+    pub has_waiting_calls: bool,
+    pub has_files: bool,
+    pub has_addresses: bool,
+}
+
 impl Store {
-    /// Returns a page of all organisations' sessions in order of id, except those that ended before `ended_since`.
-    pub async fn current_sessions(
-        &self,
-        ended_since: Timestamp,
-        window: PageWindow<'_>,
-    ) -> Result<Vec<SessionRow>> {
-        const SQL: &str = "SELECT * FROM sessions WHERE id > $1 AND (ended_at IS NULL OR ended_at >= $2) ORDER BY id LIMIT $3";
-        self.main.read().await?.all(SQL, args![window.after.unwrap_or(""), ended_since, window.limit]).await
+    /// Returns those of the named sessions that exist, in any organisation.
+    pub async fn sessions_named(&self, keys: &[SessionKey]) -> Result<Vec<SessionRow>> {
+        let mut ids = Vec::new();
+        let mut workers = Vec::new();
+        for key in keys {
+            match key {
+                SessionKey::Id(id) => ids.push(*args![id.as_str()]),
+                SessionKey::Worker(hash) => workers.push(*args![hash]),
+            }
+        }
+        let mut conn = self.main.read().await?;
+        let mut rows = conn.for_rows("SELECT * FROM sessions WHERE id IN (VALUES {})", &ids).await?;
+        rows.extend(
+            conn.for_rows("SELECT * FROM sessions WHERE worker_hash IN (VALUES {})", &workers).await?,
+        );
+        rows.iter().map(Row::read).collect()
+    }
+
+    pub async fn due_sessions(&self, now: Timestamp, limit: u32) -> Result<Vec<DueSession>> {
+        const SQL: &str = "SELECT * FROM sessions WHERE due_at <= $1 ORDER BY due_at LIMIT $2";
+        let rows = self.main.read().await?.rows(SQL, args![now, limit]).await?;
+        rows.iter().map(|row| Ok(DueSession { row: row.read()?, due_at: row.get("due_at")? })).collect()
+    }
+
+    /// Sets the time at which each session is next due, unless a change has made it due anew or holds its row.
+    pub async fn postpone_sessions(&self, sessions: &[(DueSession, Timestamp)]) -> Result<()> {
+        let mut conn = self.main.write_at_once().await?;
+        let sql = format!(
+            "WITH later (later_id, was_due_at, until) AS (VALUES {{}}) UPDATE sessions SET due_at = until FROM later
+             WHERE id = later_id AND due_at = was_due_at AND id IN (SELECT id FROM sessions WHERE id IN (SELECT later_id FROM later) {})",
+            conn.row_lock("FOR NO KEY UPDATE SKIP LOCKED")
+        );
+        let rows =
+            sessions.iter().map(|(session, until)| *args![session.row.id.as_str(), session.due_at, *until]);
+        conn.for_rows(&sql, &Vec::from_iter(rows)).await.map(drop)
     }
 
     /// Finds a session in any organisation. The operator needs this, since an address is bound to a session without
@@ -78,10 +127,27 @@ impl OrgStore {
 }
 
 impl Change {
+    pub(crate) async fn lock_session(&mut self, id: &str) -> Result<Option<SessionRow>> {
+        let OrgStore { conn, org } = &mut **self;
+        let sql = format!(
+            "SELECT * FROM sessions WHERE org = $1 AND id = $2 {}",
+            conn.row_lock("FOR NO KEY UPDATE")
+        );
+        conn.rows(AssertSqlSafe(sql), args![&*org, id]).await?.first().map(Row::read).transpose()
+    }
+
+    /// Has the janitor look at all of the organisation's sessions again, since their lifetimes have changed.
+    pub async fn make_sessions_due(&mut self) -> Result<()> {
+        const SQL: &str = "UPDATE sessions SET due_at = $2 WHERE org = $1 AND state IN ('active', 'resting')";
+        let due_at = -self.number;
+        let OrgStore { conn, org } = &mut **self;
+        conn.patiently().await?.execute(SQL, args![&*org, due_at]).await
+    }
+
     pub async fn insert_session(&mut self, row: &SessionRow) -> Result<()> {
         const SQL: &str = "INSERT INTO sessions
-                           (org, id, number, state, format, spec, sandbox_hash, worker_hash, created_at, active_at, authority)
-                           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10)";
+                           (org, id, number, state, format, spec, sandbox_hash, worker_hash, created_at, active_at, authority, due_at)
+                           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, 0)";
         let number = self.number;
         let OrgStore { conn, org } = &mut **self;
         let id = row.id.as_str();
@@ -108,15 +174,28 @@ impl Change {
     }
 
     /// Writes the session's state, spec, `active_at` and `ended_at`.
-    pub async fn update_session(&mut self, row: &SessionRow) -> Result<()> {
-        const SQL: &str =
-            "UPDATE sessions SET state = $3, format = $4, spec = $5, active_at = $6, ended_at = $7
-                           WHERE org = $1 AND id = $2";
+    pub async fn update_session(&mut self, row: &SessionRow) -> Result<Dependants> {
+        const SQL: &str = "UPDATE sessions SET state = $3, format = $4, spec = $5, active_at = $6, ended_at = $7, due_at = $8
+            WHERE org = $1 AND id = $2 RETURNING
+            (SELECT COUNT(*) FROM calls WHERE org = $1 AND status IN ('pending_approval', 'approved') AND session = $2) AS waiting,
+            (SELECT COUNT(*) FROM files WHERE session = $2) AS files,
+            (SELECT COUNT(*) FROM addresses WHERE session = $2) AS addresses";
+        let due_at = row.ended_at.is_none().then_some(-self.number);
         let OrgStore { conn, org } = &mut **self;
         let id = row.id.as_str();
         let state = row.state.as_str();
         let spec = serde_json::to_string(&row.spec)?;
-        conn.execute(SQL, args![&*org, id, state, FORMAT, &spec, row.active_at, row.ended_at]).await
+        conn.one(SQL, args![&*org, id, state, FORMAT, &spec, row.active_at, row.ended_at, due_at]).await
+    }
+}
+
+impl FromRow for Dependants {
+    fn from_row(row: &Row) -> Result<Self> {
+        Ok(Self {
+            has_waiting_calls: row.count("waiting")? > 0,
+            has_files: row.count("files")? > 0,
+            has_addresses: row.count("addresses")? > 0,
+        })
     }
 }
 

@@ -4,15 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 
 use lockkeeper_policy::OrgId;
 
-use super::grow;
+use super::{ends_group, grow, index, packing::StoredForm};
 use crate::{
     Batch, Result,
-    engine::db::{Conn, FORMAT, args},
+    engine::db::{Conn, args},
+    hour_of,
 };
 
-/// The most batches that may wait to be indexed. Each search term's rows are on a database page of their own, so small
-/// batches are indexed many at a time. Until then, every search reads them in full.
-const MOST_UNINDEXED: i64 = 16;
 const INDEXED_AT_ONCE_FROM: i64 = 16 << 10;
 
 /// One organisation's part of an append.
@@ -31,18 +29,16 @@ pub(super) async fn append(conn: &mut Conn, batches: &[Batch]) -> Result<()> {
     const STORED: &str = "SELECT id FROM batches WHERE id IN (VALUES {})";
     const BATCHES: &str =
         "INSERT INTO batches (org, number, id, format, first_at, last_at, terms, lines) VALUES {}";
-    const HOURS: &str = "INSERT INTO hours (org, hour, lowest, highest) VALUES {}
-                         ON CONFLICT (org, hour) DO UPDATE SET highest = excluded.highest";
     let mut chains = lock_chains(conn, batches).await?;
     let ids = Vec::from_iter(batches.iter().map(|batch| *args![&batch.id]));
     let stored = conn.for_rows(STORED, &ids).await?;
     let mut stored = stored.iter().map(|row| row.get("id")).collect::<Result<HashSet<String>>>()?;
 
-    let terms = Vec::from_iter(batches.iter().map(Batch::terms_as_text));
+    let forms = Vec::from_iter(batches.iter().map(|batch| StoredForm::of(batch, conn.is_postgres())));
     let mut rows = Vec::new();
-    let mut hours = BTreeMap::new();
-    for (batch, terms) in batches.iter().zip(&terms) {
-        let Batch { id, org, first_at, last_at, lines, .. } = batch;
+    let mut hours = index::Hours::default();
+    for (batch, StoredForm { format, terms, lines }) in batches.iter().zip(&forms) {
+        let Batch { id, org, first_at, last_at, .. } = batch;
         let chain = chains.entry(org).or_default();
         if !stored.insert(id.clone()) {
             chain.repeated = (chain.repeated.0 + 1, chain.repeated.1 + batch.bytes() as i64);
@@ -50,24 +46,26 @@ pub(super) async fn append(conn: &mut Conn, batches: &[Batch]) -> Result<()> {
         }
         chain.number += 1;
         let number = chain.number;
-        rows.push(*args![org, number, id, FORMAT, *first_at, *last_at, terms, lines.as_slice()]);
-        for hour in &batch.hours {
-            hours.entry((org, *hour)).or_insert((number, number)).1 = number;
+        rows.push(*args![org, number, id, *format, *first_at, *last_at, terms, &**lines]);
+        // The first and last hour are noted when the batch is indexed.
+        for hour in batch.hours.iter().filter(|hour| ![hour_of(*first_at), hour_of(*last_at)].contains(hour))
+        {
+            hours.add(org, *hour, number);
         }
     }
     conn.insert(BATCHES, &rows).await?;
-    let hours = hours.into_iter().map(|((org, hour), (lowest, highest))| *args![org, hour, lowest, highest]);
-    conn.insert(HOURS, &Vec::from_iter(hours)).await?;
+    hours.store(conn).await?;
 
+    let mut due = Vec::new();
     for (org, OrgAppend { bytes, repeated, number, last_indexed, .. }) in chains {
         if repeated.0 > 0 {
             grow(conn, org, -repeated.0, -repeated.1).await?;
         }
-        if number - last_indexed > MOST_UNINDEXED || bytes >= INDEXED_AT_ONCE_FROM {
-            index_after(conn, org, last_indexed).await?;
+        if ends_group(org, last_indexed, number) || bytes >= INDEXED_AT_ONCE_FROM {
+            due.push(org);
         }
     }
-    Ok(())
+    index::catch_up(conn, &due).await
 }
 
 /// Locks each organisation's row in `chains`, and reserves numbers for its batches. The rows are locked in order, so
@@ -91,19 +89,4 @@ async fn lock_chains<'a>(conn: &mut Conn, batches: &'a [Batch]) -> Result<BTreeM
         chain.last_indexed = *last_indexed;
     }
     Ok(chains)
-}
-
-async fn index_after(conn: &mut Conn, org: &OrgId, number: i64) -> Result<()> {
-    const WAITING: &str =
-        "SELECT number, first_at, last_at, terms FROM batches WHERE org = $1 AND number > $2";
-    let mut waiting = Vec::<(String, [i64; 3])>::new();
-    let mut rows = Vec::new();
-    for row in conn.rows(WAITING, args![org, number]).await? {
-        waiting.push((row.get("terms")?, [row.get("number")?, row.get("first_at")?, row.get("last_at")?]));
-    }
-    for (terms, [number, first_at, last_at]) in &waiting {
-        rows.extend(terms.lines().map(|term| *args![org, term, *number, *first_at, *last_at]));
-    }
-    conn.insert("INSERT INTO batch_terms (org, term, number, first_at, last_at) VALUES {}", &rows).await?;
-    conn.execute("UPDATE chains SET last_indexed = last WHERE org = $1", args![org]).await
 }

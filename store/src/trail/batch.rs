@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use base64::prelude::{BASE64_URL_SAFE, Engine};
 use jiff::Timestamp;
 use lockkeeper_policy::{Author, Decision, Kind, OrgId, Record, listed_name};
 
@@ -11,7 +12,7 @@ use crate::{
         damage::RowSource,
         db::{FromRow, Row},
     },
-    random_id,
+    random,
 };
 
 /// Some of one organisation's records, as one JSON object on each line.
@@ -97,7 +98,8 @@ pub fn hour_of(time: Timestamp) -> i64 {
 impl Batch {
     pub fn new(org: OrgId) -> Self {
         // The id begins with the time only to keep the index of ids compact. Nothing is ordered by that time.
-        Self::named(random_id(&format!("{:011x}", Timestamp::now().as_millisecond())), org)
+        let unique = BASE64_URL_SAFE.encode(random::<9>());
+        Self::named(format!("{:011x}{unique}", Timestamp::now().as_millisecond()), org)
     }
 
     /// Makes a batch with a chosen `id`, for an event that several replicas may each try to record. Only one batch with
@@ -147,7 +149,9 @@ impl Batch {
     }
 
     pub(crate) fn terms_as_text(&self) -> String {
-        Vec::from_iter(self.terms.iter().map(String::as_str)).join("\n")
+        let mut terms = Vec::from_iter(self.terms.iter().map(String::as_str));
+        terms.sort_unstable();
+        terms.join("\n")
     }
 
     fn count(&mut self, time: Timestamp) {

@@ -5,11 +5,16 @@ use std::collections::BTreeSet;
 
 use lockkeeper_policy::OrgId;
 
-use super::grow;
+use super::{grow, index, packing};
 use crate::{
-    Numbered, Result, Sealed, Store, TrailChange,
-    engine::db::{FromRow, Row, args},
+    Result, Sealed, Store, TrailChange,
+    engine::{
+        damage::{RowSource, readable},
+        db::{FromRow, Row, args},
+    },
 };
+
+pub(super) const PUT_CHECKPOINTS: &str = "INSERT INTO checkpoints (org, batch, line) VALUES {} ON CONFLICT (org, batch) DO UPDATE SET line = excluded.line";
 
 /// The state of one organisation's trail.
 #[derive(Debug, Default)]
@@ -47,13 +52,13 @@ impl Store {
         self.trail.read().await?.all("SELECT org FROM chains ORDER BY org", &[]).await
     }
 
-    pub async fn unsigned_chains(&self) -> Result<Vec<OrgId>> {
-        self.trail.read().await?.all("SELECT org FROM chains WHERE signed < last", &[]).await
+    pub async fn unsigned_chains(&self) -> Result<Vec<(OrgId, ChainRow)>> {
+        Ok(readable(&self.trail.read().await?.rows("SELECT * FROM chains WHERE signed < last", &[]).await?))
     }
 
-    /// Returns the organisations that have batches not yet scanned for alerts, each with the number of its last batch.
-    pub async fn unwatched_chains(&self) -> Result<Vec<Numbered<OrgId>>> {
-        self.trail.read().await?.all("SELECT org, last AS number FROM chains WHERE watched < last", &[]).await
+    /// Returns the organisations that have batches not yet scanned for alerts.
+    pub async fn unwatched_chains(&self) -> Result<Vec<(OrgId, ChainRow)>> {
+        Ok(readable(&self.trail.read().await?.rows("SELECT * FROM chains WHERE watched < last", &[]).await?))
     }
 
     /// Returns the checkpoints that cover the batch `number`, earliest first.
@@ -77,8 +82,7 @@ impl TrailChange {
     }
 
     pub async fn put_checkpoint(&mut self, Checkpoint { batch, line }: &Checkpoint) -> Result<()> {
-        const SQL: &str = "INSERT INTO checkpoints (org, batch, line) VALUES ($1, $2, $3) ON CONFLICT (org, batch) DO UPDATE SET line = $3";
-        self.conn.execute(SQL, args![&self.org, *batch, line]).await
+        self.conn.insert(PUT_CHECKPOINTS, &[*args![&self.org, *batch, line]]).await
     }
 
     /// Records that the trail has been scanned for alerts up to the batch `to`. Returns false if the position is no
@@ -91,17 +95,21 @@ impl TrailChange {
 
     /// Deletes the batches up to `number`, with the index rows, totals and checkpoints that only those batches needed.
     pub async fn prune_batches(&mut self, number: i64) -> Result<()> {
-        const BATCHES: &str = "DELETE FROM batches WHERE org = $1 AND number <= $2 RETURNING terms, CAST(LENGTH(lines) AS BIGINT) AS bytes";
+        const BATCHES: &str = "DELETE FROM batches WHERE org = $1 AND number <= $2 
+            RETURNING format, terms, CASE WHEN terms = '' THEN lines END AS lines, CAST(LENGTH(lines) AS BIGINT) AS bytes";
         const TERMS: &str = "DELETE FROM batch_terms WHERE org = $1 AND term = $2 AND number <= $3";
         const HOURS: &str = "DELETE FROM hours WHERE org = $1 AND highest <= $2 RETURNING hour AS value";
         const TOTALS: &str =
             "DELETE FROM totals WHERE org = $1 AND dimension IN ('host', 'actor') AND hour = $2";
         let Self { conn, org } = self;
+        // The hours of the batches must be known, so that their totals go with them.
+        index::catch_up(conn, &[org]).await?;
         let mut terms = BTreeSet::new();
         let mut bytes = 0;
         for row in conn.rows(BATCHES, args![&*org, number]).await? {
-            terms.extend(row.get::<String>("terms")?.lines().map(str::to_owned));
-            bytes += row.get::<i64>("bytes")?;
+            let (of_batch, unpacked) = packing::terms_of(&row)?;
+            terms.extend(of_batch.lines().map(str::to_owned));
+            bytes += unpacked.map_or(row.get("bytes")?, |length| length as i64);
         }
         for term in &terms {
             conn.execute(TERMS, args![&*org, term, number]).await?;
@@ -120,6 +128,14 @@ impl TrailChange {
 impl FromRow for OrgId {
     fn from_row(row: &Row) -> Result<Self> {
         row.id("org")
+    }
+}
+
+impl FromRow for (OrgId, ChainRow) {
+    const SOURCE: Option<RowSource> = Some(("chains", "org"));
+
+    fn from_row(row: &Row) -> Result<Self> {
+        Ok((row.id("org")?, ChainRow::from_row(row)?))
     }
 }
 

@@ -1,13 +1,19 @@
 //! Stores the trail's hourly totals for each host and each actor.
 
-use std::ops::{AddAssign, RangeInclusive};
+use std::{
+    collections::BTreeMap,
+    ops::{AddAssign, RangeInclusive},
+};
 
 use lockkeeper_policy::OrgId;
 use serde::{Deserialize, Serialize};
 use sqlx::AssertSqlSafe;
 use utoipa::ToSchema;
 
-use crate::{Result, Store, TrailChange, engine::db::args};
+use crate::{
+    Result, Store, TrailChange,
+    engine::db::{Conn, args},
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -84,21 +90,26 @@ impl Store {
     }
 }
 
+/// What to add to one organisation's totals, for each host or actor in each hour.
+pub type MoreTotals = BTreeMap<(Dimension, i64, String), Totals>;
+
 impl TrailChange {
-    /// Adds to the totals. Each item of `more` is for one host or actor in one hour, and no such pair may occur twice.
-    pub async fn add_totals(
-        &mut self,
-        more: impl Iterator<Item = (&(Dimension, i64, String), &Totals)>,
-    ) -> Result<()> {
-        const SQL: &str =
-            "INSERT INTO totals (org, dimension, hour, name, requests, calls, refusals, bytes_up, bytes_down) VALUES {}
-             ON CONFLICT (org, dimension, hour, name) DO UPDATE SET requests = totals.requests + excluded.requests,
-             calls = totals.calls + excluded.calls, refusals = totals.refusals + excluded.refusals,
-             bytes_up = totals.bytes_up + excluded.bytes_up, bytes_down = totals.bytes_down + excluded.bytes_down";
-        let mut rows = Vec::new();
-        for ((by, hour, name), &Totals { requests, calls, refusals, bytes_up, bytes_down }) in more {
+    pub async fn add_totals(&mut self, more: &MoreTotals) -> Result<()> {
+        add(&mut self.conn, &[(&self.org, more)]).await
+    }
+}
+
+pub(super) async fn add(conn: &mut Conn, more: &[(&OrgId, &MoreTotals)]) -> Result<()> {
+    const SQL: &str =
+        "INSERT INTO totals (org, dimension, hour, name, requests, calls, refusals, bytes_up, bytes_down) VALUES {}
+         ON CONFLICT (org, dimension, hour, name) DO UPDATE SET requests = totals.requests + excluded.requests,
+         calls = totals.calls + excluded.calls, refusals = totals.refusals + excluded.refusals,
+         bytes_up = totals.bytes_up + excluded.bytes_up, bytes_down = totals.bytes_down + excluded.bytes_down";
+    let mut rows = Vec::new();
+    for (org, totals) in more {
+        for ((by, hour, name), &Totals { requests, calls, refusals, bytes_up, bytes_down }) in *totals {
             rows.push(*args![
-                &self.org,
+                *org,
                 by.stored_as(),
                 *hour,
                 name,
@@ -109,6 +120,6 @@ impl TrailChange {
                 bytes_down
             ]);
         }
-        self.conn.insert(SQL, &rows).await
     }
+    conn.insert(SQL, &rows).await
 }

@@ -107,11 +107,19 @@ impl Furnished {
         let installing = gateway.sandbox_with(json!({"restrict": {"egress": {"allow": [index]}}})).await;
         assert_eq!(installing.get(Way::Intercepted, &origin.at("fixed.test"), "/missing").await.status, 502);
         let are_stored = async || {
+            // Batches are indexed once there are enough of them.
+            for _ in 0..8 {
+                sandbox.get(Way::Intercepted, &origin.at("fixed.test"), "/").await.assert_ok();
+                admin.get("/v1/audit/signature").await.ok();
+            }
             let tables = tables(&lockkeeper(&gateway.server.launch, "backup -").await.ok());
             let has_rows = |wanted| tables.iter().any(|(name, rows)| name == wanted && !rows.is_empty());
-            ["cookies", "refused_targets", "missing_packages"].into_iter().all(has_rows).then_some(())
+            ["cookies", "refused_targets", "missing_packages", "batch_terms"]
+                .into_iter()
+                .all(has_rows)
+                .then_some(())
         };
-        eventually("the cookie, the refusal and the name to be stored", are_stored).await;
+        eventually("a row in each table", are_stored).await;
         let read = worker.keyed("read", "mail_read", json!({"id": "m1="})).await.ok();
         let file = worker.upload("figures.bin", &pattern(ATTACHMENT)).await;
         let mail = json!({"to": ["bo@example.org"], "subject": "Figures", "attachments": [file]});

@@ -108,7 +108,7 @@ async fn a_change_that_is_made_while_its_connections_are_dropped_still_reaches_a
 async fn a_replica_that_freezes_in_the_middle_of_a_change_holds_the_others_up_only_briefly() {
     let world = World::on(Engine::Postgres).await;
     let frozen = world.replica_with(json!({})).await;
-    let mut database = locking(&world, "BEGIN; SELECT 1 FROM installation FOR UPDATE").await;
+    let mut database = locking(&world, "BEGIN; SELECT 1 FROM orgs FOR UPDATE").await;
     let far = world.at(&frozen);
     let change =
         tokio::spawn(async move { far.admin.put("/v1/policy", json!({"limits": {"idle": "1m"}})).await });
@@ -134,7 +134,7 @@ async fn locking(world: &World, what: &'static str) -> PgConnection {
 #[ignore = "needs PostgreSQL"]
 async fn changes_that_wait_for_a_lock_cost_no_lease_and_leave_nothing_waiting_in_the_database() {
     let world = World::on(Engine::Postgres).await;
-    let mut database = locking(&world, "BEGIN; SELECT 1 FROM installation FOR UPDATE").await;
+    let mut database = locking(&world, "BEGIN; SELECT 1 FROM orgs FOR UPDATE").await;
     let change = async |_| world.admin.put("/v1/policy", json!({"limits": {"idle": "1m"}})).await.problem();
     let watch = async {
         for _ in 0..16 {

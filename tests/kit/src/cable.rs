@@ -62,7 +62,8 @@ async fn relay(near: &mut TcpStream, far: &mut TcpStream, delay: Duration) -> io
     let answers = async {
         let mut answer = vec![0; 1 << 20];
         while let length @ 1.. = from_far.read(&mut answer).await? {
-            tokio::time::sleep(delay).await;
+            // The runtime's own timer would round a millisecond up to two.
+            tokio::task::spawn_blocking(move || std::thread::sleep(delay)).await?;
             to_near.write_all(&answer[..length]).await?;
         }
         Ok(())

@@ -5,13 +5,16 @@
 
 use jiff::Timestamp;
 use lockkeeper_policy::OrgId;
-use lockkeeper_store::{Checkpoint, Keyring, KeyringError, Result, SealContext, Sealed, StoreError, random};
+use lockkeeper_store::{
+    Checkpoint, Keyring, KeyringError, Result, SealContext, Sealed, StoreError, StoredBatch, random,
+};
 use ring::signature::Ed25519KeyPair;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Cause, Signature, Stage, now,
     signing::chain::{ChainLink, VERSION, public_key},
+    stored_record::lines,
 };
 
 pub(crate) struct ChainKey {
@@ -52,6 +55,22 @@ impl ChainKey {
     pub fn seal(&self, keyring: &Keyring) -> Result<Sealed> {
         let stored = StoredChainKey { seed: self.seed, start: self.start.clone(), head: self.head.clone() };
         Ok(keyring.seal_json(&stored, &self.org, SealContext::Chain)?)
+    }
+
+    /// Adds the records of `batches` to the chain, which then ends at the batch `reached`.
+    pub fn extend(&mut self, batches: &[StoredBatch], reached: i64) {
+        let mut scratch = Vec::new();
+        for (position, line) in batches.iter().flat_map(lines) {
+            scratch.clear();
+            self.head.link.append(&mut scratch, position, line);
+        }
+        self.head.batch = reached;
+    }
+
+    /// Counts a checkpoint at the head, and returns it to be stored.
+    pub fn add_checkpoint(&mut self) -> Checkpoint {
+        self.head.checkpoint += 1;
+        Checkpoint { batch: self.head.batch, line: self.sign(Stage::Checkpoint, &self.head, None).line() }
     }
 
     /// Signs the chain at `position`. `of_export` is the export's id, and why the export starts or ends there.

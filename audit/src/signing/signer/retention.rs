@@ -17,11 +17,20 @@ impl TrailSigner {
         let buffer = self.trail.buffer(org);
         let _guard = buffer.chain.lock().await;
         let store = &self.trail.store;
-        let (row, mut chain_key) = self.open(org).await?;
+        let (mut row, mut chain_key) = self.open(org).await?;
         if row.sealed.is_none() {
             return Ok(false);
         }
         let from = chain_key.start.batch;
+        let head = chain_key.head.batch;
+        // Only what a checkpoint covers can be pruned, and a trail may have gone quiet between two.
+        if head > from && store.checkpoints_from(org, head, 1).await?.is_empty() {
+            let checkpoint = chain_key.add_checkpoint();
+            if !self.store_head(&row, &chain_key, Some(checkpoint)).await? {
+                return Ok(false);
+            }
+            row.version += 1;
+        }
         let mut new_start = None;
         for checkpoint in store.checkpoints_from(org, from + 1, BATCHES_AT_ONCE as u32).await? {
             let (position, signed_at) = chain_key.recognise(&checkpoint)?;

@@ -321,7 +321,7 @@ impl Draft<'_> {
             self;
         let Some(last) = records.pop() else { return Ok(applied) };
         for record in records {
-            change.also(&admin.0.org, ChangeKind::Key, record).await?;
+            change.also(&admin.0.org, ChangeKind::Key, record);
         }
         parts.changes.commit(change, ChangeKind::Org, last).await?;
         parts.changes.erase_deleted().await;

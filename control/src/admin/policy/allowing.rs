@@ -73,11 +73,18 @@ impl PolicyAdmin {
         let at_host = refused.iter().filter(|(refused_at, _)| {
             refused_at.host == target.host.as_str() && rule.allows_port(refused_at.port)
         });
-        let session_refusal = at_host.filter(|_| by_policy.is_ok()).find_map(|(refused_at, refusals)| {
-            let effective = self.replica.session(refusals.session.as_str())?.effective_policy();
-            effective.check_not_ended().ok()?;
-            effective.decide(&Target { port: refused_at.port, ..target.clone() }, Traffic::Tunnel).err()
-        });
+        let mut session_refusal = None;
+        for (refused_at, refusals) in at_host.filter(|_| by_policy.is_ok()) {
+            let row = self.store.of(&org.id).await?.session(refusals.session.as_str()).await?;
+            session_refusal = row.and_then(|row| self.replica.detached_session(row)).and_then(|session| {
+                let effective = session.effective_policy();
+                effective.check_not_ended().ok()?;
+                effective.decide(&Target { port: refused_at.port, ..target.clone() }, Traffic::Tunnel).err()
+            });
+            if session_refusal.is_some() {
+                break;
+            }
+        }
         Ok(HostVerdict {
             by_policy: Judgement::from(&by_policy),
             session_refusal: session_refusal.map(|refused| refused.denial),

@@ -1,13 +1,9 @@
 //! Finds the actors that can read private data, read untrusted text and send data out.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::collections::{BTreeSet, HashMap};
 
-use lockkeeper_policy::{Actor, CALLBACK_CONNECTOR, Effect};
-use lockkeeper_state::Session;
-use lockkeeper_store::ConnectorRow;
+use lockkeeper_policy::{Actor, CALLBACK_CONNECTOR, Effect, SessionId, SessionState};
+use lockkeeper_store::{ConnectorRow, OrgStore, PageWindow, Result, SessionRow};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -54,15 +50,29 @@ struct ConnectorPowers {
 }
 
 impl ActorsAccess {
-    pub fn of_sessions(sessions: Vec<Arc<Session>>) -> Self {
+    /// Begins with what the sessions that have not ended can read.
+    pub async fn of_sessions(rows: &mut OrgStore) -> Result<Self> {
+        let mut private = rows.secrets().await?;
+        private.retain(|secret| secret.binding.private && secret.value.is_some());
         let mut actors = HashMap::<_, ActorAccess>::new();
-        for policy in sessions.iter().map(|session| session.effective_policy()) {
-            let access = actors.entry(policy.spec().actor.clone()).or_default();
-            access.has_private_session |= policy.spec().private;
-            let private = policy.secrets().filter(|secret| secret.binding.private && secret.value.is_some());
-            access.read_in_sandbox.extend(private.map(|secret| format!("secret:{}", secret.name)));
+        for state in [SessionState::Active, SessionState::Resting] {
+            let mut after = None::<SessionId>;
+            loop {
+                let window = PageWindow { after: after.as_ref().map(SessionId::as_str), limit: 1000 };
+                let page = rows.sessions(Some(state), window).await?;
+                let Some(last) = page.last() else { break };
+                after = Some(last.id.clone());
+                for SessionRow { spec, .. } in page.into_iter().filter(|row| !row.is_damaged) {
+                    let access = actors.entry(spec.actor.clone()).or_default();
+                    access.has_private_session |= spec.private;
+                    let granted = spec
+                        .granted_secrets()
+                        .filter(|name| private.iter().any(|secret| secret.name == *name));
+                    access.read_in_sandbox.extend(granted.map(|name| format!("secret:{name}")));
+                }
+            }
         }
-        Self { actors, shared: [CALLBACK_CONNECTOR.to_owned()].into() }
+        Ok(Self { actors, shared: [CALLBACK_CONNECTOR.to_owned()].into() })
     }
 
     pub fn add(&mut self, connector: &ConnectorRow, is_shared: bool, connected: Vec<Actor>) {

@@ -1,6 +1,9 @@
 //! Wraps a sandbox's connection for the HTTP server, and bounds what that server and TLS can buffer.
 
+use crate::{client_stream::poll_scratch, flow::costs};
+use bytes::Bytes;
 use std::{
+    future::poll_fn,
     io,
     pin::Pin,
     sync::Arc,
@@ -17,14 +20,37 @@ use crate::{client_stream::Io, http::service::ProxyService};
 const LARGEST_READ: u64 = (32 << 10) - 1;
 
 pub(crate) struct ClientIo {
-    pub io: Box<dyn Io>,
+    io: Box<dyn Io>,
+    /// Bytes that have been read from `io` and counted. A read returns these first.
+    unread: Bytes,
     service: Arc<ProxyService>,
     resets: Option<Resets>,
 }
 
 impl ClientIo {
     pub fn new(io: Box<dyn Io>, service: Arc<ProxyService>) -> Self {
-        Self { io, resets: service.is_http2().then(Resets::default), service }
+        Self { io, unread: Bytes::new(), resets: service.is_http2().then(Resets::default), service }
+    }
+
+    pub fn into_parts(self) -> (Box<dyn Io>, Bytes) {
+        (self.io, self.unread)
+    }
+
+    /// Has the next read return `bytes` again. They are copied, so that the buffer which holds them can be freed.
+    pub fn put_back(&mut self, bytes: &[u8]) {
+        self.unread = [bytes, &self.unread].concat().into();
+    }
+
+    /// Waits for more bytes, with no buffer meanwhile. Returns false if none will come.
+    pub async fn read_ahead(&mut self) -> bool {
+        let Self { io, unread, service, .. } = self;
+        let read = poll_fn(|cx| {
+            poll_scratch(io, cx, costs::USUAL_HEAD, |_, bytes| {
+                *unread = [unread, bytes].concat().into();
+                bytes.len()
+            })
+        });
+        read.await.is_ok_and(|count| count > 0 && service.note_read(count).is_ok())
     }
 
     /// Records the streams that the first `written` bytes of `bufs` have refused.
@@ -46,6 +72,11 @@ impl AsyncRead for ClientIo {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        if !self.unread.is_empty() {
+            let count = self.unread.len().min(buf.remaining());
+            buf.put_slice(&self.unread.split_to(count));
+            return Poll::Ready(Ok(()));
+        }
         let before = buf.filled().len();
         ready!(Pin::new(&mut (&mut self.io).take(LARGEST_READ)).poll_read(cx, buf))?;
         Poll::Ready(self.service.note_read(buf.filled().len() - before).map_err(io::Error::other))

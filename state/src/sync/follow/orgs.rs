@@ -153,8 +153,8 @@ impl ReplicaState {
         });
         self.orgs.pin().remove(&org.id);
         self.capacity.count_neighbours();
-        self.sessions.pin().retain(|_, session| session.org.id != org.id);
-        self.addresses.pin().retain(|_, binding| binding.session.org.id != org.id);
+        self.sessions.remove_org(&org.id);
+        self.addresses.remove_org(&org.id);
         self.busy.wake(|session| session.org.id == org.id);
     }
 }
