@@ -27,7 +27,13 @@ async fn an_installation_moves_whole_from_sqlite_and_back(engine: Engine) {
         restore.args(["restore", "-"]);
         run(restore, &backup).await.ok();
 
-        assert_eq!(tables(&lockkeeper(&launch, "backup -").await.ok()), tables(&backup));
+        // A backup holds no sequence of PostgreSQL's, so the counter moves past the numbers that those have given.
+        let mut restored = tables(&lockkeeper(&launch, "backup -").await.ok());
+        let mut stored = tables(&backup);
+        let [counter, earlier] = [&mut restored, &mut stored].map(|tables| tables[0].1[0][1].take().as_i64());
+        let (_, sessions) = stored.iter().find(|(name, _)| name == "sessions").unwrap();
+        assert!(counter >= earlier && sessions.iter().all(|session| session[2].as_i64() <= counter));
+        assert_eq!(restored, stored);
         assert!(!backup.contains(SECRET) && !backup.contains(furnished.read("data/master.key").trim()));
         furnished.gateway.office.move_to(launch.start().await);
         assert_eq!(furnished.picture().await, before);
