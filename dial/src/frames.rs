@@ -7,7 +7,10 @@
 use std::{
     io,
     pin::Pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     task::{Context, Poll, Waker, ready},
 };
 
@@ -50,6 +53,7 @@ pub struct FrameCounting<T> {
 pub struct CountedBody {
     body: Incoming,
     frames: Option<Arc<SmallFrames>>,
+    has_ended: Option<Arc<AtomicBool>>,
 }
 
 /// Finds the frames in a stream of bytes (RFC 9113, section 4.1).
@@ -119,7 +123,14 @@ impl CountedBody {
         if let Some(frames) = &frames {
             frames.0.lock().open_bodies += 1;
         }
-        Self { body, frames }
+        Self { body, frames, has_ended: None }
+    }
+
+    /// Keeps `has_ended` true exactly while nothing of the body is left to read.
+    pub fn reporting_end(mut self, has_ended: &Arc<AtomicBool>) -> Self {
+        has_ended.store(self.is_end_stream(), SeqCst);
+        self.has_ended = (!self.is_end_stream()).then(|| has_ended.clone());
+        self
     }
 }
 
@@ -136,6 +147,10 @@ impl Body for CountedBody {
             && frame.data_ref().is_some_and(|data| is_small(data.len()))
         {
             frames.note_taken();
+        }
+        let is_whole = frame.as_ref().is_none_or(|frame| frame.is_ok() && self.body.is_end_stream());
+        if let Some(has_ended) = self.has_ended.take_if(|_| is_whole) {
+            has_ended.store(true, SeqCst);
         }
         Poll::Ready(frame)
     }

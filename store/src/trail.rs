@@ -120,7 +120,7 @@ impl Store {
         if let Term::Actor(_) = term {
             let kinds = Kind::ADMINISTRATIVE.iter().map(|kind| format!("'{}'", Term::Kind(*kind).key()));
             indexed += " UNION ALL ";
-            indexed += &having(&format!("span = 0 AND term IN ({})", Vec::from_iter(kinds).join(", ")));
+            indexed += &having(&format!("term IN ({})", Vec::from_iter(kinds).join(", ")));
         } else if let Term::UncountedHosts = term {
             let any_fold = Term::Kind(Kind::Refusals).key();
             let newer_fold = Term::Coalesced.key();

@@ -7,10 +7,10 @@
 use std::sync::Arc;
 
 use lockkeeper_policy::OrgId;
-use lockkeeper_store::{Result, StoreError, random_id};
+use lockkeeper_store::{Checkpoint, Result, StoreError, random_id};
 
 use crate::{
-    Cause, Stage, TrailSigner,
+    Cause, Signature, Stage, TrailSigner,
     signing::chain::ChainLink,
     stored_record::{BATCHES_AT_ONCE, lines},
 };
@@ -21,6 +21,8 @@ pub(super) struct SignedExport {
     link: ChainLink,
     /// The numbers of the next batch to export and of the last.
     numbers: (i64, i64),
+    /// How many checkpoints the end line counts.
+    checkpoints: u64,
     /// The signed start and end lines. Each becomes `None` once it has been written.
     start: Option<String>,
     end: Option<String>,
@@ -53,6 +55,7 @@ impl SignedExport {
             numbers: (start.0.batch + 1, end.0.batch),
             start: Some(chain_key.sign(Stage::Start, &start.0, Some((&id, start.1))).line()),
             end: Some(chain_key.sign(Stage::End, &end.0, Some((&id, end.1))).line()),
+            checkpoints: end.0.checkpoint,
             link: start.0.link,
             signer,
         })
@@ -76,6 +79,13 @@ impl SignedExport {
         };
 
         let mut out = Vec::new();
+        // Pruning may have added a checkpoint at the very end since that was signed.
+        let is_later = |checkpoint: &Checkpoint| {
+            checkpoint.batch == last
+                && serde_json::from_str::<Signature>(&checkpoint.line)
+                    .is_ok_and(|own| own.checkpoint > self.checkpoints)
+        };
+        let checkpoints = Vec::from_iter(checkpoints.into_iter().filter(|checkpoint| !is_later(checkpoint)));
         let mut checkpoints = checkpoints.into_iter().peekable();
         for batch in &batches {
             lines(batch).for_each(|(position, text)| self.link.append(&mut out, position, text));

@@ -83,13 +83,18 @@ impl Jobs {
                 Expiry::NotBefore(time) => Some(time),
                 Expiry::Due(_) => match self.expire_session(&session.row, now).await {
                     Ok(next) => next,
+                    Err(Error::NotFound(_)) => None,
                     Err(error) => {
-                        outcome = outcome.and(split_error(Err(error))?);
+                        outcome = Err(error);
                         Some(now + RETRY_AFTER)
                     }
                 },
             };
             postponed.extend(next.map(|time| (session, time)));
+            // The database would fail the rest of the round too.
+            if matches!(outcome, Err(Error::Store(StoreError::Sql(_)))) {
+                break;
+            }
         }
         self.store.postpone_sessions(&postponed).await?;
         outcome

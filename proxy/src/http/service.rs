@@ -54,6 +54,8 @@ pub(crate) struct ProxyService {
     /// How many requests hyper has handed over, and how many of them have the head of their reply.
     received: AtomicU64,
     answered: AtomicU64,
+    /// Whether the latest request's body has been read to its end.
+    has_body_ended: Arc<AtomicBool>,
     /// Set once the connection is being served.
     pub client: OnceLock<WeakClientStream>,
     /// The count of the connection's small frames, if the connection speaks HTTP/2.
@@ -124,6 +126,7 @@ impl ProxyService {
             read: ReadMeter::default(),
             received: 0.into(),
             answered: 0.into(),
+            has_body_ended: Arc::default(),
             client: OnceLock::new(),
             small_frames: None,
             state: Mutex::new(state),
@@ -174,15 +177,17 @@ impl ProxyService {
     pub fn receive(&self, request: Request<Incoming>) -> Request<CountedBody> {
         self.read.note_head();
         self.received.fetch_add(1, Relaxed);
-        request.map(|body| CountedBody::new(body, self.small_frames.clone()))
+        request
+            .map(|body| CountedBody::new(body, self.small_frames.clone()).reporting_end(&self.has_body_ended))
     }
 
     pub fn answered(&self) -> u64 {
         self.answered.load(Relaxed)
     }
 
-    pub fn is_answering(&self) -> bool {
-        self.received.load(Relaxed) > self.answered()
+    /// Whether the next byte from an HTTP/1 client begins a request, and none waits for its answer.
+    pub fn is_between_requests(&self) -> bool {
+        self.received.load(Relaxed) == self.answered() && self.has_body_ended.load(SeqCst)
     }
 
     /// Answers a request with its response or with a refusal. An error resets the request's HTTP/2 stream.

@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use lockkeeper_policy::Denial;
 use lockkeeper_store::{TokenHash, random_id};
 use parking_lot::Mutex;
@@ -67,12 +68,8 @@ impl Cookies {
         *self.known.lock() = VecDeque::new();
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.known.lock().is_empty()
-    }
-
     fn row(&self) -> &str {
-        self.row.get_or_init(|| random_id(""))
+        self.row.get_or_init(|| random_id(&format!("{:011x}", Timestamp::now().as_millisecond())))
     }
 
     fn has(&self, cookie: &CookieDigest) -> bool {

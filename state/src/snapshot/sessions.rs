@@ -114,7 +114,7 @@ impl ReplicaState {
             Arc::strong_count(session) > 1
                 || read_at.elapsed() < KEPT_FOR
                 || now < session.active_at() + KEPT_FOR
-                || session.view.load().state == SessionState::Active && session.has_what_the_store_lacks()
+                || session.view.load().state != SessionState::Ended && session.has_what_the_store_lacks()
         };
         let unused = Vec::from_iter(self.sessions.kept.lock().extract_if(.., |kept| !is_needed(kept)));
         drop(unused);
@@ -175,6 +175,6 @@ impl Session {
     }
 
     fn has_what_the_store_lacks(&self) -> bool {
-        !self.names.lock().is_empty() || !self.cookies.is_empty() || self.frozen_bytes.load(Relaxed) > 0
+        !self.names.lock().is_empty() || self.frozen_bytes.load(Relaxed) > 0
     }
 }

@@ -33,6 +33,7 @@ pub const TRUSTED_WITHOUT_LEASE: Duration = Duration::from_secs(60);
 const PAGE: u32 = 1000;
 /// How far back a replica that starts looks for changes that have a number and have not yet committed.
 const MOST_OVERTAKING: i64 = 50_000;
+const GAPS_TRUSTED_FOR: Duration = Duration::from_secs(600);
 /// The number of organisations in one read, which is small enough that their policies take little memory meanwhile.
 const ORGS_AT_ONCE: usize = 24;
 
@@ -52,6 +53,7 @@ struct LogPosition {
     /// The highest entry that has been applied, or `None` before the first full read.
     last: Option<ChangeEntry>,
     gaps: Gaps,
+    read_at: Option<Instant>,
 }
 
 impl Follower {
@@ -135,7 +137,10 @@ impl ReplicaState {
         let now = Instant::now();
         let mut highest = position.last.as_ref().map_or(0, |last| last.number);
         let page = self.store.changes_from(highest, PAGE).await?;
-        if page.first() != position.last.as_ref() {
+        // An entry that has filled a gap may have been pruned during a long outage.
+        let is_stale =
+            !position.gaps.is_empty() && position.read_at.is_some_and(|at| now > at + GAPS_TRUSTED_FOR);
+        if page.first() != position.last.as_ref() || is_stale {
             if position.last.is_some() {
                 tracing::warn!(
                     "the change log has been pruned, or has gone back in time; reading everything again"
@@ -165,6 +170,7 @@ impl ReplicaState {
             position.gaps.wait_anew(now);
         }
         position.last = page.last().cloned();
+        position.read_at = Some(now);
         self.membership.applied.store(highest, SeqCst);
         if entries.iter().any(|entry| entry.subject == ChangeKind::Barrier) {
             self.membership.hurry();
@@ -237,7 +243,7 @@ impl ReplicaState {
 
     /// Reloads all state from the store. Returns a position whose changes the reloaded state is sure to include.
     async fn read_everything(&self) -> Result<LogPosition> {
-        let mut position = LogPosition { last: self.store.last_entry().await?, gaps: Gaps::default() };
+        let mut position = LogPosition { last: self.store.last_entry().await?, ..LogPosition::default() };
         let highest = position.last.as_ref().map_or(0, |last| last.number);
         for gap in self.store.gaps_in_change_log((highest - MOST_OVERTAKING).max(1)..=highest).await? {
             position.gaps.add(gap, Instant::now());

@@ -77,6 +77,8 @@ SELECT setval('row_numbers', last_change + 1, false), setval('log_numbers', last
 
 -- A row of the index stands for the batch `number`, and for this many batches before it.
 ALTER TABLE batch_terms ADD COLUMN span BIGINT NOT NULL DEFAULT 0;
+-- Without a default, a replica of format 1 cannot index, and so cannot pass over the terms of packed batches.
+ALTER TABLE batch_terms ALTER COLUMN span DROP DEFAULT;
 
 -- These rows are rewritten all the time. With room on their own page, that touches no index.
 ALTER TABLE chains SET (fillfactor = 50);

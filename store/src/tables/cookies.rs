@@ -16,9 +16,10 @@ impl Store {
         self.write_one(SQL, args![session.as_str(), holder, digests]).await.map(drop)
     }
 
-    /// Returns the digests that each holder other than `except` has stored for the session.
+    /// Returns the digests that the 64 newest holders other than `except` have stored for the session.
     pub async fn cookies(&self, session: &SessionId, except: &str) -> Result<Vec<Vec<u8>>> {
-        const SQL: &str = "SELECT digests FROM cookies WHERE session = $1 AND holder <> $2";
+        const SQL: &str =
+            "SELECT digests FROM cookies WHERE session = $1 AND holder <> $2 ORDER BY holder DESC LIMIT 64";
         let rows = self.main.read().await?.rows(SQL, args![session.as_str(), except]).await?;
         rows.iter().map(|row| row.get("digests")).collect()
     }

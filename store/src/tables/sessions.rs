@@ -68,8 +68,11 @@ impl Store {
         rows.iter().map(Row::read).collect()
     }
 
+    /// Returns up to `limit` sessions whose time has come, and as many that a change has made due. So one
+    /// organisation's change of policy delays no other's expiry.
     pub async fn due_sessions(&self, now: Timestamp, limit: u32) -> Result<Vec<DueSession>> {
-        const SQL: &str = "SELECT * FROM sessions WHERE due_at <= $1 ORDER BY due_at LIMIT $2";
+        const SQL: &str = "SELECT * FROM (SELECT * FROM sessions WHERE due_at BETWEEN 1 AND $1 ORDER BY due_at LIMIT $2) AS timed
+            UNION ALL SELECT * FROM (SELECT * FROM sessions WHERE due_at <= 0 ORDER BY due_at DESC LIMIT $2) AS changed";
         let rows = self.main.read().await?.rows(SQL, args![now, limit]).await?;
         rows.iter().map(|row| Ok(DueSession { row: row.read()?, due_at: row.get("due_at")? })).collect()
     }

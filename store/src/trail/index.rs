@@ -3,14 +3,14 @@
 //! Each term's rows are on a database page of their own, so short batches are indexed a group at a time, with one row
 //! for each term of the group. Until then, every search reads them in full.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
-use lockkeeper_policy::OrgId;
+use lockkeeper_policy::{Kind, OrgId};
 
 use super::{GROUP, packing};
 use crate::{
-    Result,
+    Result, Term,
     engine::db::{Conn, args},
     hour_of,
 };
@@ -49,7 +49,13 @@ pub(super) async fn catch_up(conn: &mut Conn, orgs: &[&OrgId]) -> Result<()> {
         FROM chains JOIN batches ON batches.org = chains.org AND number BETWEEN last_indexed + 1 AND last
         WHERE chains.org IN (VALUES {}) ORDER BY number";
     const TERMS: &str = "INSERT INTO batch_terms (org, term, number, span, first_at, last_at) VALUES {}";
+    if orgs.is_empty() {
+        return Ok(());
+    }
     let orgs = Vec::from_iter(orgs.iter().map(|org| *args![*org]));
+    // Searches find records of database format 1 by these terms, and count on one batch for each row.
+    let kinds = Kind::ADMINISTRATIVE.iter().chain([&Kind::Refusals]).map(|kind| Term::Kind(*kind));
+    let singly = HashSet::<String>::from_iter(kinds.chain([Term::Coalesced]).map(Term::key));
     let mut hours = Hours::default();
     let mut groups = BTreeMap::<OrgId, BTreeMap<String, Vec<Stretch>>>::new();
     for row in conn.for_rows(WAITING, &orgs).await? {
@@ -63,7 +69,10 @@ pub(super) async fn catch_up(conn: &mut Conn, orgs: &[&OrgId]) -> Result<()> {
         let by_term = groups.entry(org).or_default();
         for term in packing::terms_of(&row)?.0.lines() {
             let stretches = by_term.entry(term.into()).or_default();
-            match stretches.last_mut().filter(|stretch| number - stretch.lowest < GROUP) {
+            match stretches
+                .last_mut()
+                .filter(|stretch| number - stretch.lowest < GROUP && !singly.contains(term))
+            {
                 Some(stretch) => {
                     stretch.highest = number;
                     stretch.first_at = stretch.first_at.min(first_at);

@@ -16,7 +16,7 @@ pub(super) fn is_idle(service: &ProxyService, client_stream: &ClientStream) -> b
     let conn = service.conn();
     !service.is_http2()
         && conn.activity.last().elapsed() >= IDLE_AFTER
-        && !service.is_answering()
+        && service.is_between_requests()
         && !conn.flows.lock().iter().any(|flow| flow.is_request())
         && !client_stream.is_blocked()
 }

@@ -28,6 +28,10 @@ impl Gaps {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn ranges(&self) -> Vec<RangeInclusive<i64>> {
         self.0.iter().map(|(lowest, (highest, _))| *lowest..=*highest).collect()
     }
