@@ -123,6 +123,13 @@ impl Scrubber {
 
     fn find_in_whole(&mut self, text: &[u8]) -> Vec<Range<usize>> {
         let mut ranges = Vec::new();
+        if self
+            .watched
+            .iter()
+            .all(|watched| text.len() < watched.credential.matcher.prefilter.shortest_form())
+        {
+            return ranges;
+        }
         let candidates = self.candidates(text);
         for watched in &mut self.watched {
             let found = watched.credential.matcher.search(text, &candidates);

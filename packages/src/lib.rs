@@ -48,6 +48,9 @@ pub trait Ecosystem: Sync {
     /// Returns the package URL (purl) of a version, as a bill of materials names it.
     fn purl(&self, name: &str, version: &str) -> String;
 
+    /// Returns the names of the programs that install from such an index.
+    fn installers(&self) -> &'static [&'static str];
+
     /// Points a sandbox's installers at `main`, and at the `others`.
     fn point_installers(&self, main: &SandboxIndex<'_>, others: &[SandboxIndex<'_>]) -> InstallerSettings;
 

@@ -68,6 +68,10 @@ impl Ecosystem for Npm {
         format!("pkg:npm/{}@{}", in_purl(name), in_purl(version))
     }
 
+    fn installers(&self) -> &'static [&'static str] {
+        &["npm", "npx", "pnpm"]
+    }
+
     fn point_installers(&self, main: &SandboxIndex<'_>, others: &[SandboxIndex<'_>]) -> InstallerSettings {
         npmrc::point_at(main, others)
     }

@@ -79,6 +79,10 @@ impl Ecosystem for Python {
         format!("pkg:pypi/{name}@{}", in_purl(version))
     }
 
+    fn installers(&self) -> &'static [&'static str] {
+        &["pip", "pip3", "uv", "uvx"]
+    }
+
     fn point_installers(&self, main: &SandboxIndex<'_>, others: &[SandboxIndex<'_>]) -> InstallerSettings {
         pip::point_at(main, others)
     }

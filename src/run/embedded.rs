@@ -136,6 +136,7 @@ impl EmbeddedConfig {
         let mut metrics = Registry::default();
         let egress = policy.egress.clone();
         let has_indexes = !package_rules.is_empty();
+        let lacking_index = packages::installed_by(&program).filter(|_| !has_indexes);
         let (store, dialer) = tokio::join!(
             biased;
             open_store(settings, folder),
@@ -232,6 +233,9 @@ impl EmbeddedConfig {
             let strict = BTreeSet::from_iter(wanted.foreign.iter().filter_map(secret_at));
             let flags: String = strict.iter().map(|name| format!(" --other-credentials {name}")).collect();
             let lines = [
+                lacking_index
+                    .filter(|_| !wanted.unlisted.is_empty())
+                    .map(|kind| format!("To install packages, and let nothing else out: --packages {kind}")),
                 allow_flags(wanted.unlisted, &egress, settings, &org)
                     .map(|flags| format!("To let it through:{flags}")),
                 exemption_flags(&wanted.inspected, &egress, settings, &org)

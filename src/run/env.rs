@@ -160,7 +160,8 @@ impl JailDraft {
         );
         let mut placeholder_files = Vec::new();
         for (number, (variable, content)) in files.into_iter().enumerate() {
-            let path = format!("/run/lockkeeper/placeholders-{number}.json");
+            let ending = if content.starts_with('{') { ".json" } else { "" };
+            let path = format!("/run/lockkeeper/file-{number}{ending}");
             placeholder_files.push(File { paths: vec![path.as_str().into()], bytes: content.into() });
             env.insert(variable, path);
         }

@@ -76,6 +76,12 @@ pub fn read(options: &RunArgs) -> Result<FromInstallers> {
     Ok(found)
 }
 
+/// Returns the kind of index that `program` installs from, if it is an installer.
+pub fn installed_by(program: &str) -> Option<PackageKind> {
+    let name = Path::new(program).file_name()?.to_str()?;
+    PackageKind::ALL.iter().copied().find(|kind| kind.ecosystem().installers().contains(&name))
+}
+
 impl FromInstallers {
     fn add(
         &mut self,

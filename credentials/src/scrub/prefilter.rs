@@ -61,6 +61,11 @@ impl Prefilter {
         self.longest_form = self.longest_form.max(other.longest_form);
     }
 
+    /// No whole spelling is shorter than this.
+    pub fn shortest_form(&self) -> usize {
+        self.shortest_form
+    }
+
     pub fn may_begin(&self, pair: [u8; 2]) -> bool {
         self.pairs.contains(u16::from_le_bytes(pair))
     }

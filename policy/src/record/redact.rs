@@ -44,16 +44,14 @@ const CARD: &str = r"(?:^|[^A-Za-z0-9])(
     \d{13,} | \d{4} (?: [-+\x20] \d{4} ){3} | \d{4} [-+\x20] \d{6} [-+\x20] \d{4,5}
 )";
 
+/// Matches wherever one of the [`FORMS`] does. Most texts hold none of them, which one pass then shows.
+static ANY_FORM: LazyLock<Regex> = LazyLock::new(|| compile(&[KEYS, VALUES, MAIL, CARD].join("|")));
+
 static FORMS: LazyLock<[RedactionPattern; 4]> = LazyLock::new(|| {
-    #[expect(clippy::expect_used, reason = "the patterns are constants, and every test compiles them")]
     let form = |mark, pattern, confirms| RedactionPattern {
         mark,
         runs_on: false,
-        pattern: RegexBuilder::new(pattern)
-            .unicode(false)
-            .ignore_whitespace(true)
-            .build()
-            .expect("a valid pattern"),
+        pattern: compile(pattern),
         confirms,
     };
     [
@@ -67,6 +65,9 @@ static FORMS: LazyLock<[RedactionPattern; 4]> = LazyLock::new(|| {
 /// Replaces credentials, mail addresses and card numbers in `text` with marks, even if they are percent-encoded.
 pub fn redact(text: &str) -> Cow<'_, str> {
     let (decoded, places) = decode(text);
+    if !ANY_FORM.is_match(&decoded) {
+        return text.into();
+    }
     let mut found = Vec::new();
     for form in FORMS.iter().filter(|form| form.pattern.is_match(&decoded)) {
         for hit in form.pattern.captures_iter(&decoded).filter_map(|groups| groups.get(1)) {
@@ -93,6 +94,11 @@ pub fn redact(text: &str) -> Cow<'_, str> {
 pub fn holds_known_key(text: &[u8]) -> bool {
     let [keys, ..] = &*FORMS;
     keys.pattern.is_match(text)
+}
+
+#[expect(clippy::expect_used, reason = "the patterns are constants, and every test compiles them")]
+fn compile(pattern: &str) -> Regex {
+    RegexBuilder::new(pattern).unicode(false).ignore_whitespace(true).build().expect("a valid pattern")
 }
 
 /// Percent-decodes `text`. Also returns the offset in `text` of each decoded byte, and of the end. That list is empty

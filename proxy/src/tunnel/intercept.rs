@@ -27,7 +27,7 @@ impl Tunnel {
         let is_tls = protocol == TunnelProtocol::Tls;
         let leaf = match is_tls.then(|| mint_leaf(&self.guard.flow)).transpose() {
             Ok(leaf) => leaf,
-            Err(denial) => return self.refuse(client, denial.into(), true).await,
+            Err(denial) => return Box::pin(self.refuse(client, denial.into(), true)).await,
         };
 
         let Self { mut guard, mode, server_first, .. } = *self;
@@ -36,10 +36,11 @@ impl Tunnel {
         let stream = ClientStream::new(client, replay, guard.conn.activity.clone());
         let (io, http2): (Box<dyn Io>, _) = match leaf {
             None => (Box::new(stream.clone()), protocol == TunnelProtocol::Http2),
-            Some(leaf) => match accept_tls(&guard, leaf, stream.clone()).await {
+            // The box keeps the handshake's state out of the memory of an idle connection.
+            Some(leaf) => match Box::pin(accept_tls(&guard, leaf, stream.clone())).await {
                 Ok(tls) => {
                     let http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
-                    (Box::new(tls), http2)
+                    (tls, http2)
                 }
                 Err(denial) => {
                     guard.refuse(denial);
@@ -79,7 +80,7 @@ async fn accept_tls(
     guard: &FlowGuard,
     leaf: Arc<ServerConfig>,
     stream: ClientStream,
-) -> Result<TlsStream<ClientStream>, Denial> {
+) -> Result<Box<TlsStream<ClientStream>>, Denial> {
     let limit = guard.conn.proxy.options.head_timeout;
     let handshake = tokio::select! {
         biased;
@@ -87,7 +88,7 @@ async fn accept_tls(
         denial = guard.conn.watch() => return Err(denial),
     };
     match handshake {
-        Ok(Ok(tls)) => Ok(tls),
+        Ok(Ok(tls)) => Ok(Box::new(tls)),
         Ok(Err(error)) => {
             tracing::debug!(
                 session = guard.flow.session.id.as_str(),

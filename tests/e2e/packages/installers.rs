@@ -246,6 +246,24 @@ async fn run_takes_the_indexes_and_their_logins_from_the_callers_own_settings() 
         failing.args(["--", "pip", "download", "typo"]);
         assert_says(&unhurried(run(failing, "")).await.err, &[advice]);
     }
+    let pip_download = async |flags: &[&str]| {
+        let mut command = launch.command();
+        command.current_dir(launch.path("work")).arg("run").args(flags).arg("--mount").arg(reference(""));
+        command.args([
+            "--",
+            "pip",
+            "download",
+            "--retries=0",
+            "-i",
+            &format!("https://{host}/simple"),
+            "typo",
+        ]);
+        index.origin.take();
+        unhurried(run(command, "")).await.err
+    };
+    assert_says(&pip_download(&[]).await, &["let nothing else out: --packages python"]);
+    pip_download(&["--packages", &format!("python=https://token-0123456789@{host}/simple")]).await;
+    assert_eq!(index.origin.take()[0].header("authorization").unwrap(), "Basic dG9rZW4tMDEyMzQ1Njc4OTo=");
     let found = lockkeeper(&launch, "audit packages --package demo==1.0.0 --json").await.json();
     let id = text(&found[0]["session"]);
     assert_says(
