@@ -132,11 +132,15 @@ pub async fn flush(trail: &Trail) -> Result<()> {
 }
 
 /// Runs the periodic work that needs no database, and so continues during an outage. It calls `tidy` twice a second,
-/// and reads this machine's addresses every ten seconds.
+/// gives free memory back to the system every second, and reads this machine's addresses every ten seconds.
 pub async fn keep_tidy(dialer: Arc<Dialer>, tidy: impl Fn()) {
     for round in (0..20).cycle() {
         sleep(Duration::from_millis(500)).await;
         tidy();
+        // By itself the allocator does so only while it allocates, so an idle replica would stay at its peak.
+        if round % 2 == 0 {
+            mimalloc::collect(true);
+        }
         if round == 0
             && let Err(error) = dialer.read_own_addresses()
         {

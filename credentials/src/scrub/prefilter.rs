@@ -75,7 +75,7 @@ impl Prefilter {
         let mut found = Vec::new();
         let window = self.shortest_form.min(WINDOW);
         let mut cut_off_from = text.len().saturating_sub(self.longest_form + 2 * LONGEST_ESCAPE);
-        if window <= GRAM || cut_off_from == 0 {
+        if window < 2 * GRAM || cut_off_from == 0 {
             self.scan(text, 0..text.len(), &mut found);
             return found;
         }
@@ -98,15 +98,20 @@ impl Prefilter {
         self.scan(text, scanned.max(cut_off_from)..text.len(), &mut found);
 
         let stride = window - GRAM + 1;
-        let mut grams = text.array_windows().enumerate().step_by(stride);
-        while let Some((at, _)) = grams.find(|(_, gram)| self.grams.contains(hash(**gram))) {
-            self.scan(text, (at + 1).saturating_sub(stride)..at + 1, &mut found);
+        // A last, shorter chunk would only tell of the end of the text, which has been scanned.
+        for (number, chunk) in text.chunks_exact(stride).enumerate() {
+            if chunk.first_chunk().is_some_and(|gram| self.grams.contains(hash(*gram))) {
+                let after = number * stride + 1;
+                self.scan(text, after.saturating_sub(stride)..after, &mut found);
+            }
         }
         found.sort();
         found.dedup();
         found
     }
 
+    /// Marked cold so that the loop which samples the text stays tight.
+    #[cold]
     fn scan(&self, text: &[u8], positions: Range<usize>, found: &mut Vec<usize>) {
         let pairs = text.get(positions.start..).unwrap_or_default().array_windows();
         found.extend(positions.zip(pairs).filter_map(|(at, pair)| self.may_begin(*pair).then_some(at)));
