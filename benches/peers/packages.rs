@@ -129,7 +129,7 @@ async fn large_listing(site: &Site, form: &'static str, accept: &str) -> [f64; 2
             Request::get(format!("/{form}/{name}")).header("accept", accept).body(full("")).unwrap();
         unhurried(sandbox.fetch(Way::Intercepted, &host, request)).await
     };
-    get("small").await.assert_ok();
+    get("small").await.assert_served();
 
     let before = resident_kib(server.pid());
     take_peak_kib(server.pid());
