@@ -69,7 +69,8 @@ impl TrailSigner {
         Ok((row, chain_key))
     }
 
-    /// Signs the trails that have only a few short batches waiting, all in one commit. Returns the others.
+    /// Signs the trails that have only a few short batches waiting, all in one commit. Returns the others, among
+    /// them any whose chain was moved meanwhile, as pruning does.
     ///
     /// A checkpoint would take more room than such batches, so one is stored only for each group of them. In between,
     /// the sealed head of the chain vouches for the records, and yields a signature on demand.
@@ -84,12 +85,8 @@ impl TrailSigner {
                 opened.iter().filter_map(|(org, row, key)| Some((*org, key.as_ref()?.head.batch, row.last)));
             let mut short = store.short_stretches(&Vec::from_iter(wanted)).await?;
             let mut stretches = Vec::new();
-            let mut others = Vec::new();
             for (org, row, chain_key) in opened {
-                let Some((mut chain_key, batches)) = chain_key.zip(short.remove(org)) else {
-                    others.push(org);
-                    continue;
-                };
+                let Some((mut chain_key, batches)) = chain_key.zip(short.remove(org)) else { continue };
                 let is_checkpoint_due = ends_group(org, chain_key.head.batch, row.last);
                 chain_key.extend(&batches, row.last);
                 let checkpoint = is_checkpoint_due.then(|| chain_key.add_checkpoint());
@@ -102,8 +99,8 @@ impl TrailSigner {
                     checkpoint,
                 });
             }
-            store.advance_signing(stretches).await?;
-            Ok(others)
+            let signed = store.advance_signing(stretches).await?;
+            Ok(due.iter().map(|(org, _)| org).filter(|org| !signed.contains(*org)).collect())
         })
     }
 

@@ -61,8 +61,9 @@ impl Store {
         Ok(found)
     }
 
-    /// Stores each stretch, unless another writer has replaced its `version` meanwhile.
-    pub async fn advance_signing(&self, mut stretches: Vec<SignedStretch>) -> Result<()> {
+    /// Stores each stretch, unless another writer has replaced its `version` meanwhile. Returns the organisations whose
+    /// stretch is stored.
+    pub async fn advance_signing(&self, mut stretches: Vec<SignedStretch>) -> Result<HashSet<OrgId>> {
         const SQL: &str = "WITH later (later_org, later_sealed, later_signed) AS (VALUES {})
             UPDATE chains SET sealed = later_sealed, signed = later_signed, version = version + 1 FROM later WHERE org = later_org";
         let mut conn = self.trail.write().await?;
@@ -74,7 +75,8 @@ impl Store {
             checkpoint.as_ref().map(|Checkpoint { batch, line }| *args![org, *batch, line])
         });
         conn.insert(PUT_CHECKPOINTS, &Vec::from_iter(checkpoints)).await?;
-        conn.commit().await
+        conn.commit().await?;
+        Ok(stretches.into_iter().map(|stretch| stretch.org).collect())
     }
 
     /// Stores each stretch, unless another replica has gone further. Returns the organisations whose stretch is stored.
