@@ -15,7 +15,7 @@ use lockkeeper_broker::{Broker, Providers, SandboxTokens};
 use lockkeeper_certs::ReloadingCert;
 use lockkeeper_config::{Collector, OperatorsWebhook, Part, Settings};
 use lockkeeper_control::{Control, ControlDeps, Issuer, SandboxSetup, create_first_org};
-use lockkeeper_dial::Dialer;
+use lockkeeper_dial::{Dialer, batching};
 use lockkeeper_policy::WebhookSpec;
 use lockkeeper_proxy::{Proxy, ProxyCredentials};
 use lockkeeper_state::ReplicaState;
@@ -44,7 +44,11 @@ pub fn serve(config: Option<&Path>) -> Result<()> {
     log::start(settings.log);
     // Only the owner may read new files, since the databases hold sealed secrets and the trail.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
-    let traffic = Builder::new_multi_thread().thread_name("traffic").enable_all().build()?;
+    let traffic = Builder::new_multi_thread()
+        .thread_name("traffic")
+        .on_thread_unpark(batching::note_thread_woke)
+        .enable_all()
+        .build()?;
     let control = Builder::new_multi_thread().thread_name("control").enable_all().build()?;
     let outcome = control.block_on(run(settings, config, traffic.handle()));
     traffic.shutdown_background();

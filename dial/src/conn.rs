@@ -26,8 +26,8 @@ use rustls::ClientConfig;
 use tokio::task::JoinSet;
 
 use crate::{
-    Body, BoxError, Dialled, FrameCounting, SendError, SmallFrames, early_response::EarlyResponseIo,
-    parent::Forwarding, socket, transport::Transport,
+    Body, BoxError, Dialled, FrameCounting, SendError, SmallFrames, batching::batched,
+    early_response::EarlyResponseIo, parent::Forwarding, socket, transport::Transport,
 };
 
 const LARGEST_HEAD: usize = 128 << 10;
@@ -136,7 +136,7 @@ impl UpstreamConn {
                 .max_buf_size(LARGEST_HEAD)
                 .handshake(TokioIo::new(EarlyResponseIo::new(transport, read_size.clone())))
                 .await?;
-            spawner.execute(connection.with_upgrades());
+            spawner.execute(batched(connection.with_upgrades()));
             Sender::One(sender, read_size)
         };
         Ok(Self {

@@ -1,6 +1,7 @@
 //! Makes every outbound connection. A name is resolved once, the address guard checks each address, and only a cleared
 //! address is connected to, directly or through the `parent` proxy.
 
+pub mod batching;
 mod body;
 mod client;
 mod conn;

@@ -16,7 +16,7 @@ use std::{ops::ControlFlow, sync::Arc};
 
 use http::{Method, StatusCode, Uri, Version, request};
 use hyper::body::{Body, SizeHint};
-use lockkeeper_dial::{BoxError, CountedBody, Preconnected, Protocol};
+use lockkeeper_dial::{BoxError, CountedBody, Preconnected, Protocol, batching};
 use lockkeeper_policy::{BufferUse, Denial, Reservation, Target, Traffic};
 use lockkeeper_state::Direction;
 
@@ -144,6 +144,10 @@ pub(crate) async fn run(
     // 9. Record. The response's body owns the guard, which writes the record when the body ends.
     if status == StatusCode::SWITCHING_PROTOCOLS {
         return Box::pin(upgrade::switch(guard, response, upgrade_offer, scrubbing, pooled)).await;
+    }
+    // The streams of an HTTP/2 connection are woken together anyway.
+    if !protocol.http2 {
+        batching::next_step().await;
     }
     let is_bodiless = is_head || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
     response::forward(guard, response, is_bodiless, scrubbing, pooled).await
