@@ -1,4 +1,4 @@
-//! Runs the background jobs of the leading replica.
+//! Runs the background jobs. The replicas share the signing and watching, and the leader does the rest.
 
 mod audit;
 mod expiry;
@@ -13,7 +13,7 @@ use lockkeeper_store::Store;
 
 use crate::{AuditQueries, Sessions};
 
-/// Runs the leading replica's background jobs.
+/// Runs this replica's share of the background jobs.
 pub struct Jobs {
     pub(crate) store: Arc<Store>,
     pub(crate) replica: Arc<ReplicaState>,

@@ -15,7 +15,8 @@ use crate::{Error, Jobs, Result};
 
 const SIGN_EVERY: Duration = Duration::from_secs(2);
 const WATCH_EVERY: Duration = Duration::from_millis(500);
-const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
+/// A record may wait one round for its checkpoint and another for its deletion, and is due to go within an hour.
+const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(1800));
 
 /// With fewer trails waiting than this, each has a commit and a checkpoint of its own.
 const TOGETHER_FROM: usize = 8;
