@@ -23,6 +23,7 @@ pub use buffer::{OrgBuffer, RecordPermit};
 pub use clock::{SteadyClock, now};
 pub use dedup::Deduplicator;
 pub use export::{Export, Format};
+pub use query::bom::Bom;
 pub use query::packages::{FetchedPackage, FetchedPackages};
 pub use query::refused::RefusedTargets;
 pub use query::samples::{Sample, SampledRequest};

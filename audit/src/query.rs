@@ -1,6 +1,7 @@
 //! Reads the trail for searches, totals and samples, and records who has read it.
 
 pub(crate) mod access_log;
+pub(crate) mod bom;
 pub(crate) mod packages;
 pub(crate) mod refused;
 pub(crate) mod samples;

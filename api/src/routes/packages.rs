@@ -3,7 +3,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::header;
-use lockkeeper_audit::FetchedPackages;
+use lockkeeper_audit::{Bom, FetchedPackages};
 use lockkeeper_control::{Auditor, SessionReader};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -54,7 +54,7 @@ async fn session_packages(
 /// Export the packages that a session has fetched, as a CycloneDX bill of materials
 #[utoipa::path(
     get, path = "/v1/sessions/{id}/packages/cyclonedx", tags = ["service", "auditor", "admin"],
-    responses((status = 200, content((Object = "application/vnd.cyclonedx+json")))),
+    responses((status = 200, content((Bom = "application/vnd.cyclonedx+json")))),
 )]
 async fn session_bom(
     Authorized(reader, control): Authorized<SessionReader>,
@@ -68,7 +68,7 @@ pub fn bill_of_materials(fetched: &FetchedPackages, session: &str) -> Response {
         (header::CONTENT_TYPE, "application/vnd.cyclonedx+json"),
         (header::CONTENT_DISPOSITION, "attachment; filename=packages.cdx.json"),
     ];
-    (headers, format!("{:#}\n", fetched.as_cyclonedx(session))).into_response()
+    (headers, format!("{:#}\n", json!(Bom::of_session(session, fetched)))).into_response()
 }
 
 impl OfflineAudit {

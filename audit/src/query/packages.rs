@@ -1,4 +1,4 @@
-//! Lists the versions of packages that sessions have fetched, and writes such a list as a bill of materials.
+//! Lists the versions of packages that sessions have fetched.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,9 @@ use jiff::Timestamp;
 use lockkeeper_policy::{Actor, OrgId, PackageKind, SessionId};
 use lockkeeper_store::Result;
 use serde::Serialize;
-use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::{RecordSearch, Trail, now, stored_record::StoredRecord};
+use crate::{RecordSearch, Trail, stored_record::StoredRecord};
 
 const MOST_ITEMS: usize = 20_000;
 const MOST_BYTES: usize = 1 << 30;
@@ -75,25 +74,6 @@ impl StoredRecord<'_> {
             session: self.session?.to_owned().into(),
             actor: self.actor(),
             first_at: self.time,
-        })
-    }
-}
-
-impl FetchedPackages {
-    /// Returns a CycloneDX 1.6 document for one session's packages.
-    pub fn as_cyclonedx(&self, session: &str) -> Value {
-        let components = self.items.iter().map(|item| {
-            json!({"type": "library", "bom-ref": item.purl, "name": item.package, "version": item.version, "purl": item.purl})
-        });
-        let tool = json!({"type": "application", "name": "lockkeeper", "version": env!("CARGO_PKG_VERSION")});
-        json!({
-            "bomFormat": "CycloneDX",
-            "specVersion": "1.6",
-            "version": 1,
-            "metadata": {"timestamp": now(), "tools": {"components": [tool]}, "component": {"type": "application", "name": session}},
-            "components": Vec::from_iter(components),
-            // Packages that came from a cache or under another rule are never known.
-            "compositions": [{"aggregate": if self.complete { "unknown" } else { "incomplete" }}],
         })
     }
 }

@@ -5,7 +5,7 @@ use std::{io::Write, sync::Arc};
 use anyhow::Result;
 use http::Method;
 use lockkeeper_api::OfflineAudit;
-use lockkeeper_audit::{Trail, TrailSigner};
+use lockkeeper_audit::{Bom, Trail, TrailSigner};
 use lockkeeper_control::TrailReader;
 use lockkeeper_policy::Role;
 use lockkeeper_store::Store;
@@ -77,7 +77,7 @@ impl TrailSource {
             return self.client.page(&path, &[]);
         };
         let fetched = self.work(own, async { own.routes.0.packages_of(session).await.map_err(bad_input) })?;
-        Ok(if as_cyclonedx { fetched.as_cyclonedx(session) } else { json!(fetched) })
+        Ok(if as_cyclonedx { json!(Bom::of_session(session, &fetched)) } else { json!(fetched) })
     }
 
     pub fn signature(&self) -> Result<Value> {
