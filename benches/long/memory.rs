@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response};
-use lockkeeper_testkit::{Origin, Reply, Way, full, process::resident_kib};
+use lockkeeper_testkit::{
+    Origin, Reply, Way, full,
+    process::{resident_kib, settled_kib},
+};
 use serde_json::json;
 
 use crate::{Org, start};
@@ -41,7 +44,7 @@ pub async fn measure() -> bool {
         org.admin.put("/v1/policy", json!({"egress": {"mode": "allowlist", "allow": [rule]}})).await.ok();
         let sandbox = org.sandbox().await;
         sandbox.get(way, &host, "/small").await;
-        let before = resident_kib(server.pid());
+        let before = settled_kib(server.pid()).await;
 
         let mut clients = Vec::new();
         let mut sockets = Vec::new();

@@ -11,7 +11,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use lockkeeper_testkit::{
     Reply, Sandbox, Socket,
     figures::median,
-    process::{cpu_seconds, resident_kib},
+    process::{cpu_seconds, resident_kib, settled_kib},
     x25519_connector,
 };
 use tokio::{io::AsyncReadExt, time::sleep};
@@ -227,8 +227,7 @@ async fn idle_inspected(peer: &Peer, count: usize, path: &str) -> f64 {
         assert!(piece == small().as_bytes());
     };
     Workload::Handshake.run(peer, 1, 32, 1).await;
-    sleep(LAST_RECORDS).await;
-    let before = resident_kib(peer.pid);
+    let before = settled_kib(peer.pid).await;
     let mut sockets = Vec::new();
     for _ in 0..count {
         let mut socket =
@@ -280,7 +279,7 @@ pub async fn idle(peer: &Peer, count: usize) -> (f64, f64) {
     let mut tunnels = Vec::new();
     let mut times = Vec::new();
     Workload::Connect.run(peer, 1, NEW, 1).await;
-    let before = resident_kib(peer.pid);
+    let before = settled_kib(peer.pid).await;
     for _ in 0..count {
         let mut tunnel = peer.tunnel(&peer.sandboxes[0], 8080).await;
         exchange.on(&mut tunnel).await;

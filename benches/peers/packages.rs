@@ -8,7 +8,7 @@ use lockkeeper_testkit::{
     Api, Launch, Origin, Sandbox, Server, Way,
     figures::{median, spread},
     full,
-    process::{PROXY_CORE, resident_kib, take_peak_kib},
+    process::{PROXY_CORE, settled_kib, take_peak_kib},
     unhurried,
 };
 use serde_json::{Value, json};
@@ -131,7 +131,7 @@ async fn large_listing(site: &Site, form: &'static str, accept: &str) -> [f64; 2
     };
     get("small").await.assert_served();
 
-    let before = resident_kib(server.pid());
+    let before = settled_kib(server.pid()).await;
     take_peak_kib(server.pid());
     let began = Instant::now();
     let shown = get("large").await.text();

@@ -53,6 +53,13 @@ pub fn take_peak_kib(pid: u32) -> f64 {
     peak
 }
 
+/// The resident memory once the server has given back what it no longer uses. Growth from an earlier reading would
+/// come out too small.
+pub async fn settled_kib(pid: u32) -> f64 {
+    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    resident_kib(pid)
+}
+
 fn status_kib(pid: u32, label: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(label)).unwrap();
