@@ -72,7 +72,11 @@ async fn an_unreadable_row_stops_no_other_organisation_and_no_restart(engine: En
             world.start_again().await;
         }
     }
-    eventually("the janitor", async || world.server.output().contains("table=\"calls\"").then_some(())).await;
+    // A replica reads a session only once it is used or due.
+    execute(world, &format!("UPDATE sessions SET due_at = 1 WHERE org = '{}'", world.id)).await;
+    for named in ["table=\"calls\"", "table=\"sessions\""] {
+        eventually("the janitor", async || world.server.output().contains(named).then_some(())).await;
+    }
     for table in damage.map(|(table, _)| table).into_iter().chain(["orgs"]) {
         assert_names(&world.server, table, &world.id);
     }
