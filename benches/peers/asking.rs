@@ -12,7 +12,7 @@ use lockkeeper_testkit::{
     Launch, Origin, Sandbox, Way,
     figures::spread,
     full,
-    process::{resident_kib, take_peak_kib},
+    process::{settled_kib, take_peak_kib},
 };
 use serde_json::{Value, json};
 
@@ -120,7 +120,7 @@ async fn push(site: &Site, length: usize) -> [f64; 3] {
     };
 
     approved(PIECE_BYTES).await;
-    let before = resident_kib(server.pid());
+    let before = settled_kib(server.pid()).await;
     take_peak_kib(server.pid());
     let (frozen, sent) = approved(length).await;
     [(take_peak_kib(server.pid()) - before) / 1024.0, frozen, sent]

@@ -7,7 +7,12 @@ use futures_util::{future::join_all, stream};
 use http::{Request, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use lockkeeper_testkit::{Launch, Origin, Sandbox, Way, figures::spread, full, process::resident_kib};
+use lockkeeper_testkit::{
+    Launch, Origin, Sandbox, Way,
+    figures::spread,
+    full,
+    process::{resident_kib, settled_kib},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -123,7 +128,7 @@ async fn upload(site: &Site, length: usize) -> f64 {
     };
 
     put(PIECE_BYTES).await;
-    let before = resident_kib(server.pid());
+    let before = settled_kib(server.pid()).await;
     let most = Cell::new(before);
     let watch = async {
         loop {
